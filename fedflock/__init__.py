@@ -1,0 +1,1 @@
+"""Federated learning on real edge devices."""

@@ -1,0 +1,1 @@
+"""What both the server and a device need. Internal."""

@@ -1,0 +1,34 @@
+"""What a device is asked to do with a model, and what it measures while doing it."""
+
+from dataclasses import dataclass
+
+from pydantic import Field
+
+from fedflock.common.settings import Settings
+
+
+class Training(Settings):
+    """One device's local SGD in one round."""
+
+    epochs: int = Field(1, ge=1, le=1000)
+    batch_size: int = Field(32, ge=1, le=65536)
+    learning_rate: float = Field(0.03, gt=0, le=100)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    weight_decay: float = Field(0.0, ge=0, le=1)
+    proximal_mu: float = Field(0.0, ge=0, le=100)
+    """FedProx: the loss gains mu / 2 times the squared distance from the global model."""
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What a device measured while it trained or scored a model."""
+
+    samples_seen: int = 0
+    """Every pass counts: three epochs over 100 samples are 300."""
+    compute_s: float = 0.0
+    loss: float | None = None
+    """The mean over the samples seen in training."""
+    rms_loss: float | None = None
+    """The root mean square of those samples' losses."""
+    loss_before: float | None = None
+    """The mean loss of the model as it was received, on a few batches."""

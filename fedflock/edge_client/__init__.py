@@ -1,0 +1,1 @@
+"""The device: it trains on data that never leaves it. Internal."""

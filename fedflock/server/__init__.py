@@ -1,0 +1,1 @@
+"""The server: it plans rounds, checks updates and keeps the models. Internal."""

@@ -1,0 +1,142 @@
+"""What a selector sees, and what it must answer.
+
+A round asks its selector up to four things, in this order: `probe`, `choose`, `appraise`,
+`learn`. Only `choose` must be written. A selector does no I/O, takes its randomness from
+`round.rng`, and keeps what it remembers in `memory`, which is saved with each committed round.
+"""
+
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, Field
+
+from fedflock.common.settings import Settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Candidate:
+    """An idle device that holds data for the task, as last measured."""
+
+    id: str
+    cluster: int = 0
+    samples: int
+    labels: tuple[int, ...] = ()
+    """Samples in each class. Empty if the device withholds them."""
+    seconds_per_sample: float
+    """Measured, under the training settings that it would get this round."""
+    epochs: int = 1
+    """How many it would train this round."""
+    transfer_s: float = 0.0
+    """To download the model and upload an update, at its measured rates."""
+    measurements: int = 0
+    """Grows whenever its speed or its link is measured anew."""
+    times_chosen: int = 0
+    """In this task, whether or not the update counted."""
+    last_round: int | None = None
+    """The last round of this task in which its update counted; the losses date from then."""
+    loss: float | None = None
+    """Mean training loss."""
+    rms_loss: float | None = None
+    loss_before: float | None = None
+    """Loss of the global model, just before it trained."""
+    probe_loss: float | None = None
+    """Loss of the current model, if it was probed this round."""
+
+    @property
+    def latency_s(self) -> float:
+        """How long the round would take it (A-CoDa, Eq. 33)."""
+        return self.samples * self.epochs * self.seconds_per_sample + self.transfer_s
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    """The round being planned. Probed devices that missed the report window are left out."""
+
+    number: int
+    """From 1."""
+    seats: int
+    """The task's `devices_per_round`."""
+    members: Sequence[Candidate]
+    """From the cluster that the task runs on, in order of id. Never empty."""
+    outsiders: Sequence[Candidate] = ()
+    """From other clusters, and not wanted there just now, in order of id."""
+    accuracies: Sequence[float] = ()
+    """Validation accuracy after each earlier round."""
+    durations_s: Sequence[float] = ()
+    target_accuracy: float | None = None
+    rng: np.random.Generator
+    """Derived from (seed, task, round, step)."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Devices that are to score the current model before the choice. It costs each a download."""
+
+    devices: Collection[str] = ()
+    batches: int = 2
+
+
+@dataclass(frozen=True)
+class Choice:
+    reasons: Mapping[str, str]
+    """Who trains, by id, each with a short reason that an operator can read. Never empty."""
+    enough: int | None = None
+    """Close the round once this many updates have arrived. By default it waits for all."""
+    notes: Mapping[str, float] = field(default_factory=dict)
+    """Figures to log with the round."""
+
+
+class Updates(Protocol):
+    """The single updates of a round, for a selector that judges them."""
+
+    @property
+    def devices(self) -> Sequence[str]: ...
+
+    def validation_loss(self, devices: Collection[str]) -> float:
+        """Of the weighted mean of these devices' models; with none, of the model they were sent."""
+
+    def delta(self, device: str) -> NDArray[np.float32]:
+        """The device's model minus the one it was sent, flattened."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Participation:
+    """How the round went for one chosen device."""
+
+    id: str
+    counted: bool
+    latency_s: float
+    """From the order to the update, or to the moment when it was given up."""
+    samples_seen: int = 0
+    loss: float | None = None
+    rms_loss: float | None = None
+    loss_before: float | None = None
+    appraisal: Sequence[float] = ()
+    """What `appraise` said of its update."""
+
+
+class Memory(BaseModel):
+    """What a selector carries from round to round. It must survive a trip through JSON."""
+
+
+class Selector(Settings):
+    """Picks who trains. Its fields are its options in the workflow file."""
+
+    memory: Memory = Field(default_factory=Memory)
+
+    def probe(self, round: Round) -> Probe:
+        return Probe()
+
+    @abstractmethod
+    def choose(self, round: Round) -> Choice: ...
+
+    def appraise(self, updates: Updates, rng: np.random.Generator) -> Mapping[str, Sequence[float]]:
+        """Judge single updates. It may be slow: it runs in a worker, so leave `memory` alone."""
+        return {}
+
+    def learn(self, round: Round, results: Sequence[Participation]) -> None:
+        """Remember what happened, just before the round commits."""

@@ -1,0 +1,1 @@
+"""The production coordinator on a virtual clock. Internal."""

@@ -1,0 +1,1 @@
+"""Emulated fleets: local processes, shaped links and containers. Internal."""
