@@ -1,0 +1,194 @@
+"""A link as a user writes it in `fleet.links`."""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
+
+from fedflock.common.links.capacity import Capacity, Steady
+from fedflock.common.links.channel import DIRECTIONS, Channel, Direction, Override
+from fedflock.common.links.draws import normal
+from fedflock.common.links.shannon import Shannon
+from fedflock.common.links.trace import Trace
+from fedflock.common.links.units import MAX_RATE, MIN_RATE, Duration, Rate
+from fedflock.common.settings import Settings, unknown
+
+# Round figures of our own choosing, typical of each kind of link. Delays are one way.
+PRESETS: dict[str, dict[str, str]] = {
+    "wifi": {"uplink": "30Mbit", "downlink": "60Mbit", "delay": "3ms", "jitter": "1ms"},
+    "lte": {"uplink": "8Mbit", "downlink": "25Mbit", "delay": "30ms", "jitter": "5ms"},
+    "3g": {"uplink": "1Mbit", "downlink": "3Mbit", "delay": "75ms", "jitter": "15ms"},
+    "satellite": {"uplink": "2Mbit", "downlink": "15Mbit", "delay": "300ms", "jitter": "10ms"},
+    "narrowband": {"uplink": "250kbit", "downlink": "250kbit", "delay": "50ms", "jitter": "10ms"},
+    "shannon": {"uplink": "shannon", "downlink": "shannon"},
+}
+MAX_DELAY_S = 10.0
+
+
+def _expand_shannon(value: object) -> object:
+    return {} if isinstance(value, str) and value.strip().lower() == "shannon" else value
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, dict):
+        return "trace" if value.keys() & Trace.model_fields.keys() else "shannon"
+    return {Trace: "trace", Shannon: "shannon"}.get(type(value), "rate")
+
+
+Source = Annotated[
+    Annotated[Rate, Tag("rate")]
+    | Annotated[Trace, Tag("trace")]
+    | Annotated[Shannon, Tag("shannon")],
+    Discriminator(_kind),
+    BeforeValidator(_expand_shannon),
+]
+
+
+def _expand_rate(data: object) -> object:
+    """`rate` stands for both `uplink` and `downlink`."""
+    if not isinstance(data, dict) or "rate" not in data:
+        return data
+    rest = {key: value for key, value in data.items() if key != "rate"}
+    return {"uplink": data["rate"], "downlink": data["rate"], **rest}
+
+
+class Change(Settings):
+    """Other rates, from a given time on."""
+
+    at: Duration
+    duration: Duration | None = None
+    """After this the earlier rates return. Without it, they never do."""
+    uplink: Rate | None = None
+    downlink: Rate | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, data: object) -> object:
+        return _expand_rate(data)
+
+    @model_validator(mode="after")
+    def _check(self) -> "Change":
+        if self.uplink is None and self.downlink is None:
+            raise ValueError("a change needs `rate`, `uplink` or `downlink`")
+        return self
+
+
+class Outage(Settings):
+    """A time in which nothing passes, in either direction."""
+
+    at: Duration | None = None
+    """When it starts or, with `every`, when the first period does."""
+    every: Duration | None = None
+    """One outage in each period of this length, at a random moment that differs by device."""
+    duration: Duration
+
+    @model_validator(mode="after")
+    def _check(self) -> "Outage":
+        if self.at is None and self.every is None:
+            raise ValueError("an outage needs `at` (a set time) or `every` (random times)")
+        if self.every is not None and self.every < 0.1:
+            raise ValueError("`every` must be at least 100ms")
+        if self.every is not None and self.duration >= self.every:
+            raise ValueError("`duration` must be shorter than `every`, or the link is never up")
+        return self
+
+
+class Link(Settings):
+    """A preset's name, a rate for both directions, or a mapping of the keys below."""
+
+    preset: str | None = None
+    """Fills in the keys that are left out."""
+    uplink: Source = 1e9
+    """From the device to the server: a rate, `{trace: FILE}` or `shannon`."""
+    downlink: Source = 1e9
+    """From the server to the device, likewise."""
+    delay: Duration = 0.0
+    """One way; the round trip is twice this."""
+    jitter: Duration = 0.0
+    """The delay wanders this far to either side."""
+    spread: float = Field(0.0, ge=0, le=3)
+    """The sigma of a log-normal factor on the fixed rates, drawn once a device."""
+    changes: tuple[Change, ...] = Field((), max_length=100)
+    outages: tuple[Outage, ...] = Field((), max_length=100)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, data: object) -> object:
+        if isinstance(data, str | int | float):
+            text = str(data).strip()
+            # "3g" is the preset, and "4g" is far likelier a missing one than 4 Gbit/s.
+            is_rate = text[:1].isdigit() and not text.lower().endswith("g")
+            data = {"rate" if is_rate else "preset": text}
+        data = _expand_rate(data)
+        if not isinstance(data, dict) or data.get("preset") is None:
+            return data
+        name = str(data["preset"]).lower().replace("-", "").replace(" ", "")
+        if name not in PRESETS:
+            raise ValueError(unknown("link preset", data["preset"], PRESETS))
+        figures = dict(PRESETS[name])
+        if "delay" in data:
+            figures.pop("jitter", None)  # It was sized for the preset's own delay.
+        return {**figures, **data, "preset": name}
+
+    @field_validator("changes", "outages", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return [value] if isinstance(value, dict) else value
+
+    @model_validator(mode="after")
+    def _check(self) -> "Link":
+        if self.delay > MAX_DELAY_S:
+            raise ValueError(f"delay must be at most {MAX_DELAY_S:g}s")
+        if self.jitter > self.delay:
+            raise ValueError("jitter must not exceed delay, or bytes would arrive before they left")
+        if self.spread and not any(isinstance(s, float) for s in self._sources().values()):
+            raise ValueError("spread applies to fixed rates, and this link has none")
+        if sum(outage.duration / outage.every for outage in self.outages if outage.every) > 0.99:
+            raise ValueError("the random outages add up to over 99% of the time")
+        return self
+
+    def channel(self, seed: int, device: str) -> Channel:
+        """This link as `device` meets it. The same arguments give the same channel anywhere."""
+        return Channel(
+            seed=seed,
+            device=device,
+            capacities={way: self._capacity(way, seed, device) for way in DIRECTIONS},
+            overrides={way: self._overrides(way) for way in DIRECTIONS},
+            delay_s=self.delay,
+            jitter_s=self.jitter,
+        )
+
+    def files(self) -> list[Path]:
+        """The trace files that this link reads, as absolute paths."""
+        sources = self._sources().values()
+        return list(dict.fromkeys(source.trace for source in sources if isinstance(source, Trace)))
+
+    def with_files(self, move: Callable[[Path], Path]) -> "Link":
+        """A copy that names `move(path)` for each of `files()`. The new paths need not exist."""
+        moved = {
+            f"{direction}link": source.model_copy(update={"trace": move(source.trace)})
+            for direction, source in self._sources().items()
+            if isinstance(source, Trace)
+        }
+        return self.model_copy(update=moved)
+
+    def _sources(self) -> dict[Direction, float | Trace | Shannon]:
+        return {"up": self.uplink, "down": self.downlink}
+
+    def _capacity(self, direction: Direction, seed: int, device: str) -> Capacity:
+        source = self._sources()[direction]
+        if isinstance(source, Trace | Shannon):
+            return source.capacity(seed, device)
+        rate = source * math.exp(self.spread * normal(seed, device, "spread"))
+        return Steady(min(max(rate, MIN_RATE), MAX_RATE))
+
+    def _overrides(self, direction: Direction) -> list[Override]:
+        changes = [
+            Override(change.at, math.inf if change.duration is None else change.duration, rate)
+            for change in sorted(self.changes, key=lambda change: change.at)
+            if (rate := change.uplink if direction == "up" else change.downlink) is not None
+        ]
+        outages = [Override(out.at or 0.0, out.duration, 0.0, out.every) for out in self.outages]
+        return changes + outages
