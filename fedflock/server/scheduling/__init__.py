@@ -1,0 +1,28 @@
+"""Which ready task starts on which idle cluster. Only `training` needs more than numpy."""
+
+import numpy as np
+
+from fedflock.server.scheduling.heft import plan_heft
+from fedflock.server.scheduling.policy import Policy, plan_policy
+from fedflock.server.scheduling.problem import Assignment, Problem, Running, Situation, makespan
+
+__all__ = ["Assignment", "Policy", "Problem", "Running", "Situation", "assign", "has_choice"]
+
+
+def assign(problem: Problem, situation: Situation, policy: Policy | None) -> list[Assignment]:
+    """What to start right now. It is empty only if a task runs or none can start."""
+    plan, by = plan_heft(problem, situation), "heft"
+    if policy is not None:
+        learned = plan_policy(problem, situation, policy)
+        running_s = max((task.remaining_s for task in situation.running.values()), default=0.0)
+        # The margin keeps rounding from breaking a tie.
+        if max(makespan(plan), running_s) < makespan(learned) * (1 - 1e-9):
+            by = "heft (predicted better than ppo)"
+        else:
+            plan, by = learned, "ppo"
+    return [Assignment(slot.task, slot.cluster, by) for slot in plan if slot.start_s == 0]
+
+
+def has_choice(problem: Problem) -> bool:
+    """False if at most one cluster can run anything: then every order takes equally long."""
+    return bool(np.isfinite(problem.seconds).any(axis=0).sum() > 1)

@@ -1,0 +1,51 @@
+"""Heterogeneous Earliest Finish Time (Topcuoglu, Hariri and Wu, 2002), with insertion."""
+
+from bisect import insort
+
+import numpy as np
+
+from fedflock.server.scheduling.problem import (
+    SHORTEST_S,
+    Problem,
+    Situation,
+    Slot,
+    mean_seconds,
+    precedence,
+    upward_ranks,
+    waiting_tasks,
+)
+
+
+def plan_heft(problem: Problem, situation: Situation) -> list[Slot]:
+    """By falling upward rank, put each waiting task where it would end first."""
+    seconds = np.maximum(problem.seconds, SHORTEST_S)
+    waiting = waiting_tasks(problem, situation)
+    needs, _ = precedence(problem)
+    rank = upward_ranks(problem, mean_seconds(seconds) * waiting)
+
+    ends = np.zeros(len(waiting))
+    booked: list[list[tuple[float, float]]] = [[] for _ in range(seconds.shape[1])]
+    for task, running in situation.running.items():
+        ends[task] = max(running.remaining_s, SHORTEST_S)
+        booked[running.cluster].append((0.0, float(ends[task])))
+
+    plan = []
+    for task in sorted(np.flatnonzero(waiting).tolist(), key=lambda task: -rank[task]):
+        ready_s = float(ends[needs[task]].max(initial=0))
+        options = []
+        for cluster, duration in enumerate(seconds[task].tolist()):
+            start_s = _first_gap(booked[cluster], ready_s, duration)
+            options.append((start_s + duration, cluster, start_s))
+        end_s, cluster, start_s = min(options)
+        ends[task] = end_s
+        insort(booked[cluster], (start_s, end_s))
+        plan.append(Slot(task, cluster, start_s, end_s))
+    return plan
+
+
+def _first_gap(booked: list[tuple[float, float]], start_s: float, duration: float) -> float:
+    for begins, ends in booked:
+        if start_s + duration <= begins:
+            break
+        start_s = max(start_s, ends)
+    return start_s
