@@ -1,0 +1,108 @@
+"""Dealing one dataset's training samples to the devices of an emulated fleet."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import core_schema
+
+from fedflock.common.datasets.samples import Dataset, Indices
+from fedflock.common.errors import InputError
+from fedflock.common.seeds import derive_rng
+
+_MIN_ALPHA, _MAX_ALPHA = 0.001, 1_000_000
+
+
+@dataclass(frozen=True)
+class Partition:
+    """In a workflow: `iid`, `natural` or `{dirichlet: alpha}`."""
+
+    kind: Literal["iid", "natural", "dirichlet"] = "iid"
+    alpha: float | None = None
+    """Dirichlet's concentration. The smaller it is, the fewer classes a device holds."""
+
+    def __post_init__(self) -> None:
+        if self.kind == "dirichlet":
+            if self.alpha is None or not _MIN_ALPHA <= self.alpha <= _MAX_ALPHA:
+                raise ValueError(
+                    f"dirichlet must be from {_MIN_ALPHA} to {_MAX_ALPHA}, not {self.alpha}"
+                )
+        elif self.kind not in ("iid", "natural") or self.alpha is not None:
+            raise _not_a_partition(self)
+
+    @classmethod
+    def __get_pydantic_core_schema__(
+        cls, source: type, handler: GetCoreSchemaHandler
+    ) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(
+            _parse, serialization=core_schema.plain_serializer_function_ser_schema(_spell)
+        )
+
+
+def _not_a_partition(value: object) -> ValueError:
+    return ValueError(f"expected iid, natural or a mapping like {{dirichlet: 0.3}}, not {value!r}")
+
+
+def _parse(value: object) -> Partition:
+    match value:
+        case Partition():
+            return value
+        case "iid" | "natural":
+            return Partition(value)
+        # YAML reads 1e-2 as a string.
+        case {"dirichlet": int() | float() | str() as alpha, **others} if not others:
+            try:
+                number = float(str(alpha))
+            except ValueError:
+                raise _not_a_partition(value) from None
+            return Partition("dirichlet", number)
+    raise _not_a_partition(value)
+
+
+def _spell(how: Partition) -> str | dict[str, float]:
+    return how.kind if how.alpha is None else {how.kind: how.alpha}
+
+
+def partition(dataset: Dataset, how: Partition, devices: int, seed: int) -> list[Indices]:
+    """Each device's indices into `dataset.train`: disjoint, covering, and perhaps empty."""
+    if devices < 1:
+        raise InputError(f"a partition needs at least one device, not {devices}")
+    rng = derive_rng(seed, "partition")
+    if how.alpha is not None:
+        owners = _by_dirichlet(dataset.train.labels, how.alpha, devices, rng)
+    elif how.kind == "iid":
+        owners = rng.permutation(len(dataset.train)) % devices
+    elif dataset.subjects is not None:
+        owners = _by_subject(dataset.subjects, devices, rng)
+    else:
+        raise InputError(
+            "partition: natural deals samples by subject, and this dataset names no subjects; "
+            "use iid or {dirichlet: 0.3}"
+        )
+    return [np.flatnonzero(owners == device) for device in range(devices)]
+
+
+def _by_dirichlet(
+    labels: NDArray[np.int64], alpha: float, devices: int, rng: np.random.Generator
+) -> Indices:
+    """Each class is shared out in proportions drawn from Dirichlet(alpha) over the devices."""
+    owners = np.empty(len(labels), np.int64)
+    for label in np.unique(labels):
+        members = rng.permutation(np.flatnonzero(labels == label))
+        shares = rng.dirichlet(np.full(devices, alpha))
+        cuts = np.rint(np.cumsum(shares)[:-1] * len(members))
+        owners[members] = np.searchsorted(cuts, np.arange(len(members)), side="right")
+    return owners
+
+
+def _by_subject(subjects: NDArray[np.int64], devices: int, rng: np.random.Generator) -> Indices:
+    """Whole subjects are dealt in turn. Spare devices share a subject, and never mix two."""
+    people = rng.permutation(np.unique(subjects))
+    owners = np.empty(len(subjects), np.int64)
+    for turn, person in enumerate(people):
+        members = rng.permutation(np.flatnonzero(subjects == person))
+        holders = np.arange(turn % devices, devices, len(people))
+        owners[members] = np.resize(holders, len(members))
+    return owners

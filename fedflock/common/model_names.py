@@ -1,0 +1,30 @@
+"""The built-in models and the samples each can take. No torch here, so `validate` is quick."""
+
+from fedflock.common.settings import unknown
+
+MODELS = ("mlp", "lenet", "cnn1d", "resnet18")
+
+# By the number of dimensions of a sample. The MLP flattens whatever it is given.
+_DIMENSIONS = {"lenet": 3, "cnn1d": 2, "resnet18": 3}
+_KINDS = {1: "rows of a table", 2: "signals", 3: "images"}
+_MIN_SIDE = 4  # the convolutional models pool by 2 twice
+
+
+def check_fit(model_name: str, shape: tuple[int, ...]) -> None:
+    """Raise ValueError unless the model can take samples of `shape`, channels first."""
+    if model_name not in MODELS:
+        raise ValueError(unknown("model", model_name, MODELS))
+    if not _fits(model_name, shape):
+        dimensions = _DIMENSIONS[model_name]
+        least = f" at least {_MIN_SIDE} wide" if dimensions == len(shape) else ""
+        raise ValueError(
+            f"{model_name} takes {_KINDS[dimensions]}{least}, but these samples are "
+            f"{_KINDS.get(len(shape), 'arrays')} of size {'x'.join(map(str, shape))}; "
+            f"use {' or '.join(name for name in MODELS if _fits(name, shape))}"
+        )
+
+
+def _fits(model_name: str, shape: tuple[int, ...]) -> bool:
+    if model_name == "mlp":
+        return True
+    return len(shape) == _DIMENSIONS[model_name] and min(shape[1:]) >= _MIN_SIDE

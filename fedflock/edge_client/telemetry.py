@@ -1,0 +1,106 @@
+"""What a device can tell of its own state. A sensor that fails gives no reading, never an error."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+# Thermal zones that follow the processor: on a Pi or an Orin, on older Jetsons, and on PCs.
+# Others mislead: a Jetson Nano's PMIC-Die always reads 100 C.
+_PROCESSOR_ZONES = ("cpu", "soc", "x86_pkg_temp")
+
+
+@dataclass(frozen=True)
+class Readings:
+    cpu_percent: float
+    """This process's share of its usable cores since the previous reading, from 0 to 100."""
+    memory_used_bytes: int
+    """This process's resident memory."""
+    memory_available_bytes: int
+    temperature_c: float | None
+    battery_percent: float | None
+
+
+class Telemetry:
+    def __init__(self, root: Path = Path("/")) -> None:
+        """`root` is where /sys and /proc are found."""
+        self._root = root
+        self._cores = usable_cores(root)
+        self._process = psutil.Process()
+        self._process.cpu_percent()  # the first call only starts the interval
+
+    def read(self) -> Readings:
+        return Readings(
+            cpu_percent=min(self._process.cpu_percent() / self._cores, 100.0),
+            memory_used_bytes=self._process.memory_info().rss,
+            memory_available_bytes=_available_memory(self._root),
+            temperature_c=_temperature(self._root),
+            battery_percent=_battery(self._root),
+        )
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that this process may run on, or fewer if its cgroup's quota says so."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1]
+    for group in _cgroups(root):
+        quota, _, period = _text(group / "cpu.max").partition(" ")
+        if quota.isdigit():
+            limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def _text(path: Path) -> str:
+    try:
+        # Not read_text: it raises TypeError when a sleeping sensor answers EAGAIN.
+        return (path.read_bytes() or b"").decode().strip()
+    except OSError:
+        return ""
+
+
+def _number(path: Path) -> int | None:
+    try:
+        return int(_text(path))
+    except ValueError:
+        return None
+
+
+def _cgroups(root: Path) -> list[Path]:
+    """This process's cgroup (v2) and those above it, since a limit on any of them binds."""
+    lines = _text(root / "proc/self/cgroup").splitlines()
+    own = Path(next((line.removeprefix("0::/") for line in lines if line.startswith("0::/")), ""))
+    return [root / "sys/fs/cgroup" / group for group in (own, *own.parents)]
+
+
+def _available_memory(root: Path) -> int:
+    """psutil sees the host's memory; a container or a service may be allowed less."""
+    available = [psutil.virtual_memory().available]
+    for group in _cgroups(root):
+        if (limit := _number(group / "memory.max")) is not None:
+            stat = dict(line.split() for line in _text(group / "memory.stat").splitlines())
+            # Files read once are charged to the group, but the kernel drops them on demand.
+            used = (_number(group / "memory.current") or 0) - int(stat.get("inactive_file", 0))
+            available.append(max(limit - used, 0))
+    return min(available)
+
+
+def _temperature(root: Path) -> float | None:
+    """The hottest of the processor's zones. psutil's own reader raises on a Jetson Orin."""
+    readings = [
+        _number(zone / "temp")
+        for zone in (root / "sys/class/thermal").glob("thermal_zone*")
+        if _text(zone / "type").lower().startswith(_PROCESSOR_ZONES)
+    ]
+    # A Jetson's powered-down zone reads -256 C.
+    return max((r / 1000 for r in readings if r is not None and r > -100_000), default=None)
+
+
+def _battery(root: Path) -> float | None:
+    for supply in sorted((root / "sys/class/power_supply").glob("*")):
+        # Scope "Device" marks the battery of a mouse or a keyboard.
+        powers_us = _text(supply / "type") == "Battery" and _text(supply / "scope") != "Device"
+        if powers_us and (percent := _number(supply / "capacity")) is not None:
+            return float(percent)
+    return None

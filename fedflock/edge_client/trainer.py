@@ -1,0 +1,163 @@
+"""Local training on one device's samples, for real devices and simulated ones alike."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedflock.common.datasets.samples import Indices, Samples
+from fedflock.common.evaluation import batch_tensors
+from fedflock.common.models import get_weights, set_weights
+from fedflock.common.seeds import derive_rng
+from fedflock.common.tensors import Weights
+from fedflock.common.training import Effort, Training
+
+_SCORING_SPEEDUP = 3  # a forward pass is about a third of a training step
+_BATCHES_SCORED_FIRST = 2
+_CALIBRATION_STEPS = 5
+_CALIBRATION_S = 0.1
+
+
+class Trainer:
+    """Every call loads the weights it is given, so trainers that take turns can share a model."""
+
+    def __init__(
+        self, model: nn.Module, samples: Samples, samples_per_second: float | None = None
+    ) -> None:
+        if samples_per_second is not None and not samples_per_second > 0:
+            raise ValueError(f"samples_per_second must be above 0, not {samples_per_second}")
+        self.model = model
+        self.samples = samples
+        self._least_sample_s = 1 / samples_per_second if samples_per_second else 0.0
+        self._device = next(model.parameters()).device
+
+    def train(
+        self,
+        weights: Weights,
+        training: Training,
+        seed: int,
+        stop: threading.Event | None = None,
+        score_first: bool = True,
+    ) -> tuple[Weights, Effort]:
+        """Run SGD from `weights`, to its end or until `stop` is set.
+
+        The scoring that comes first counts in `compute_s`, and not in `samples_seen`.
+        """
+        started = time.perf_counter()
+        stop = stop or threading.Event()
+        set_weights(self.model, weights)
+        before = Effort()
+        if score_first:
+            before = self._score(_BATCHES_SCORED_FIRST, training.batch_size, seed, stop)
+        batches = self._batches(training.epochs, training.batch_size, derive_rng(seed, "train"))
+        effort = self._descend(_paced(batches, self._least_sample_s, stop), training)
+        trained = get_weights(self.model)
+        elapsed = time.perf_counter() - started
+        return trained, replace(effort, compute_s=elapsed, loss_before=before.loss_before)
+
+    def score(self, weights: Weights, batches: int, batch_size: int, seed: int) -> Effort:
+        """The mean loss of `weights` on up to `batches` random batches."""
+        started = time.perf_counter()
+        set_weights(self.model, weights)
+        effort = self._score(batches, batch_size, seed, threading.Event())
+        return replace(effort, compute_s=time.perf_counter() - started)
+
+    def calibrate(self, training: Training) -> float:
+        """Seconds a sample, measured on a few steps. The model is left as it was.
+
+        The steps run unpaced: the cap's effect is known without waiting for it.
+        """
+        if not len(self.samples):
+            return self._least_sample_s
+        kept = get_weights(self.model)
+        batch = np.arange(min(training.batch_size, len(self.samples)))
+        self._descend([batch], training)  # the first step also prepares kernels and memory
+        steps_s: list[float] = []
+        while len(steps_s) < _CALIBRATION_STEPS and sum(steps_s) < _CALIBRATION_S:
+            started = time.perf_counter()
+            self._descend([batch], training)
+            steps_s.append(time.perf_counter() - started)
+        set_weights(self.model, kept)
+        return max(float(np.median(steps_s)) / len(batch), self._least_sample_s)
+
+    def _batches(self, epochs: int, size: int, rng: np.random.Generator) -> Iterator[Indices]:
+        """Batches of nearly equal size, so that no epoch ends on a step led by one sample."""
+        count = len(self.samples)
+        for _ in range(epochs if count else 0):
+            yield from np.array_split(rng.permutation(count), math.ceil(count / size))
+
+    @torch.inference_mode()
+    def _score(self, batches: int, size: int, seed: int, stop: threading.Event) -> Effort:
+        self.model.eval()
+        chosen = derive_rng(seed, "score").permutation(len(self.samples))[: batches * size]
+        split = (chosen[start : start + size] for start in range(0, len(chosen), size))
+        seen, total = 0, 0.0
+        for indices in _paced(split, self._least_sample_s / _SCORING_SPEEDUP, stop):
+            seen += len(indices)
+            total += float(self._losses(indices).sum())
+        return Effort(samples_seen=seen, loss_before=total / seen if seen else None)
+
+    def _descend(self, batches: Iterable[Indices], training: Training) -> Effort:
+        self.model.train()
+        norms = [layer for layer in self.model.modules() if isinstance(layer, _BatchNorm)]
+        sgd = _Sgd([p for p in self.model.parameters() if p.requires_grad], training)
+        seen = []
+        for indices in batches:
+            for norm in norms:
+                norm.training = len(indices) > 1  # one sample has no batch statistics
+            losses = self._losses(indices)
+            sgd.step(losses.mean())
+            seen.append(losses.detach())
+        if not seen:
+            return Effort()
+        every = torch.cat(seen).double()
+        return Effort(
+            samples_seen=len(every),
+            loss=float(every.mean()),
+            rms_loss=float(every.square().mean().sqrt()),
+        )
+
+    def _losses(self, indices: Indices) -> Tensor:
+        inputs, labels = batch_tensors(self.samples, indices, self._device)
+        return cross_entropy(self.model(inputs), labels, reduction="none")
+
+
+def _paced(batches: Iterable[Indices], sample_s: float, stop: threading.Event) -> Iterator[Indices]:
+    """Yield batches until `stop` is set, waiting so that a sample takes `sample_s` at least."""
+    due = time.perf_counter()
+    for batch in itertools.takewhile(lambda _: not stop.is_set(), batches):
+        yield batch
+        due += len(batch) * sample_s
+        if (early := due - time.perf_counter()) > 0:
+            stop.wait(early)
+
+
+class _Sgd:
+    """torch.optim.SGD's rule plus FedProx, without the seconds that its first use imports for."""
+
+    def __init__(self, parameters: list[nn.Parameter], training: Training) -> None:
+        self._training = training
+        self._parameters = parameters
+        self._values = [parameter.detach() for parameter in parameters]
+        self._velocities = [torch.zeros_like(value) for value in self._values]
+        self._anchors = [value.clone() for value in self._values] if training.proximal_mu else []
+
+    def step(self, loss: Tensor) -> None:
+        training, values, velocities = self._training, self._values, self._velocities
+        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        torch._foreach_mul_(velocities, training.momentum)
+        torch._foreach_add_(velocities, gradients)
+        if training.weight_decay:
+            torch._foreach_add_(velocities, values, alpha=training.weight_decay)
+        if training.proximal_mu:
+            drift = torch._foreach_sub(values, self._anchors)
+            torch._foreach_add_(velocities, drift, alpha=training.proximal_mu)
+        torch._foreach_add_(values, velocities, alpha=-training.learning_rate)
