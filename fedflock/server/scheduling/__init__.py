@@ -14,7 +14,7 @@ def assign(problem: Problem, situation: Situation, policy: Policy | None) -> lis
     plan, by = plan_heft(problem, situation), "heft"
     if policy is not None:
         learned = plan_policy(problem, situation, policy)
-        running_s = max((task.remaining_s for task in situation.running.values()), default=0.0)
+        running_s = max((task.planned_s for task in situation.running.values()), default=0.0)
         # The margin keeps rounding from breaking a tie.
         if max(makespan(plan), running_s) < makespan(learned) * (1 - 1e-9):
             by = "heft (predicted better than ppo)"

@@ -82,7 +82,7 @@ class Episodes:
             where = rows, running.cluster
             self._unfinished[rows, task] = True
             self._task[where] = task
-            self._due[where] = self._ends[where] = max(running.remaining_s, SHORTEST_S)
+            self._due[where] = self._ends[where] = running.planned_s
         if self._situation.running:
             self._skip_forced_waits()
 

@@ -26,7 +26,7 @@ def plan_heft(problem: Problem, situation: Situation) -> list[Slot]:
     ends = np.zeros(len(waiting))
     booked: list[list[tuple[float, float]]] = [[] for _ in range(seconds.shape[1])]
     for task, running in situation.running.items():
-        ends[task] = max(running.remaining_s, SHORTEST_S)
+        ends[task] = running.planned_s
         booked[running.cluster].append((0.0, float(ends[task])))
 
     plan = []

@@ -16,6 +16,7 @@ MAX_TASKS = 64
 MAX_CLUSTERS = 64
 # Nothing is planned to take less, so a plan's "at time 0" always means "right now".
 SHORTEST_S = 1e-6
+LONGEST_S = 1e8
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,11 @@ class Problem:
 class Running:
     cluster: int
     remaining_s: float  # predicted; zero or less for a task that is overdue
+
+    @property
+    def planned_s(self) -> float:
+        """`remaining_s`, made positive and finite: the task has not ended, and it will."""
+        return min(max(self.remaining_s, SHORTEST_S), LONGEST_S)
 
 
 @dataclass(frozen=True)
