@@ -1,6 +1,6 @@
 """What a selector sees, and what it must answer.
 
-A round asks its selector up to four things, in this order: `probe`, `choose`, `appraise`,
+A round asks its selector up to four things, in this order: `to_probe`, `choose`, `appraise`,
 `learn`. Only `choose` must be written. A selector does no I/O, takes its randomness from
 `round.rng`, and keeps what it remembers in `memory`, which is saved with each committed round.
 """
@@ -128,7 +128,7 @@ class Selector(Settings):
 
     memory: Memory = Field(default_factory=Memory)
 
-    def probe(self, round: Round) -> Probe:
+    def to_probe(self, round: Round) -> Probe:
         return Probe()
 
     @abstractmethod

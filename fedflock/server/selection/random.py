@@ -1,0 +1,11 @@
+"""FedAvg's selection."""
+
+from fedflock.server.selection.base import Choice, Round, Selector
+from fedflock.server.selection.ranking import draw
+
+
+class Random(Selector):
+    """Draws members uniformly."""
+
+    def choose(self, round: Round) -> Choice:
+        return Choice({c.id: "at random" for c in draw(round.members, round.seats, round.rng)})

@@ -1,0 +1,52 @@
+"""The resource score that FedCSGA and GreedyFL share (Haider et al., Eqs. 6, 9 and 10)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fedflock.server.selection.base import Candidate, Selector
+from fedflock.server.selection.ranking import Floats, min_max
+
+
+@dataclass(frozen=True)
+class Resources:
+    """One entry for each candidate."""
+
+    statistical: Floats
+    system: Floats
+    total: Floats
+
+    def explain(self, index: int) -> str:
+        return (
+            f"resource {self.total[index]:.2f}: "
+            f"data {self.statistical[index]:.2f}, speed {self.system[index]:.2f}"
+        )
+
+
+class ResourceSelector(Selector):
+    statistical_weight: float = Field(0.5, ge=0, le=1)
+    """Of samples x loss (lambda_r, Eq. 6)."""
+    system_weight: float = Field(0.5, ge=0, le=1)
+    """Of speed (lambda_s, Eq. 6)."""
+    link_aware: bool = False
+    """Spread a device's transfer time over its samples when working out its speed."""
+
+    @model_validator(mode="after")
+    def _needs_a_weight(self) -> "ResourceSelector":
+        if self.statistical_weight == self.system_weight == 0:
+            raise ValueError("statistical_weight and system_weight cannot both be 0")
+        return self
+
+    def resources(self, candidates: Sequence[Candidate]) -> Resources:
+        seconds = np.array([c.seconds_per_sample for c in candidates], dtype=np.float64)
+        if self.link_aware:
+            seconds += [c.transfer_s / max(1, c.samples * c.epochs) for c in candidates]
+        # Unscaled, the statistical resource would drown the other.
+        statistical = min_max(
+            [None if c.loss is None else c.samples * c.loss for c in candidates], 0.01, 0.5
+        )
+        system = min_max(1 / np.maximum(seconds, 1e-9), 0.01, 0.5)
+        total = self.statistical_weight * statistical + self.system_weight * system
+        return Resources(statistical, system, total)
