@@ -1,0 +1,187 @@
+"""One relayed TCP connection. Its handshake, bytes and ending all cross the link's lanes."""
+
+import asyncio
+import socket
+import struct
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import cast
+
+from fedflock.testbed.lane import SEGMENT_BYTES, Lane
+
+# With this SO_LINGER, closing a socket resets the connection.
+_NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
+
+
+def narrow(sock: socket.socket) -> None:
+    """Make a socket, before it listens or connects, look like one on a real network.
+
+    Loopback's 64 kB segments make the sender's kernel buffer megabytes. On a slow link that is
+    minutes of data, behind which keep-alive pings would wait.
+    """
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 * 1024)
+    with suppress(OSError):  # Not every system lets it be set.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, SEGMENT_BYTES)
+
+
+class Flow:
+    """The socket that was accepted (`near`) and the one to the target (`far`)."""
+
+    def __init__(
+        self,
+        target: tuple[str, int],
+        up: Lane,
+        down: Lane,
+        idle_timeout_s: float | None,
+        on_end: Callable[["Flow"], None],
+    ) -> None:
+        self.near, self.far = _End(self, up), _End(self, down)
+        self.near.peer, self.far.peer = self.far, self.near
+        self._target = target
+        self._idle_timeout_s = idle_timeout_s
+        self._on_end = on_end
+        self._active_at: float | None = None
+        self._forgotten = False
+        self._dialling: asyncio.Task[None] | None = None
+        self._was_reset = False
+
+    def reset(self) -> None:
+        self._was_reset = True
+        if self._dialling is not None:
+            self._dialling.cancel()
+        self.near.reset()
+        self.far.reset()
+
+    def remembered(self) -> bool:
+        """Note some traffic, and say whether a NAT would still pass it."""
+        now = time.monotonic()
+        if self._idle_timeout_s is not None and self._active_at is not None:
+            self._forgotten |= now - self._active_at > self._idle_timeout_s
+        self._active_at = now
+        return not self._forgotten
+
+    def connected(self, end: "_End") -> None:
+        if self._was_reset:
+            end.reset()
+        elif end is self.near:
+            self.near.lane.send(0, self._start_dialling)
+        else:
+            self.far.lane.send(0, self.near.open)
+            self.far.open()
+
+    def disconnected(self) -> None:
+        if self.near.transport is None and self.far.transport is None:
+            self._on_end(self)
+
+    def _start_dialling(self) -> None:
+        self._dialling = asyncio.create_task(self._dial())
+
+    async def _dial(self) -> None:
+        loop = asyncio.get_running_loop()
+        try:
+            addresses = await loop.getaddrinfo(*self._target, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            addresses = []
+        for family, kind, protocol, _, address in addresses:
+            with suppress(OSError), socket.socket(family, kind, protocol) as sock:
+                narrow(sock)
+                sock.setblocking(False)
+                await loop.sock_connect(sock, address)
+                await loop.create_connection(lambda: self.far, sock=sock.dup())
+                return
+        self.far.lane.send(0, self.near.close)
+
+
+class _End(asyncio.BufferedProtocol):
+    """One socket. What it reads crosses `lane`, and is written by `peer`."""
+
+    peer: "_End"
+
+    def __init__(self, flow: Flow, lane: Lane) -> None:
+        self.lane = lane
+        self.transport: asyncio.Transport | None = None
+        self._flow = flow
+        self._buffer = bytearray()
+        self._last_read = 0
+        self._open = self._congested = self._read_eof = self._wrote_eof = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._throttle()
+        self._flow.connected(self)
+
+    def get_buffer(self, sizehint: int) -> bytearray:
+        # Pieces start small and double, so that a transfer's first bytes arrive on time
+        # and its bulk still costs few wake-ups.
+        starting = self._last_read < len(self._buffer) and self.lane.idle
+        size = SEGMENT_BYTES if starting else max(2 * self._last_read, SEGMENT_BYTES)
+        self._buffer = bytearray(min(size, self.lane.piece_size()))
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self._last_read = nbytes
+        if self._flow.remembered():
+            self.lane.send(nbytes, partial(self.peer._write, self._buffer[:nbytes]))
+            self._throttle()
+
+    def eof_received(self) -> bool:
+        self._read_eof = True
+        if not self._flow.remembered():
+            return False
+        self.lane.send(0, self.peer._write_eof)
+        if self._wrote_eof:
+            self.close()
+        return True  # Half closed: the answer may still come.
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.transport = None
+        if exc is not None and self._flow.remembered():
+            self.lane.send(0, self.peer.close if self._read_eof else self.peer.reset)
+        self._flow.disconnected()
+
+    def pause_writing(self) -> None:
+        self._congested = True
+        self.peer._throttle()
+
+    def resume_writing(self) -> None:
+        self._congested = False
+        self.peer._throttle()
+
+    def open(self) -> None:
+        self._open = True
+        self._throttle()
+
+    def close(self) -> None:
+        if self.transport is not None:
+            self.transport.close()
+
+    def reset(self) -> None:
+        if self.transport is not None:
+            sock = self.transport.get_extra_info("socket")
+            with suppress(OSError):  # The other side may have reset it first.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _NO_LINGER)
+            self.transport.abort()
+
+    def _throttle(self) -> None:
+        if self.transport is None or self._read_eof:
+            return
+        if self._open and not self.peer._congested and self.lane.has_room(self._throttle):
+            self.transport.resume_reading()
+        else:
+            self.transport.pause_reading()
+
+    def _write(self, data: bytearray) -> None:
+        if self.transport and not self.transport.is_closing() and self._flow.remembered():
+            self.transport.write(data)
+
+    def _write_eof(self) -> None:
+        self._wrote_eof = True
+        if self._read_eof:
+            self.close()
+        elif self.transport is not None:
+            with suppress(OSError):  # A reset socket fails its next read as well.
+                self.transport.write_eof()
