@@ -1,0 +1,27 @@
+"""FedCS (Nishio and Yonetani, 2019), for devices that do not share one channel."""
+
+import statistics
+
+from pydantic import Field
+
+from fedflock.server.selection.base import Choice, Round, Selector
+from fedflock.server.selection.ranking import draw
+
+
+class FedCs(Selector):
+    """Draws from the members that are predicted to finish by a deadline."""
+
+    deadline_s: float | None = Field(None, gt=0, le=86_400)
+    """By default, the median of the members' latencies in that round."""
+
+    def choose(self, round: Round) -> Choice:
+        deadline_s = self.deadline_s or statistics.median(c.latency_s for c in round.members)
+        in_time = [c for c in round.members if c.latency_s <= deadline_s]
+        fastest = min(round.members, key=lambda c: c.latency_s)
+        return Choice(
+            {
+                c.id: f"needs {c.latency_s:.2f} s of {deadline_s:.2f} s"
+                for c in draw(in_time, round.seats, round.rng) or [fastest]
+            },
+            notes={"deadline_s": deadline_s},
+        )

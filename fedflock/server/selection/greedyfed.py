@@ -1,0 +1,73 @@
+"""GreedyFed (Singhal, Pandey and Popovski, 2024)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+import numpy as np
+from pydantic import Field
+
+from fedflock.server.selection.base import Choice, Memory, Participation, Round, Selector, Updates
+from fedflock.server.selection.ranking import best
+
+
+class GreedyFedMemory(Memory):
+    values: dict[str, tuple[float, int]] = Field(default_factory=dict)
+    """The sum and the number of each device's Shapley values."""
+
+
+class GreedyFed(Selector):
+    """Tries everyone once, then takes those whose updates have lowered validation loss most."""
+
+    permutations: int = Field(50, ge=1, le=1000)
+    """The most permutations that a round samples, for each update."""
+    tolerance: float = Field(1e-4, ge=0, le=1)
+    """A permutation is cut short once its loss is this near that of all the updates together."""
+    convergence: float = Field(0.05, ge=0, le=1)
+    """Stop sampling when a pass moves the values by less than this share. 0 never stops early."""
+    memory: GreedyFedMemory = Field(default_factory=GreedyFedMemory)
+
+    def choose(self, round: Round) -> Choice:
+        scores = []
+        for c in round.members:
+            total, count = self.memory.values.get(c.id, (0.0, 0))
+            scores.append(total / max(count, 1) if c.times_chosen else math.inf)
+        return Choice(
+            {
+                round.members[i].id: (
+                    "first turn" if scores[i] == math.inf else f"Shapley value {scores[i]:.4f}"
+                )
+                for i in best(scores, round.seats, round.rng)
+            }
+        )
+
+    def appraise(self, updates: Updates, rng: np.random.Generator) -> Mapping[str, Sequence[float]]:
+        """Shapley values by truncated Monte Carlo. In a pass each device leads one permutation."""
+        devices = sorted(updates.devices)
+
+        @cache  # A call evaluates a model.
+        def loss(subset: frozenset[int]) -> float:
+            return updates.validation_loss([devices[i] for i in sorted(subset)])
+
+        everyone = frozenset(range(len(devices)))
+        totals, values = np.zeros(len(devices)), np.zeros(len(devices))
+        for passes in range(1, self.permutations + 1):
+            for leader in everyone:
+                before: frozenset[int] = frozenset()
+                for i in [leader, *rng.permutation(sorted(everyone - {leader})).tolist()]:
+                    if abs(loss(before) - loss(everyone)) < self.tolerance:
+                        break
+                    totals[i] += loss(before) - loss(before | {i})
+                    before |= {i}
+            previous, values = values, totals / (passes * len(devices))
+            if not np.isfinite(values).all():
+                return {}
+            if np.abs(values - previous).sum() < self.convergence * np.abs(values).sum():
+                break
+        return {device: [value] for device, value in zip(devices, values.tolist(), strict=True)}
+
+    def learn(self, round: Round, results: Sequence[Participation]) -> None:
+        for result in results:
+            if result.appraisal:
+                total, count = self.memory.values.get(result.id, (0.0, 0))
+                self.memory.values[result.id] = (total + result.appraisal[0], count + 1)

@@ -1,0 +1,108 @@
+"""Oort (Lai et al., OSDI 2021)."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+import numpy as np
+from pydantic import Field
+
+from fedflock.server.selection.base import Candidate, Choice, Memory, Participation, Round, Selector
+from fedflock.server.selection.ranking import Floats, draw_weighted, min_max, nearest
+
+
+class OortMemory(Memory):
+    tried: dict[str, tuple[float, int]] = Field(default_factory=dict)
+    """Each device's statistical utility, and the round that it dates from."""
+    round_utilities: list[float] = Field(default_factory=list)
+    """The mean utility of recent rounds, for the pacer."""
+    relaxations: int = 0
+
+
+class Oort(Selector):
+    """Favours high loss, penalises stragglers, and explores less as the task goes on."""
+
+    exploration: float = Field(0.9, ge=0, le=1)
+    """The share of the first round's seats that goes to untried devices."""
+    exploration_decay: float = Field(0.95, ge=0, le=1)
+    """That share is multiplied by this each round."""
+    min_exploration: float = Field(0.2, ge=0, le=1)
+    """It decays no further than this."""
+    percentile: float = Field(10, ge=0, le=100)
+    """The preferred duration of a round (T), at first, among the members' latencies."""
+    penalty: float = Field(2, ge=0, le=10)
+    """The score of a slower device is multiplied by (T / latency) to this power."""
+    pacer_window: int = Field(20, ge=1, le=1000)
+    """The pacer compares the utility of this many rounds with that of those before."""
+    pacer_step: float = Field(5, ge=0, le=100)
+    """What it adds to the percentile when they are within 10%."""
+    clip: float = Field(0.98, gt=0, le=1)
+    """The quantile at which utilities are clipped."""
+    cutoff: float = Field(0.7, ge=0, le=1)
+    """The draw is among scores of at least this share of the last one to earn a seat."""
+    overselect: float = Field(1.1, ge=1, le=3)
+    """Chooses this many times the seats, and closes the round when the seats are filled."""
+    memory: OortMemory = Field(default_factory=OortMemory)
+
+    def choose(self, round: Round) -> Choice:
+        percentile = min(100, self.percentile + self.pacer_step * self.memory.relaxations)
+        preferred_s = float(np.percentile([c.latency_s for c in round.members], percentile))
+        tried = [c for c in round.members if c.id in self.memory.tried]
+        untried = [c for c in round.members if c.id not in self.memory.tried]
+        wanted = min(nearest(self.overselect * round.seats), len(round.members))
+        share = max(
+            self.exploration * self.exploration_decay ** (round.number - 1),
+            min(self.min_exploration, self.exploration),
+        )
+        explore = max(min(nearest(share * wanted), len(untried)), wanted - len(tried))
+        # Before its first turn, all that is known of a device is its size and its speed.
+        promise = np.array([c.samples for c in untried]) * self._penalties(untried, preferred_s)
+        drawn = draw_weighted(untried, _log(promise), explore, round.rng)
+        reasons = {c.id: "untried" for c in drawn}
+        if wanted > explore:
+            reasons |= self._exploit(tried, wanted - explore, preferred_s, round)
+        return Choice(
+            reasons,
+            enough=round.seats if wanted > round.seats else None,
+            notes={"preferred_s": preferred_s, "exploration": share},
+        )
+
+    def learn(self, round: Round, results: Sequence[Participation]) -> None:
+        utilities = {
+            r.id: r.samples_seen * r.rms_loss
+            for r in results
+            if r.counted and r.rms_loss is not None
+        }
+        mean = statistics.fmean(utilities.values() or [0.0])
+        for result in results:
+            # One that was cut off gets the mean. Left untried, it would be explored for ever.
+            self.memory.tried[result.id] = (utilities.get(result.id, mean), round.number)
+        window = self.pacer_window
+        recent = self.memory.round_utilities = [*self.memory.round_utilities, mean][-2 * window :]
+        if round.number % window == 0 and len(recent) == 2 * window:
+            earlier, later = sum(recent[:window]), sum(recent[window:])
+            if abs(later - earlier) <= 0.1 * earlier:
+                self.memory.relaxations += 1
+
+    def _penalties(self, devices: Sequence[Candidate], preferred_s: float) -> Floats:
+        ratios = [preferred_s / c.latency_s if c.latency_s > preferred_s else 1.0 for c in devices]
+        return np.array(ratios) ** self.penalty
+
+    def _exploit(
+        self, tried: Sequence[Candidate], count: int, preferred_s: float, round: Round
+    ) -> dict[str, str]:
+        raw, last_rounds = np.array([self.memory.tried[c.id] for c in tried]).T
+        utility = min_max(np.minimum(raw, np.quantile(raw, self.clip)))
+        staleness = np.sqrt(0.1 * math.log(round.number) / last_rounds)
+        speed = self._penalties(tried, preferred_s)
+        scores = (utility + staleness) * speed
+        pool = np.flatnonzero(scores >= self.cutoff * np.sort(scores)[-count])
+        return {
+            tried[i].id: f"score {scores[i]:.2f}: utility {utility[i]:.2f}, "
+            f"staleness {staleness[i]:.2f}, speed {speed[i]:.2f}"
+            for i in draw_weighted(pool.tolist(), _log(scores[pool]), count, round.rng)
+        }
+
+
+def _log(weights: Floats) -> Floats:
+    return np.log(np.maximum(weights, 1e-300))

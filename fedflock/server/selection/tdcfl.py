@@ -1,0 +1,89 @@
+"""Our own reading of TDCFL (Ren et al., 2025), from the A-CoDa paper's summary of it."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from fedflock.common.seeds import derive_rng
+from fedflock.server.clustering import agglomerate, shares, stack
+from fedflock.server.selection.base import (
+    Candidate,
+    Choice,
+    Memory,
+    Participation,
+    Round,
+    Selector,
+    Updates,
+)
+from fedflock.server.selection.ranking import Floats, draw
+
+SKETCH_SIZE = 64
+# Grouping holds several distances for every pair. Any further devices stay ungrouped.
+MAX_GROUPED = 2000
+
+
+def sketch(delta: NDArray[np.float32]) -> list[float]:
+    """A short unit vector that keeps the cosines between updates, give or take 1/8."""
+    # Sketches of different rounds are compared, so the signs must never change.
+    signs = derive_rng("sketch").integers(0, 2, len(delta), dtype=np.int8) * 2 - 1
+    signed = np.pad(delta * signs, (0, -len(delta) % SKETCH_SIZE))
+    folded = signed.reshape(-1, SKETCH_SIZE).sum(axis=0, dtype=np.float64)
+    length = np.linalg.norm(folded)
+    return [round(value, 4) for value in (folded / length).tolist()] if 0 < length < np.inf else []
+
+
+class TdcflMemory(Memory):
+    sketches: dict[str, tuple[float, ...]] = Field(default_factory=dict)
+    groups: dict[str, int] = Field(default_factory=dict)
+
+
+class TdcflLike(Selector):
+    """Groups the devices of all clusters by labels and updates, and samples across the groups."""
+
+    groups: int = Field(4, ge=1, le=1000)
+    """How many groups it forms."""
+    regroup_every: int = Field(5, ge=1, le=10_000)
+    """In rounds."""
+    label_decay: float = Field(0.9, ge=0, le=1)
+    """In round r labels weigh this to the power r, and updates the rest."""
+    min_label_weight: float = Field(0.2, ge=0, le=1)
+    """Labels never weigh less."""
+    memory: TdcflMemory = Field(default_factory=TdcflMemory)
+
+    def choose(self, round: Round) -> Choice:
+        offered = [*round.members, *round.outsiders]
+        shuffled = draw(offered, len(offered), round.rng)
+        if (round.number - 1) % self.regroup_every == 0:
+            grouped = sorted(shuffled[:MAX_GROUPED], key=lambda c: c.id)
+            homes = agglomerate(self.distances(grouped, round.number), self.groups).tolist()
+            self.memory.groups = {c.id: home for c, home in zip(grouped, homes, strict=True)}
+        groups = self.memory.groups
+        # Even steps along the groups give each its share of seats, and each device equal odds.
+        line = sorted((c.id for c in shuffled), key=lambda device: groups.get(device, -1))
+        seats, start = min(round.seats, len(line)), int(round.rng.integers(len(line)))
+        chosen = [line[(start + seat * len(line)) // seats] for seat in range(seats)]
+        return Choice(
+            {d: f"from group {groups[d]}" if d in groups else "ungrouped" for d in chosen}
+        )
+
+    def distances(self, devices: Sequence[Candidate], number: int) -> Floats:
+        """From 0 to 1, for each pair. Where one of the two parts is unknown, the other decides."""
+        from scipy.spatial.distance import cdist
+
+        labels = shares(stack([c.labels for c in devices]))
+        sketches = np.array([self.memory.sketches.get(c.id, [0] * SKETCH_SIZE) for c in devices])
+        labelled, trained = labels.any(axis=1), sketches.any(axis=1)
+        by_labels = cdist(labels, labels, "cityblock") / 2
+        by_updates = np.maximum(1 - sketches @ sketches.T, 0) / 2
+        weight = max(self.min_label_weight, self.label_decay**number)
+        weights = np.where(np.outer(trained, trained), weight, 1) * np.outer(labelled, labelled)
+        mixed: Floats = weights * by_labels + (1 - weights) * by_updates
+        return mixed
+
+    def appraise(self, updates: Updates, rng: np.random.Generator) -> Mapping[str, Sequence[float]]:
+        return {device: sketch(updates.delta(device)) for device in updates.devices}
+
+    def learn(self, round: Round, results: Sequence[Participation]) -> None:
+        self.memory.sketches.update({r.id: tuple(r.appraisal) for r in results if r.appraisal})
