@@ -1,0 +1,79 @@
+"""The tc commands that shape what leaves one interface. Nothing here runs them.
+
+Three queueing disciplines are stacked, each for one job:
+
+- tbf is a gate. Open, it only splits the kernel's 64 kB offload packets, which would otherwise
+  pass in bursts. Shut, its bucket is smaller than any packet, so it drops new ones and holds
+  those queued. That is how an outage is made, since tc refuses a rate of 0.
+- htb sets the rate. tbf could, but it refills its bucket at every change, and on a trace
+  those free bursts add up.
+- netem, or else pfifo, is the queue. netem also delays.
+"""
+
+import math
+from dataclasses import dataclass
+
+# Marks the root as ours, so that a killed shaper's rules can be told from someone else's.
+ROOT = "fed:"
+
+_ETHERNET_HEADER = 14
+_TCP_IP_HEADERS = 52
+_QUEUE_S = 0.2
+_MIN_QUEUE_PACKETS = 64
+_BURST_S = 0.001
+
+
+@dataclass(frozen=True)
+class Qdiscs:
+    interface: str
+    mtu: int
+    delay_s: float = 0.0
+    """Above 0, it needs netem."""
+    jitter_s: float = 0.0
+
+    def install(self, rate: float) -> list[str]:
+        """Start at `rate` bits a second, or shut if that is 0."""
+        return [
+            self._gate("add", is_open=rate > 0),
+            f"tc qdisc add dev {self.interface} parent {ROOT}1 handle 1: htb default 1",
+            self._class("add", rate or 1e6),
+            self._queue("add", rate),
+        ]
+
+    def change(self, old_rate: float, rate: float) -> list[str]:
+        commands = [self._class("change", rate), self._queue("change", rate)] if rate else []
+        if (old_rate > 0) != (rate > 0):
+            commands.append(self._gate("change", is_open=rate > 0))
+        return commands
+
+    def _gate(self, verb: str, is_open: bool) -> str:
+        # While shut, tbf tries its first packet again after size / rate. At 1 Mbit/s that
+        # is within 12 ms, so it notices in time that the gate has opened.
+        bucket = f"rate 40gbit burst {self._frame + 64}" if is_open else "rate 1mbit burst 16"
+        return f"tc qdisc {verb} dev {self.interface} root handle {ROOT} tbf {bucket} limit 65536"
+
+    def _class(self, verb: str, rate: float) -> str:
+        # A link's rate counts TCP payload, as in the relay and the simulator; tc counts frames.
+        wire_rate = rate * self._frame / (self.mtu - _TCP_IP_HEADERS)
+        # htb lets a frame go on credit, so the bucket need only cover a late timer.
+        burst = math.ceil(wire_rate / 8 * _BURST_S)
+        return (
+            f"tc class {verb} dev {self.interface} parent 1: classid 1:1 htb "
+            f"rate {wire_rate:.0f}bit burst {burst} cburst {burst} quantum {self._frame}"
+        )
+
+    def _queue(self, verb: str, rate: float) -> str:
+        start = f"tc qdisc {verb} dev {self.interface} parent 1:1 handle 2:"
+        packets_a_second = rate / 8 / self.mtu
+        limit = max(round(packets_a_second * _QUEUE_S), _MIN_QUEUE_PACKETS)
+        if not self.delay_s:
+            return f"{start} pfifo limit {limit}"
+        # Packets in flight count against netem's limit. Leave room for as many small ones.
+        limit += round(2 * packets_a_second * (self.delay_s + self.jitter_s))
+        delay = f"delay {self.delay_s * 1e6:.0f}us {self.jitter_s * 1e6:.0f}us"
+        # With any rate set, netem keeps packets in order under jitter.
+        return f"{start} netem limit {limit} {delay} rate 30gbit"
+
+    @property
+    def _frame(self) -> int:
+        return self.mtu + _ETHERNET_HEADER
