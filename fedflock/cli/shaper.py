@@ -80,6 +80,8 @@ def _read_link(text: str) -> "Link":
 
     from fedflock.common.links import Link
 
+    if not text.strip():
+        raise InputError("--link is empty; give a preset such as lte")
     try:
         return Link.model_validate(yaml.safe_load(text))
     except yaml.YAMLError as error:

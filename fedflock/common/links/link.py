@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated
 
@@ -33,8 +34,13 @@ def _expand_shannon(value: object) -> object:
 
 def _kind(value: object) -> str:
     if isinstance(value, dict):
-        return "trace" if value.keys() & Trace.model_fields.keys() else "shannon"
-    return {Trace: "trace", Shannon: "shannon"}.get(type(value), "rate")
+        # By likeness, so that a misspelt key is corrected against the right model.
+        keys = (str(key).lower() for key in value)
+        is_trace = any(get_close_matches(key, Trace.model_fields) for key in keys)
+        return "trace" if is_trace else "shannon"
+    if isinstance(value, Trace):
+        return "trace"
+    return "shannon" if isinstance(value, Shannon) else "rate"
 
 
 Source = Annotated[
