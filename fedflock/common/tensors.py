@@ -1,0 +1,44 @@
+"""Models as bytes: safetensors, which holds numbers and cannot hold code."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+
+from fedflock.common.errors import PeerError
+
+Weights = dict[str, NDArray[Any]]
+
+MAX_MODEL_BYTES = 2 << 30
+
+
+def encode(weights: Weights, metadata: dict[str, str] | None = None) -> bytes:
+    # safetensors writes an array's memory as it lies, whatever its strides.
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in weights.items()}
+    return safetensors.numpy.save(tensors, metadata)
+
+
+def decode(blob: bytes) -> Weights:
+    try:
+        return safetensors.numpy.load(blob)
+    except (SafetensorError, KeyError, ValueError) as error:  # KeyError: a type numpy lacks
+        raise PeerError(f"not a readable set of tensors ({str(error)[:200]})") from error
+
+
+def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]]) -> None:
+    """Refuse `weights` unless they are finite and match in every name, shape and type."""
+    if missing := expected.keys() - weights.keys():
+        raise PeerError(f"tensor {min(missing)!r} is missing")
+    if extra := weights.keys() - expected.keys():
+        raise PeerError(f"tensor {min(extra)[:100]!r} is not part of the model")
+    for name, tensor in weights.items():
+        like = expected[name]
+        if tensor.shape != like.shape:
+            raise PeerError(f"tensor {name!r} has shape {tensor.shape}, not {like.shape}")
+        if tensor.dtype != like.dtype:
+            raise PeerError(f"tensor {name!r} has type {tensor.dtype}, not {like.dtype}")
+        if not np.isfinite(tensor).all():
+            raise PeerError(f"tensor {name!r} holds NaN or infinity")

@@ -1,0 +1,31 @@
+"""Objects that a user names as `file.py:name`."""
+
+import importlib.util
+import sys
+from pathlib import Path
+
+from fedflock.common.seeds import derive_seed
+from fedflock.common.settings import unknown
+
+
+def load_object(reference: str, folder: Path) -> object:
+    """Run the file, once, and return what it defines under that name. Raises ValueError."""
+    file, _, name = reference.rpartition(":")
+    path = (folder / file).resolve()
+    # Under a name of our own, so that a user's `random.py` hides nothing.
+    module_name = f"fedflock_user_{derive_seed(str(path)):x}"
+    if module_name not in sys.modules:
+        spec = importlib.util.spec_from_file_location(module_name, path)
+        if spec is None or spec.loader is None or not path.is_file():
+            raise ValueError(f"{path} is no Python file; write it as file.py:name")
+        sys.modules[module_name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except Exception as error:
+            del sys.modules[module_name]
+            raise ValueError(f"{path} raised {type(error).__name__}: {error}") from error
+    defined = vars(sys.modules[module_name])
+    if name not in defined:
+        public = (key for key in defined if not key.startswith("_"))
+        raise ValueError(f"{path}: {unknown('name', name, public)}")
+    return defined[name]

@@ -1,0 +1,58 @@
+"""An order to a device, and the report that ends it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fedflock.common.training import Effort, Training
+
+HEARTBEAT_S = 2.0
+"""How often a device that is working gives a sign of life."""
+
+Work = Literal["train", "probe", "check link"]
+"""Train the model; score it; or send it straight back, so that the link is measured."""
+
+Status = Literal["done", "failed", "rejected", "stopped"]
+"""Failed: the device met an error. Rejected: the server refused its update."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Order:
+    id: int
+    """Never used twice, even across restarts, so a stale update cannot pass for a fresh one."""
+    work: Work
+    task: str
+    round: int
+    training: Training
+    seed: int
+    probe_batches: int = 0
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """Bytes that arrived, and how long they took."""
+
+    size: int
+    seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """An order that was stopped early still reports what it had measured by then."""
+
+    order: int
+    status: Status
+    reason: str = ""
+    effort: Effort = field(default_factory=Effort)
+    download: Transfer | None = None
+    upload: Transfer | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Holding:
+    """What a device has for one task."""
+
+    samples: int
+    labels: tuple[int, ...] = ()
+    """Samples in each class. Empty if withheld."""
+    seconds_per_sample: tuple[float, ...]
+    """Measured under each of the task's training settings."""

@@ -1,0 +1,43 @@
+"""The weighted mean of models (FedCSGA Eq. 8, A-CoDa Eqs. 15 and 16), one model at a time."""
+
+import math
+from collections.abc import Iterable
+
+import numpy as np
+
+from fedflock.common.tensors import Weights
+
+
+def weighted_mean(base: Weights, shares: Iterable[tuple[float, Weights]]) -> Weights:
+    """`shares` sum to 1, or are none, and then `base` stands. Buffers count like parameters."""
+    sums: Weights = {}
+    for share, weights in shares:
+        for name, tensor in weights.items():
+            exact = np.promote_types(tensor.dtype, np.float32)  # float64 for BatchNorm's counter
+            part = np.multiply(tensor, share, dtype=exact)
+            if name in sums:
+                sums[name] += part
+            else:
+                sums[name] = part
+    if not sums:
+        return base
+    return {
+        name: np.asarray(sums[name] if like.dtype.kind == "f" else np.rint(sums[name]), like.dtype)
+        for name, like in base.items()
+    }
+
+
+def clip(weights: Weights, base: Weights, limit: float) -> Weights:
+    """Move `weights` towards `base` until they are at most `limit` away."""
+    deltas = {
+        name: np.subtract(tensor, base[name], dtype=np.float64)
+        for name, tensor in weights.items()
+        if tensor.dtype.kind == "f"
+    }
+    norm = math.sqrt(sum(float(np.square(delta).sum()) for delta in deltas.values()))
+    if norm <= limit:
+        return weights
+    return weights | {
+        name: np.asarray(base[name] + delta * (limit / norm), base[name].dtype)
+        for name, delta in deltas.items()
+    }

@@ -1,0 +1,271 @@
+"""One attempt at one round: probing -> training -> aggregating -> committed, or abandoned.
+
+- Probing ends when everyone has answered or the report window closes. The late sit the round out.
+- A training job is given up at its deadline if the quorum is in. Short of a quorum it is kept for
+  as long as the device shows signs of life, up to ten deadlines.
+- Short of a quorum in the end, the attempt is abandoned and changes nothing.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from statistics import median
+from typing import Literal
+
+from fedflock.common.training import Effort
+from fedflock.server.coordinator.commands import Aggregate, Cancel, Command, Contribution, Notice
+from fedflock.server.coordinator.events import Evaluated
+from fedflock.server.coordinator.guard import check_offered, guarded
+from fedflock.server.coordinator.roster import Job
+from fedflock.server.coordinator.state import History
+from fedflock.server.coordinator.task import TaskRun
+from fedflock.server.records import DeviceRecord, RoundRecord
+from fedflock.server.selection.base import Candidate, Choice, Participation, Round
+
+MARGIN = 3
+"""Deadlines and report windows are this many times what the measurements predict."""
+SHORTEST_DEADLINE_S = 10.0
+SHORTEST_WINDOW_S = 2.0
+MOST_DEADLINES = 10
+
+Stage = Literal["probing", "training", "aggregating", "abandoned"]
+Pools = tuple[list[str], list[str]]
+"""The idle members and outsiders."""
+
+
+class Attempt:
+    def __init__(
+        self, task: TaskRun, pools: Callable[[], Pools], outbox: list[Command], now: float
+    ) -> None:
+        self.stage: Stage = "probing"
+        self._task, self._roster, self._pools, self._outbox = task, task.roster, pools, outbox
+        self._started_s = now
+        self._selector = task.recall_selector()
+        self._jobs: list[Job] = []
+        self._choice = Choice({})
+        self._offered: dict[str, Candidate] = {}
+        self._round = self._view(*pools(), {}, "probe")
+        self._probes = self._send_probes(now)
+
+    def advance(self, now: float) -> None:
+        if self.stage == "probing":
+            self._end_probing(now)
+        if self.stage == "training":
+            self._end_training(now)
+
+    def alarms(self) -> Iterator[float]:
+        if self.stage == "probing":
+            yield from (job.sent_s + job.allowed_s for job in self._probes if not job.outcome)
+        elif self.stage == "training":
+            quorate = self._quorate()
+            yield from (self._give_up_s(job, quorate) for job in self._jobs if not job.outcome)
+
+    def _view(
+        self, members: Sequence[str], outsiders: Sequence[str], losses: dict[str, float], step: str
+    ) -> Round:
+        task = self._task
+        candidates = task.candidates([*members, *outsiders], losses)
+        self._offered = {candidate.id: candidate for candidate in candidates}
+        return Round(
+            number=task.next_round,
+            seats=task.spec.devices_per_round,
+            members=candidates[: len(members)],
+            outsiders=candidates[len(members) :],
+            accuracies=tuple(task.progress.accuracies),
+            durations_s=tuple(task.progress.durations_s),
+            target_accuracy=task.spec.target_accuracy,
+            rng=task.rng(step),
+        )
+
+    def _send_probes(self, now: float) -> list[Job]:
+        task = self._task
+        with guarded(task.name, task.spec.selector.name):
+            probe = self._selector.to_probe(self._round)
+            check_offered(probe.devices, self._offered)
+        if not probe.devices:
+            return []
+        transfers = task.transfer_times()
+        expected = {
+            id: transfers.download_s(task.state.devices[id])
+            + self._offered[id].seconds_per_sample
+            * probe.batches
+            * task.spec.training[task.setting(id)].batch_size
+            for id in sorted(set(probe.devices))
+        }
+        usual_s = median(expected.values())
+        window_s = task.spec.report_window_s or max(SHORTEST_WINDOW_S, MARGIN * usual_s)
+        # One that cannot make the window is still asked, which measures it, but not waited for.
+        return [
+            task.order(id, "probe", window_s if seconds <= window_s else 0, now, probe.batches)
+            for id, seconds in expected.items()
+        ]
+
+    def _end_probing(self, now: float) -> None:
+        if any(alarm > now for alarm in self.alarms()):
+            return
+        losses = {
+            job.device: loss
+            for job in self._probes
+            if job.outcome == "accepted" and (loss := _effort(job).loss_before) is not None
+        }
+        silent = {job.device for job in self._probes} - losses.keys()
+        members, outsiders = ([id for id in pool if id not in silent] for pool in self._pools())
+        if members:
+            self._round = self._view(members, outsiders, losses, "choose")
+            self._send_training(now)
+            return
+        # The window is stretched until some member answers, but not for the dead.
+        waiting = [job for job in self._probes if not job.outcome]
+        for job in waiting:
+            silent_from_s = self._roster.heard_s[job.device] + SHORTEST_DEADLINE_S
+            if now >= silent_from_s:
+                self._roster.give_up(job, "lost", now)
+            else:
+                job.allowed_s = min(silent_from_s, now + SHORTEST_WINDOW_S / 10) - job.sent_s
+        if all(job.outcome for job in waiting):
+            self.stage = "abandoned"
+
+    def _send_training(self, now: float) -> None:
+        task = self._task
+        with guarded(task.name, task.spec.selector.name):
+            self._choice = self._selector.choose(self._round)
+            check_offered(self._choice.reasons, self._offered, at_least=1)
+        for id in sorted(self._choice.reasons):
+            allowed_s = max(SHORTEST_DEADLINE_S, MARGIN * self._offered[id].latency_s)
+            allowed_s *= 2 ** min(task.state.devices[id].times_late, 6)
+            self._jobs.append(task.order(id, "train", task.spec.deadline_s or allowed_s, now))
+        task.check_collapsed_links(self._pools()[0], now)
+        self.stage = "training"
+
+    def _accepted(self) -> list[Job]:
+        return [job for job in self._jobs if job.outcome == "accepted"]
+
+    def _enough(self) -> int:
+        return max(1, min(self._choice.enough or len(self._jobs), len(self._jobs)))
+
+    def _quorate(self) -> bool:
+        return len(self._accepted()) / self._enough() >= self._task.spec.quorum
+
+    def _give_up_s(self, job: Job, quorate: bool) -> float:
+        if quorate:
+            return job.sent_s + job.allowed_s
+        silent_s = self._roster.heard_s[job.device] + job.allowed_s
+        return min(silent_s, job.sent_s + MOST_DEADLINES * job.allowed_s)
+
+    def _end_training(self, now: float) -> None:
+        accepted, quorate = self._accepted(), self._quorate()
+        for job in self._jobs:
+            if job.outcome:
+                continue
+            if len(accepted) >= self._enough():
+                self._roster.give_up(job, "surplus", now)
+            elif now >= self._give_up_s(job, quorate):
+                self._roster.give_up(job, "late" if self._alive(job, now) else "lost", now)
+        if not all(job.outcome for job in self._jobs):
+            return
+        if quorate:
+            self._aggregate(accepted)
+            return
+        self._outbox.extend(Cancel(job.device, job.order.id) for job in accepted)
+        self._abandon(f"only {len(accepted)} of {len(self._jobs)} updates came in")
+
+    def _alive(self, job: Job, now: float) -> bool:
+        recent = now - self._roster.heard_s[job.device] < SHORTEST_DEADLINE_S / 2
+        return recent and job.device in self._roster.connected
+
+    def _abandon(self, why: str) -> None:
+        self.stage = "abandoned"
+        text = f"{self._task.name}: round {self._round.number} starts again: {why}"
+        self._outbox.append(Notice(text, warning=True))
+
+    def _aggregate(self, accepted: list[Job]) -> None:
+        spec, number = self._task.spec, self._round.number
+        last_rounds = number > spec.max_rounds - spec.test_rounds
+        self.stage = "aggregating"
+        self._outbox.append(
+            Aggregate(
+                task=self._task.name,
+                round=number,
+                contributions=[
+                    Contribution(job.device, job.order.id, self._offered[job.device].samples)
+                    for job in accepted
+                ],
+                test_from=0.0 if last_rounds else spec.target_accuracy or math.inf,
+                appraise=partial(self._selector.appraise, rng=self._task.rng("appraise")),
+            )
+        )
+
+    def conclude(self, scores: Evaluated, now: float) -> RoundRecord | None:
+        """Write the round into the task's progress, unless its model turned out broken."""
+        task, progress = self._task, self._task.progress
+        if not math.isfinite(scores.loss):
+            reason = "the averaged model's loss overflows; lower learning_rate or set clip_norm"
+            for job in self._accepted():
+                self._roster.blame(job.device, task.name, reason, now)
+            self._abandon(reason)
+            return None
+        results = [_participation(job, scores) for job in self._jobs]
+        with guarded(task.name, task.spec.selector.name):
+            self._selector.learn(self._round, results)
+            progress.selector_memory = self._selector.memory.model_dump(mode="json")
+        for result in results:
+            history = progress.history.setdefault(result.id, History())
+            history.times_chosen += 1
+            if result.counted:
+                self._roster.forgive(result.id, task.name)
+                history.last_round, history.loss = self._round.number, result.loss
+                history.rms_loss, history.loss_before = result.rms_loss, result.loss_before
+        progress.accuracies.append(scores.accuracy)
+        progress.durations_s.append(now - self._started_s)
+        progress.test_accuracy = scores.test_accuracy
+        return RoundRecord(
+            task=task.name,
+            round=self._round.number,
+            cluster=self._round.members[0].cluster,
+            started_s=task.state.elapsed(self._started_s),
+            finished_s=task.state.elapsed(now),
+            validation_accuracy=scores.accuracy,
+            validation_loss=scores.loss,
+            test_accuracy=scores.test_accuracy,
+            probed=len(self._probes),
+            devices=[self._record(job) for job in self._jobs],
+            notes=dict(self._choice.notes),
+        )
+
+    def _record(self, job: Job) -> DeviceRecord:
+        report, elapsed = job.report, self._task.state.elapsed
+        download, upload = (report.download, report.upload) if report else (None, None)
+        return DeviceRecord(
+            id=job.device,
+            outcome=job.outcome or "lost",
+            reason=str(self._choice.reasons[job.device]),
+            problem=report.reason if report and report.reason else None,
+            samples=self._offered[job.device].samples,
+            setting=job.setting,
+            loss=_effort(job).loss,
+            compute_s=report.effort.compute_s if report else None,
+            download_s=download.seconds if download else None,
+            upload_s=upload.seconds if upload else None,
+            bytes_down=download.size if download else 0,
+            bytes_up=upload.size if upload else 0,
+            started_s=elapsed(job.sent_s),
+            finished_s=elapsed(job.ended_s),
+        )
+
+
+def _effort(job: Job) -> Effort:
+    return job.report.effort if job.report and job.outcome == "accepted" else Effort()
+
+
+def _participation(job: Job, scores: Evaluated) -> Participation:
+    effort = _effort(job)
+    return Participation(
+        id=job.device,
+        counted=job.outcome == "accepted",
+        latency_s=job.ended_s - job.sent_s,
+        samples_seen=effort.samples_seen,
+        loss=effort.loss,
+        rms_loss=effort.rms_loss,
+        loss_before=effort.loss_before,
+        appraisal=scores.appraisals.get(job.device, ()),
+    )

@@ -1,0 +1,77 @@
+"""What the coordinator asks of its driver."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from fedflock.common.work import Order
+from fedflock.server.records import RoundRecord, Summary
+from fedflock.server.scheduling import Problem
+from fedflock.server.selection.base import Updates
+
+
+@dataclass(frozen=True)
+class Send:
+    """With the task's current model. It replaces whatever the device was doing."""
+
+    device: str
+    order: Order
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Stop the device if it is still at this order, and drop whatever it has uploaded."""
+
+    device: str
+    order: int
+
+
+@dataclass(frozen=True)
+class Contribution:
+    device: str
+    order: int
+    weight: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Aggregate:
+    """Average these updates into the task's model, score it, and answer with `Evaluated`."""
+
+    task: str
+    round: int
+    contributions: Sequence[Contribution]
+    """In order of device, so that the sum does not depend on who was first."""
+    test_from: float
+    """Score on test data too if validation accuracy reaches this."""
+    appraise: Callable[[Updates], Mapping[str, Sequence[float]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Commit:
+    """Store all of this, with the round's model, or none of it. Commits keep their order."""
+
+    state: bytes
+    summary: Summary
+    round: RoundRecord | None
+
+
+@dataclass(frozen=True)
+class TrainPolicy:
+    problem: Problem
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something that the operator should read."""
+
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Finish:
+    """The last command. It follows the last commit."""
+
+    summary: Summary
+
+
+Command = Send | Cancel | Aggregate | Commit | TrainPolicy | Notice | Finish

@@ -1,0 +1,298 @@
+"""The life of a run.
+
+1. It gathers devices: a new run waits for the fleet, a resumed one for those that it had.
+2. It forms clusters, and has a policy trained if the scheduler has anything to decide.
+3. The scheduler gives each task whose parents are complete a cluster of its own.
+4. Each running task makes one `Attempt` at a round after another, and commits those that succeed.
+5. A task that misses its target or fails blocks its descendants, but not its siblings. One whose
+   cluster has died goes back to the scheduler. Clusters are formed anew only when no task runs.
+"""
+
+import itertools
+from collections.abc import Mapping
+from functools import partial
+
+from fedflock.common.text import count
+from fedflock.server.clustering import form_clusters, place_newcomer
+from fedflock.server.coordinator import commands, events
+from fedflock.server.coordinator.attempt import Attempt, Pools
+from fedflock.server.coordinator.commands import Command, Notice
+from fedflock.server.coordinator.forecast import fleet_labels, forecast
+from fedflock.server.coordinator.roster import Roster
+from fedflock.server.coordinator.state import STATE_JSON, Progress, State
+from fedflock.server.coordinator.task import TaskRun
+from fedflock.server.records import Clock, RoundRecord, RunStatus, Summary
+from fedflock.server.scheduling import Policy, assign, has_choice
+from fedflock.server.workflow import Workflow
+
+
+class Coordinator:
+    def __init__(
+        self,
+        workflow: Workflow,
+        state: State,
+        *,
+        model_bytes: Mapping[str, int],
+        clock: Clock,
+        first_order: int = 1,
+    ) -> None:
+        self.state = state
+        self._workflow, self._clock = workflow, clock
+        self._outbox: list[Command] = []
+        self.roster = Roster(state, self._outbox, itertools.count(first_order))
+        self.tasks = {
+            name: TaskRun(name, spec, workflow.seed, model_bytes[name], state, self.roster)
+            for name, spec in workflow.tasks.items()
+        }
+        self._attempts: dict[str, Attempt] = {}
+        self._now = self._last_join_s = state.clock_s
+        self._awaited = {id for id, device in state.devices.items() if device.connected}
+        self._gathering, self._finished = True, False
+        self._policy: Policy | None = None
+        self._policy_asked = False
+        self._replan = True
+        self._clustered = set(self._awaited)
+        self._stalled: set[str] = set()
+        self._reopen_tasks()
+
+    def handle(self, event: events.Event, now: float) -> list[Command]:
+        if self._finished:
+            return []
+        woken = any(self._now < end <= now for end in self.roster.rest_ends())
+        self._replan |= woken
+        self._now = now
+        self._apply(event)
+        if woken or not isinstance(event, events.Heard):
+            self._advance()
+        issued = self._outbox.copy()
+        self._outbox.clear()
+        return issued
+
+    @property
+    def wake_s(self) -> float | None:
+        """When `TimePassed` is next due, if nothing else happens."""
+        if self._finished:
+            return None
+        if self._gathering:
+            return self._gathered_s()
+        rests = (end for end in self.roster.rest_ends() if end > self._now)
+        alarms = (attempt.alarms() for attempt in self._attempts.values())
+        return min(itertools.chain(rests, *alarms), default=None)
+
+    def summary(self) -> Summary:
+        tasks = self.state.tasks.values()
+        status: RunStatus = "running"
+        if all(task.ended for task in tasks):
+            found = {task.status for task in tasks}
+            status = "completed" if found == {"completed"} else "target_missed"
+            status = "failed" if "failed" in found else status
+        return Summary(
+            status=status,
+            clock=self._clock,
+            completion_s=None if status == "running" else max(t.finished_s or 0 for t in tasks),
+            bytes_up=self.state.bytes_up,
+            bytes_down=self.state.bytes_down,
+            tasks={name: task.summary() for name, task in self.tasks.items()},
+        )
+
+    def _reopen_tasks(self) -> None:
+        """Judge each task anew, since its target or its round limit may have been raised."""
+        for name, task in self.tasks.items():
+            progress = self.state.tasks.setdefault(name, Progress())
+            if verdict := task.verdict():
+                progress.status = verdict
+            elif progress.status != "running" or not self._parents_complete(task):
+                progress.status, progress.finished_s = "waiting", None
+        self._block_descendants()
+
+    def _parents_complete(self, task: TaskRun) -> bool:
+        return all(self.state.tasks[name].status == "completed" for name in task.spec.after)
+
+    def _block_descendants(self) -> None:
+        for task in self.tasks.values():  # parents come first
+            parents = (self.state.tasks[name] for name in task.spec.after)
+            if not task.progress.ended and any(
+                p.ended and p.status != "completed" for p in parents
+            ):
+                task.progress.status = "blocked"
+
+    def _apply(self, event: events.Event) -> None:
+        match event:
+            case events.Joined():
+                self._join(event)
+            case events.Left(device) if device in self.roster.connected:
+                self.roster.leave(device, self._now)
+                self._replan = True
+                self._outbox.append(Notice(f"{device} left", warning=True))
+            case events.Heard(device, bytes_up, bytes_down):
+                self.roster.heard_s[device] = self._now
+                self.state.bytes_up += bytes_up
+                self.state.bytes_down += bytes_down
+            case events.Reported(device, report):
+                self.roster.take_report(device, report, self._now)
+                self._replan |= bool(self._stalled)
+            case events.Evaluated():
+                self._conclude(event)
+            case events.PolicyTrained(policy):
+                self._policy, self._replan = policy, True
+
+    def _join(self, event: events.Joined) -> None:
+        state, id = self.state, event.device
+        self.roster.join(event, self._now)
+        self._last_join_s, self._replan = self._now, True
+        if state.clusters and id not in state.clusters:
+            labels = fleet_labels(state, [*state.clusters, id])
+            state.clusters[id] = place_newcomer(labels, state.clusters, state.cluster_count, id)
+        present = count(len(self.roster.connected), "device")
+        self._outbox.append(Notice(f"{id} joined ({present} connected)"))
+
+    def _gathered_s(self) -> float | None:
+        """When training may start, unless another device joins first."""
+        workflow, connected = self._workflow, self.roster.connected
+        if self.state.origin_s is None:
+            enough = workflow.min_devices
+            complete = len(connected) >= max(workflow.fleet.devices, enough)
+        else:
+            enough, complete = 1, self._awaited <= connected
+        if len(connected) < enough:
+            return None
+        return self._last_join_s + (0 if complete else workflow.join_wait_s)
+
+    def _advance(self) -> None:
+        if self._gathering and (start_s := self._gathered_s()) is not None and self._now >= start_s:
+            self._gathering = False
+            for id, device in self.state.devices.items():
+                device.connected = id in self.roster.connected
+            if self.state.origin_s is None:
+                self.state.origin_s = self._now
+        while not self._gathering:
+            if self._replan:
+                self._replan = False
+                self._schedule()
+            for task in self.tasks.values():
+                if task.progress.status == "running":
+                    self._drive(task)
+            if not self._replan:
+                break
+        if all(progress.ended for progress in self.state.tasks.values()):
+            self._finished = True
+            self._commit(None)
+            self._outbox.append(commands.Finish(self.summary()))
+
+    def _schedule(self) -> None:
+        tasks = list(self.tasks.values())
+        ready = [t for t in tasks if t.progress.status == "waiting" and self._parents_complete(t)]
+        running = sum(task.progress.status == "running" for task in tasks)
+        if not ready or (running and running >= self.state.cluster_count):
+            return
+        if not running:
+            self._form_clusters()
+        if self.state.cluster_count:
+            self._assign(tasks)
+        for task in ready:
+            if task.progress.status == "waiting" and not self.roster.usable(task.name, self._now):
+                self._stall(task)
+
+    def _form_clusters(self) -> None:
+        state, connected = self.state, self.roster.connected
+        if not connected or (state.clusters and connected == self._clustered):
+            return
+        self._clustered = set(connected)
+        # A policy is trained for a number of clusters, so that number stays once there is one.
+        wanted = state.cluster_count if self._policy_asked else self._workflow.cluster_count
+        formed = min(wanted, len(connected))
+        labels = fleet_labels(state, sorted(connected))
+        state.clusters = form_clusters(labels, formed, self._workflow.clustering)
+        state.cluster_count = wanted if self._policy_asked else formed
+
+    def _assign(self, tasks: list[TaskRun]) -> None:
+        problem, situation = forecast(tasks, self._workflow.layers, self._now)
+        if self._workflow.scheduler == "ppo" and has_choice(problem) and self._policy is None:
+            if not self._policy_asked:
+                self._policy_asked = True
+                self._outbox += [Notice("training the scheduler"), commands.TrainPolicy(problem)]
+            return
+        for assignment in assign(problem, situation, self._policy):
+            task = tasks[assignment.task]
+            progress = task.progress
+            progress.status, progress.cluster = "running", assignment.cluster
+            progress.assigned_by = assignment.by if has_choice(problem) else None
+            if progress.started_s is None:
+                progress.started_s = self.state.elapsed(self._now)
+            size = sum(self.state.clusters[id] == progress.cluster for id in self.roster.connected)
+            text = f"{task.name}: runs on cluster {progress.cluster} ({count(size, 'device')})"
+            by = f", assigned by {progress.assigned_by}" if progress.assigned_by else ""
+            self._outbox.append(Notice(text + by))
+
+    def _drive(self, task: TaskRun) -> None:
+        """Take the task as far as it can go without another event."""
+        while attempt := self._attempts.get(task.name) or self._begin_attempt(task):
+            attempt.advance(self._now)
+            if attempt.stage != "abandoned":
+                return
+            del self._attempts[task.name]
+
+    def _begin_attempt(self, task: TaskRun) -> Attempt | None:
+        if reason := self.roster.hopeless(task.name):
+            task.progress.status = "failed"
+            self._end(task, f"failed on every device: {reason}")
+            return None
+        usable = self.roster.usable(task.name, self._now)
+        if not any(self.state.clusters[id] == task.progress.cluster for id in usable):
+            task.progress.status, self._replan = "waiting", True
+            self._outbox.append(Notice(f"{task.name}: its cluster has no device left", True))
+            return None
+        if not self._pools(task)[0]:
+            return None  # its members are busy, and will report
+        self._stalled.discard(task.name)
+        attempt = Attempt(task, partial(self._pools, task), self._outbox, self._now)
+        self._attempts[task.name] = attempt
+        return attempt
+
+    def _pools(self, task: TaskRun) -> Pools:
+        """A cluster's own task has first call: it lends devices only once it has chosen."""
+        choosing = {
+            other.progress.cluster
+            for name, other in self.tasks.items()
+            if other.progress.status == "running"
+            and not (name in self._attempts and self._attempts[name].stage == "training")
+        }
+        clusters, own = self.state.clusters, task.progress.cluster
+        idle = [id for id in self.roster.usable(task.name, self._now) if id not in self.roster.jobs]
+        members = [id for id in idle if clusters[id] == own]
+        return members, [id for id in idle if clusters[id] != own and clusters[id] not in choosing]
+
+    def _stall(self, task: TaskRun) -> None:
+        if task.name not in self._stalled:
+            self._stalled.add(task.name)
+            text = f"{task.name}: waiting for a device that has data for it"
+            self._outbox.append(Notice(text, warning=True))
+
+    def _conclude(self, scores: events.Evaluated) -> None:
+        task = self.tasks[scores.task]
+        record = self._attempts.pop(task.name).conclude(scores, self._now)
+        if record is None:
+            return
+        counted = sum(device.outcome == "accepted" for device in record.devices)
+        self._outbox.append(
+            Notice(
+                f"{task.name}: round {record.round}, accuracy {scores.accuracy:.3f}, "
+                f"{counted} of {count(len(record.devices), 'device')}, "
+                f"{record.finished_s - record.started_s:.2f} s"
+            )
+        )
+        if verdict := task.verdict():
+            task.progress.status = verdict
+            self._end(task, f"{verdict.replace('_', ' ')} after {count(record.round, 'round')}")
+        self._commit(record)
+
+    def _end(self, task: TaskRun, text: str) -> None:
+        task.progress.finished_s = self.state.elapsed(self._now)
+        self._block_descendants()
+        self._replan = True
+        self._outbox.append(Notice(f"{task.name}: {text}", task.progress.status != "completed"))
+
+    def _commit(self, record: RoundRecord | None) -> None:
+        self.state.clock_s = self._now
+        state = STATE_JSON.dump_json(self.state)
+        self._outbox.append(commands.Commit(state=state, summary=self.summary(), round=record))

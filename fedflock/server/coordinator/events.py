@@ -1,0 +1,65 @@
+"""What a driver tells the coordinator."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fedflock.common.work import Holding, Report
+from fedflock.server.scheduling import Policy
+
+
+@dataclass(frozen=True)
+class Joined:
+    device: str
+    holdings: Mapping[str, Holding]
+    """By task. Only tasks for which it has samples."""
+    order: int | None = None
+    """The order that it is still working on, after a reconnect."""
+
+
+@dataclass(frozen=True)
+class Left:
+    device: str
+
+
+@dataclass(frozen=True)
+class Heard:
+    """A sign of life: a heartbeat, or a piece of a model."""
+
+    device: str
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+
+@dataclass(frozen=True)
+class Reported:
+    """If training is reported done, the driver holds the update and has checked it."""
+
+    device: str
+    report: Report
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluated:
+    """The answer to `Aggregate`."""
+
+    task: str
+    accuracy: float
+    loss: float
+    """If it is not finite, the driver has kept the earlier model."""
+    test_accuracy: float | None = None
+    appraisals: Mapping[str, Sequence[float]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PolicyTrained:
+    """The answer to `TrainPolicy`."""
+
+    policy: Policy
+
+
+@dataclass(frozen=True)
+class TimePassed:
+    """Due at `Coordinator.wake_s`, and harmless at any other time."""
+
+
+Event = Joined | Left | Heard | Reported | Evaluated | PolicyTrained | TimePassed

@@ -1,0 +1,92 @@
+"""The time matrix: predicted rounds times predicted round time, for each task and cluster."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from fedflock.server.clustering import Labels, label_distance
+from fedflock.server.coordinator.state import State
+from fedflock.server.coordinator.task import TaskRun
+from fedflock.server.scheduling import Problem, Running, Situation
+
+_GUESSED_ROUNDS = 15
+"""To a target, until some task has shown better."""
+_RECENT = 5
+
+
+def fleet_labels(state: State, ids: Sequence[str]) -> Labels:
+    return {id: {task: h.labels for task, h in state.devices[id].holdings.items()} for id in ids}
+
+
+def forecast(tasks: Sequence[TaskRun], layers: bool, now: float) -> tuple[Problem, Situation]:
+    state = tasks[0].state
+    labels = fleet_labels(state, sorted(state.devices))
+    reached = [
+        task.progress.rounds
+        for task in tasks
+        if task.progress.status == "completed" and task.spec.target_accuracy
+    ]
+    usual_rounds = fmean(reached or [_GUESSED_ROUNDS])
+    rounds = np.zeros((len(tasks), state.cluster_count))
+    round_s = np.full_like(rounds, math.inf)
+    for row, task in enumerate(tasks):
+        latencies: dict[int, dict[str, float]] = defaultdict(dict)
+        for candidate in task.candidates(task.roster.usable(task.name, now), {}):
+            latencies[candidate.cluster][candidate.id] = candidate.latency_s
+        rounds[row] = rounds_left(task, usual_rounds)
+        for cluster, members in latencies.items():
+            round_s[row, cluster] = slowest_of(list(members.values()), task.spec.devices_per_round)
+            if task.spec.target_accuracy:
+                # Skewed labels take longer to reach a target; the distance is at most 2.
+                skewed = rounds[row, cluster] * (1 + label_distance(labels, task.name, members))
+                rounds[row, cluster] = min(skewed, max(1, _allowance(task)))
+    seconds = rounds * round_s * _measured_over_predicted(tasks, round_s)
+
+    index = {task.name: row for row, task in enumerate(tasks)}
+    parents = tuple(tuple(sorted({index[name] for name in task.spec.after})) for task in tasks)
+    running = {}
+    for row, task in enumerate(tasks):
+        if task.progress.status == "running" and (at := task.progress.cluster) is not None:
+            left_s = float(seconds[row, at])
+            running[row] = Running(at, left_s if math.isfinite(left_s) else 0.0)
+    done = frozenset(row for row, task in enumerate(tasks) if task.progress.ended)
+    return Problem(parents, seconds, layers), Situation(done, running)
+
+
+def slowest_of(latencies: Sequence[float], seats: int) -> float:
+    """The largest of k draws lies, on average, at the quantile k / (k + 1)."""
+    share = 1.0 if seats >= len(latencies) else seats / (seats + 1)
+    return max(float(np.quantile(latencies, share)), 1e-3)
+
+
+def rounds_left(task: TaskRun, usual_rounds: float = _GUESSED_ROUNDS) -> float:
+    """At the recent rate of progress. At least 1, and at most what `max_rounds` allows."""
+    target, recent = task.spec.target_accuracy, task.progress.accuracies[-_RECENT - 1 :]
+    if target is None:
+        left = math.inf
+    elif len(recent) < 3:
+        left = usual_rounds - len(recent)
+    else:
+        gain = (recent[-1] - recent[0]) / (len(recent) - 1)
+        left = (target - recent[-1]) / gain if gain > 0 else math.inf
+    return max(1, min(left, _allowance(task)))
+
+
+def _allowance(task: TaskRun) -> int:
+    return task.spec.max_rounds - task.progress.rounds
+
+
+def _measured_over_predicted(tasks: Sequence[TaskRun], round_s: np.ndarray) -> np.ndarray:
+    """A column of corrections: a task's own once it has rounds, else the mean of the others'."""
+    ratios = {}
+    for row, task in enumerate(tasks):
+        cluster, durations = task.progress.cluster, task.progress.durations_s[-_RECENT:]
+        if cluster is None or cluster >= round_s.shape[1] or not any(durations):
+            continue
+        if math.isfinite(round_s[row, cluster]):
+            ratios[row] = fmean(durations) / round_s[row, cluster]
+    usual = fmean(ratios.values() or [1.0])
+    return np.array([[ratios.get(row, usual)] for row in range(len(tasks))])

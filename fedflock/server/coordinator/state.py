@@ -1,0 +1,83 @@
+"""All that a run must remember to go on after a restart. It is saved with every commit."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from fedflock.common.work import Holding, Transfer
+from fedflock.server.records import TaskStatus
+
+
+@dataclass
+class Direction:
+    """One direction of a device's link."""
+
+    last: Transfer | None = None
+    best: Transfer | None = None
+
+
+@dataclass
+class Device:
+    holdings: dict[str, Holding]
+    down: Direction = field(default_factory=Direction)
+    up: Direction = field(default_factory=Direction)
+    measurements: int = 0
+    times_late: int = 0
+    """In a row. Each doubles its next deadline."""
+    connected: bool = False
+
+
+@dataclass
+class History:
+    """One device's committed part in one task."""
+
+    times_chosen: int = 0
+    last_round: int | None = None
+    loss: float | None = None
+    rms_loss: float | None = None
+    loss_before: float | None = None
+
+
+@dataclass
+class Progress:
+    """One task's committed rounds."""
+
+    status: TaskStatus = "waiting"
+    cluster: int | None = None
+    assigned_by: str | None = None
+    started_s: float | None = None
+    finished_s: float | None = None
+    accuracies: list[float] = field(default_factory=list)
+    durations_s: list[float] = field(default_factory=list)
+    test_accuracy: float | None = None
+    history: dict[str, History] = field(default_factory=dict)
+    selector_memory: dict[str, Any] | None = None
+
+    @property
+    def rounds(self) -> int:
+        return len(self.accuracies)
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("waiting", "running")
+
+
+@dataclass
+class State:
+    clock_s: float = 0.0
+    """The driver's clock goes on from here after a restart."""
+    origin_s: float | None = None
+    """When planning began, on that clock. Times in records and in `Progress` count from it."""
+    devices: dict[str, Device] = field(default_factory=dict)
+    clusters: dict[str, int] = field(default_factory=dict)
+    cluster_count: int = 0
+    tasks: dict[str, Progress] = field(default_factory=dict)
+    bytes_up: int = 0
+    bytes_down: int = 0
+
+    def elapsed(self, now: float) -> float:
+        return round(now - (self.origin_s or 0.0), 6)
+
+
+STATE_JSON = TypeAdapter(State)

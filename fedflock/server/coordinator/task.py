@@ -1,0 +1,133 @@
+"""One task's view of the fleet: who could train for it, and on what terms."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from fedflock.common.seeds import derive_rng, derive_seed
+from fedflock.common.work import Order, Work
+from fedflock.server.coordinator.measurements import TransferTimes, link_collapsed
+from fedflock.server.coordinator.roster import Job, Roster
+from fedflock.server.coordinator.state import History, Progress, State
+from fedflock.server.records import TaskStatus, TaskSummary
+from fedflock.server.selection.base import Candidate, Selector
+from fedflock.server.workflow import Task
+
+LINK_CHECK_ROUNDS = 5
+_NO_HISTORY = History()
+
+
+@dataclass
+class TaskRun:
+    name: str
+    spec: Task
+    seed: int
+    model_bytes: int
+    state: State
+    roster: Roster
+    _link_used: dict[str, int] = field(default_factory=dict)
+    """The last round in which each device moved a model both ways."""
+
+    @property
+    def progress(self) -> Progress:
+        return self.state.tasks[self.name]
+
+    @property
+    def next_round(self) -> int:
+        return self.progress.rounds + 1
+
+    def rng(self, step: str) -> np.random.Generator:
+        return derive_rng(self.seed, self.name, self.next_round, step)
+
+    def recall_selector(self) -> Selector:
+        """A copy as of the last commit, so that a round that fails leaves no trace in it."""
+        fresh, saved = self.spec.selector.selector, self.progress.selector_memory
+        if saved is None:
+            return fresh.model_copy(deep=True)
+        return fresh.model_copy(update={"memory": type(fresh.memory).model_validate(saved)})
+
+    def setting(self, device: str) -> int:
+        """Drawn apart from the selector's randomness, so that all methods meet the same draws."""
+        if len(self.spec.training) == 1:
+            return 0
+        draw = derive_seed(self.seed, self.name, self.next_round, device, "setting")
+        return draw % len(self.spec.training)
+
+    def samples(self, device: str) -> int:
+        return min(self.state.devices[device].holdings[self.name].samples, self.spec.max_samples)
+
+    def transfer_times(self) -> TransferTimes:
+        return TransferTimes(self.state.devices.values(), self.model_bytes)
+
+    def candidates(self, ids: Iterable[str], probe_losses: dict[str, float]) -> list[Candidate]:
+        transfers = self.transfer_times()
+        return [self._candidate(id, transfers, probe_losses.get(id)) for id in ids]
+
+    def _candidate(self, id: str, transfers: TransferTimes, probe_loss: float | None) -> Candidate:
+        device, setting = self.state.devices[id], self.setting(id)
+        holding, history = device.holdings[self.name], self.progress.history.get(id, _NO_HISTORY)
+        return Candidate(
+            id=id,
+            cluster=self.state.clusters[id],
+            samples=self.samples(id),
+            labels=holding.labels,
+            seconds_per_sample=holding.seconds_per_sample[setting],
+            epochs=self.spec.training[setting].epochs,
+            transfer_s=transfers.both_ways_s(device),
+            measurements=device.measurements,
+            times_chosen=history.times_chosen,
+            last_round=history.last_round,
+            loss=history.loss,
+            rms_loss=history.rms_loss,
+            loss_before=history.loss_before,
+            probe_loss=probe_loss,
+        )
+
+    def order(self, device: str, work: Work, allowed_s: float, now: float, batches: int = 0) -> Job:
+        setting = self.setting(device)
+        order = Order(
+            id=next(self.roster.order_ids),
+            work=work,
+            task=self.name,
+            round=self.next_round,
+            training=self.spec.training[setting],
+            seed=derive_seed(self.seed, self.name, self.next_round, device, work),
+            probe_batches=batches,
+        )
+        job = Job(device, order, setting, now, allowed_s)
+        self.roster.send(job)
+        if work != "probe":
+            self._link_used[device] = self.next_round
+        return job
+
+    def check_collapsed_links(self, idle: Iterable[str], now: float) -> None:
+        """A device shunned for its link would otherwise never be seen to recover."""
+        for id in idle:
+            due = self.next_round - self._link_used.get(id, 0) >= LINK_CHECK_ROUNDS
+            if due and link_collapsed(self.state.devices[id]):
+                self.order(id, "check link", float("inf"), now)  # no round waits for it
+
+    def verdict(self) -> TaskStatus | None:
+        """How the task has ended, going by its committed rounds. None if it has not."""
+        accuracies, target = self.progress.accuracies, self.spec.target_accuracy
+        if target is not None and accuracies and accuracies[-1] >= target:
+            return "completed"
+        if len(accuracies) >= self.spec.max_rounds:
+            return "completed" if target is None else "target_missed"
+        return None
+
+    def summary(self) -> TaskSummary:
+        progress = self.progress
+        return TaskSummary(
+            status=progress.status,
+            rounds=progress.rounds,
+            started_s=progress.started_s,
+            finished_s=progress.finished_s,
+            validation_accuracy=progress.accuracies[-1] if progress.accuracies else None,
+            test_accuracy=progress.test_accuracy,
+            target_accuracy=self.spec.target_accuracy,
+            max_rounds=self.spec.max_rounds,
+            cluster=progress.cluster,
+            assigned_by=progress.assigned_by,
+        )

@@ -1,0 +1,94 @@
+"""From a file and `--set` flags to checked settings, or to errors that give file and key."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from fedflock.common.errors import InputError
+from fedflock.common.settings import Settings, unknown
+from fedflock.common.text import printable
+from fedflock.server.workflow.schema import Workflow
+from fedflock.server.workflow.yaml_file import MAX_BYTES, Document, parse_yaml
+
+S = TypeVar("S", bound=Settings)
+
+_MAX_ERRORS_SHOWN = 10
+
+
+def load_workflow(path: Path, overrides: Mapping[str, Any] | None = None) -> Workflow:
+    return load_settings(Workflow, path, overrides)
+
+
+def load_settings(kind: type[S], path: Path, overrides: Mapping[str, Any] | None = None) -> S:
+    """`overrides` maps dotted keys to values; `*` stands for every key, as in `tasks.*.model`."""
+    try:
+        with path.open("rb") as file:
+            document = parse_yaml(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    if not isinstance(document.data, dict):
+        required = (name for name, field in kind.model_fields.items() if field.is_required())
+        raise InputError(f"{path}: expected a YAML mapping with `{'` and `'.join(required)}`")
+    for key, value in (overrides or {}).items():
+        _override(document.data, key.split("."), value, key)
+    try:
+        return kind.model_validate(document.data, context={"folder": path.parent.resolve()})
+    except ValidationError as error:
+        problems = error.errors()[:_MAX_ERRORS_SHOWN]
+        lines = (printable(_explain(problem, path, document)) for problem in problems)
+        raise InputError("\n".join(lines)) from None
+
+
+def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
+    overrides = {}
+    for assignment in assignments:
+        key, equals, value = assignment.partition("=")
+        if not (equals and key.strip()):
+            raise InputError(f"--set {assignment}: write KEY=VALUE, such as fleet.devices=8")
+        overrides[key.strip()] = parse_yaml(value, f"--set {key}").data
+    return overrides
+
+
+def _override(data: dict[str, Any], path: Sequence[str], value: Any, whole_key: str) -> None:
+    head, *rest = path
+    if rest and head != "*" and head not in data and whole_key == ".".join(["tasks", *path]):
+        raise InputError(f"--set {whole_key}: {unknown('task', head, data)}")
+    for key in list(data) if head == "*" else [head]:
+        if not rest:
+            data[key] = value
+            continue
+        inner = data.get(key) or {}
+        if key == "selector" and isinstance(inner, str):
+            inner = {"name": inner}
+        if not isinstance(inner, dict):
+            raise InputError(f"--set {whole_key}: {key} has no keys here; set all of {key}")
+        data[key] = dict(inner)  # a copy, since one value may have been set in many places
+        _override(data[key], rest, value, whole_key)
+
+
+def _explain(problem: ErrorDetails, path: Path, document: Document) -> str:
+    keys, data = [], document.data
+    for part in problem["loc"]:
+        if part == "[key]" or (isinstance(part, int) and not isinstance(data, list)):
+            continue  # a single value in place of a list has no index
+        keys.append(part)
+        data = data[part] if isinstance(part, int) else _get(data, part)
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "missing":
+        message = "is required"
+    elif problem["type"] in ("model_type", "dict_type"):
+        message = f"expected a mapping of keys to values, not {problem['input']!r:.60}"
+    elif problem["type"] != "value_error":
+        message = f"{message[0].lower()}{message[1:]} (got {problem['input']!r:.60})"
+    # Point at a misspelt key itself, rather than at the mapping that holds it.
+    stray = [k for k in data if f"key {k!r}" in message] if isinstance(data, dict) else []
+    line = document.line_of((*keys, *stray[:1]))
+    place = f"{path}:{line}" if line else str(path)
+    return ": ".join(filter(None, [place, ".".join(map(str, keys)), message]))
+
+
+def _get(data: Any, key: str) -> Any:
+    return data.get(key) if isinstance(data, dict) else None

@@ -1,0 +1,172 @@
+"""Drives the coordinator from a queue of future happenings, in place of sockets and a clock."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from fedflock.common.datasets import DATASETS, Dataset
+from fedflock.common.datasets.partition import partition
+from fedflock.common.errors import FedflockError, PeerError
+from fedflock.common.models import build_model
+from fedflock.common.seeds import derive_rng
+from fedflock.common.tensors import Weights, check_like
+from fedflock.common.work import HEARTBEAT_S, Report
+from fedflock.edge_client.shard import Shard
+from fedflock.edge_client.trainer import Trainer
+from fedflock.server.coordinator import commands, events
+from fedflock.server.records import Summary
+from fedflock.server.run import Run, Watcher, announce, load_datasets, open_store
+from fedflock.server.scheduling import Problem
+from fedflock.server.workflow import Workflow
+from fedflock.simulation.device import Errand, VirtualDevice
+from fedflock.simulation.timing import Timing
+
+
+def simulate(workflow: Workflow, out: Path, data: Path, watcher: Watcher | None = None) -> Summary:
+    with closing(open_store(workflow, out, "virtual")) as store:
+        datasets = load_datasets(workflow, data)
+        run = Run(workflow, store, datasets, "virtual", watcher)
+        devices = _make_devices(workflow, datasets)
+        del datasets  # the shards are copies
+        return _Simulator(run, devices).play()
+
+
+def _make_devices(workflow: Workflow, datasets: Mapping[str, Dataset]) -> list[VirtualDevice]:
+    fleet = workflow.fleet
+    shards: list[dict[str, Shard]] = [{} for _ in fleet.ids]
+    for name, task in workflow.tasks.items():
+        info, dataset = DATASETS[task.dataset], datasets[task.dataset]
+        model = build_model(task.model, info.shape, info.classes, seed=0)  # they take turns at it
+        parts = partition(dataset, fleet.partition, fleet.devices, workflow.seed)
+        for own, part in zip(shards, parts, strict=True):
+            if len(part):
+                trainer = Trainer(model, dataset.train.subset(part))
+                own[name] = Shard(trainer, info.classes, task.training)
+    return [VirtualDevice(id, shards[n], Timing(workflow, n)) for n, id in enumerate(fleet.ids)]
+
+
+class _Simulator:
+    def __init__(self, run: Run, devices: list[VirtualDevice]) -> None:
+        self._run, self._coordinator = run, run.coordinator
+        self._settings = run.workflow.simulation
+        self._devices = {device.id: device for device in devices}
+        self._now = run.coordinator.state.clock_s
+        self._queue: list[tuple[float, int, Callable[[], None]]] = []
+        self._tiebreak = itertools.count()
+        self._updates: dict[int, Weights] = {}
+        self._summary: Summary | None = None
+
+    def play(self) -> Summary:
+        self._tell(events.TimePassed())
+        for device in self._devices.values():
+            self._arrive(device, spell=0)
+        while self._summary is None:
+            wake_s = self._coordinator.wake_s
+            if wake_s is not None and (not self._queue or wake_s < self._queue[0][0]):
+                self._now = max(self._now, wake_s)
+                self._tell(events.TimePassed())
+            elif self._queue:
+                self._now, _, happen = heapq.heappop(self._queue)
+                happen()
+            else:
+                raise FedflockError("the simulated fleet is too small to start: see min_devices")
+        return self._summary
+
+    def _at(self, time_s: float, happen: Callable[[], None]) -> None:
+        heapq.heappush(self._queue, (time_s, next(self._tiebreak), happen))
+
+    def _tell(self, event: events.Event) -> None:
+        for command in self._coordinator.handle(event, self._now):
+            self._obey(command)
+
+    def _obey(self, command: commands.Command) -> None:
+        match command:
+            case commands.Send(id, order) if self._devices[id].present:
+                device, model = self._devices[id], self._run.models[order.task]
+                errand = device.begin(order, model.weights, len(model.blob), self._now)
+                self._at(errand.reported_s, partial(self._finish, device, errand))
+                self._at(self._now + HEARTBEAT_S, partial(self._beat, device, errand))
+            case commands.Cancel(id, order):
+                self._updates.pop(order, None)
+                device = self._devices[id]
+                if device.errand and device.errand.order.id == order:
+                    self._stop(device, device.errand)
+            case commands.Aggregate():
+                self._aggregate(command)
+            case commands.Commit():
+                self._run.prepare_commit(command)()
+            case commands.TrainPolicy(problem):
+                self._at(self._now, partial(self._train_policy, problem))
+            case commands.Notice():
+                announce(command)
+            case commands.Finish(summary):
+                self._summary = summary
+
+    def _arrive(self, device: VirtualDevice, spell: int) -> None:
+        device.present = True
+        self._tell(events.Joined(device.id, device.holdings()))
+        if dropout := self._settings.dropout:
+            rng = derive_rng(self._run.workflow.seed, device.id, "dropout", spell)
+            leaves_s = self._now + rng.exponential(dropout.present_s)
+            returns_s = leaves_s + rng.exponential(dropout.absent_s)
+            self._at(leaves_s, partial(self._vanish, device))
+            self._at(returns_s, partial(self._arrive, device, spell + 1))
+
+    def _vanish(self, device: VirtualDevice) -> None:
+        if device.errand:
+            self._count_bytes(device, device.stop(device.errand, self._now))
+        device.present = False
+        self._tell(events.Left(device.id))
+
+    def _beat(self, device: VirtualDevice, errand: Errand) -> None:
+        if device.errand is errand:
+            self._tell(events.Heard(device.id))
+            next_s = device.timing.message("up", self._now + HEARTBEAT_S)
+            self._at(next_s, partial(self._beat, device, errand))
+
+    def _finish(self, device: VirtualDevice, errand: Errand) -> None:
+        if device.errand is not errand:
+            return
+        report, update = device.finish(errand)
+        if update is not None and errand.order.work == "train":
+            try:
+                check_like(update, errand.weights)
+                self._updates[report.order] = update
+            except PeerError as error:
+                report = replace(report, status="rejected", reason=str(error))
+        self._report(device, report)
+
+    def _stop(self, device: VirtualDevice, errand: Errand) -> None:
+        told_s = device.timing.message("down", self._now)
+        report = device.stop(errand, told_s)
+        self._at(device.timing.message("up", told_s), partial(self._report, device, report))
+
+    def _report(self, device: VirtualDevice, report: Report) -> None:
+        self._count_bytes(device, report)
+        self._tell(events.Reported(device.id, report))
+
+    def _count_bytes(self, device: VirtualDevice, report: Report) -> None:
+        up, down = (part.size if part else 0 for part in (report.upload, report.download))
+        self._tell(events.Heard(device.id, up, down))
+
+    def _aggregate(self, command: commands.Aggregate) -> None:
+        model = self._run.models[command.task]
+        scored_before = model.samples_scored
+        scores = model.aggregate(command, self._updates.__getitem__)
+        for part in command.contributions:
+            del self._updates[part.order]
+        seconds = (model.samples_scored - scored_before) / self._settings.server_samples_per_second
+        charged_s = 0.0 if self._settings.accounting == "paper" else seconds
+        self._at(self._now + charged_s, partial(self._tell, scores))
+
+    def _train_policy(self, problem: Problem) -> None:
+        """It takes no virtual time, which would otherwise depend on this machine."""
+        from fedflock.server.scheduling.training import train_policy  # slow to import
+
+        policy = self._run.stored_policy(problem) or train_policy(problem, self._run.workflow.seed)
+        self._run.store_policy(problem, policy)
+        self._tell(events.PolicyTrained(policy))

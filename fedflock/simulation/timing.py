@@ -1,0 +1,52 @@
+"""How long a simulated device takes: its compute model and its channel."""
+
+import math
+
+from fedflock.common.links import Direction, Link
+from fedflock.common.seeds import derive_rng
+from fedflock.common.training import Training
+from fedflock.edge_client.trainer import SCORING_SPEEDUP
+from fedflock.server.workflow import Workflow
+
+DEFAULT_SAMPLES_PER_SECOND = 10_000
+
+# A-CoDa, Table I.
+_PAPER_CLOCK_HZ = (1.2e9, 2.5e9)
+_PAPER_CYCLES_PER_BIT = 1000
+_PAPER_UPLOAD_BYTES = 50_000_000 // 8
+
+
+class Timing:
+    def __init__(self, workflow: Workflow, index: int) -> None:
+        fleet, id = workflow.fleet, workflow.fleet.ids[index]
+        self._settings = workflow.simulation
+        self._as_paper = self._settings.accounting == "paper"
+        self._speed = fleet.speed(index) or DEFAULT_SAMPLES_PER_SECOND
+        self._clock_hz = derive_rng(workflow.seed, id, "clock").uniform(*_PAPER_CLOCK_HZ)
+        self._channel = (fleet.link(index) or Link()).channel(workflow.seed, id)
+
+    def training_sample_s(self, shape: tuple[int, ...], training: Training) -> float:
+        """Seconds a sample (A-CoDa Eqs. 29 and 30, or the fleet's speeds)."""
+        overhead = self._settings.step_overhead / training.batch_size
+        if self._settings.compute == "paper":
+            return (1 + overhead) * 8 * math.prod(shape) * _PAPER_CYCLES_PER_BIT / self._clock_hz
+        return (1 + overhead) / self._speed
+
+    def scoring_sample_s(self, shape: tuple[int, ...], training: Training) -> float:
+        return 0.0 if self._as_paper else self.training_sample_s(shape, training) / SCORING_SPEEDUP
+
+    def message(self, direction: Direction, start_s: float) -> float:
+        """When a small message arrives."""
+        return start_s if self._as_paper else self._channel.arrival(direction, start_s, 0)
+
+    def charged_bytes(self, direction: Direction, size: int) -> int:
+        if self._as_paper:
+            return _PAPER_UPLOAD_BYTES if direction == "up" else 0
+        return size
+
+    def transfer(self, direction: Direction, start_s: float, size: int) -> float:
+        """When the last of `size` bytes arrives."""
+        return self._channel.arrival(direction, start_s, size) if size else start_s
+
+    def carried(self, direction: Direction, start_s: float, end_s: float) -> int:
+        return int(self._channel.carried(direction, start_s, end_s))
