@@ -20,8 +20,8 @@ from fedflock.common.seeds import derive_rng
 from fedflock.common.tensors import Weights
 from fedflock.common.training import Effort, Training
 
-_SCORING_SPEEDUP = 3  # a forward pass is about a third of a training step
-_BATCHES_SCORED_FIRST = 2
+SCORING_SPEEDUP = 3  # a forward pass is about a third of a training step
+BATCHES_SCORED_FIRST = 2
 _CALIBRATION_STEPS = 5
 _CALIBRATION_S = 0.1
 
@@ -56,7 +56,7 @@ class Trainer:
         set_weights(self.model, weights)
         before = Effort()
         if score_first:
-            before = self._score(_BATCHES_SCORED_FIRST, training.batch_size, seed, stop)
+            before = self._score(BATCHES_SCORED_FIRST, training.batch_size, seed, stop)
         batches = self._batches(training.epochs, training.batch_size, derive_rng(seed, "train"))
         effort = self._descend(_paced(batches, self._least_sample_s, stop), training)
         trained = get_weights(self.model)
@@ -100,7 +100,7 @@ class Trainer:
         chosen = derive_rng(seed, "score").permutation(len(self.samples))[: batches * size]
         split = (chosen[start : start + size] for start in range(0, len(chosen), size))
         seen, total = 0, 0.0
-        for indices in _paced(split, self._least_sample_s / _SCORING_SPEEDUP, stop):
+        for indices in _paced(split, self._least_sample_s / SCORING_SPEEDUP, stop):
             seen += len(indices)
             total += float(self._losses(indices).sum())
         return Effort(samples_seen=seen, loss_before=total / seen if seen else None)
