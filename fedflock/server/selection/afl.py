@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from fedflock.server.selection.base import Choice, Round, Selector
-from fedflock.server.selection.ranking import best, ceil_share, draw, draw_weighted
+from fedflock.server.selection.ranking import best, ceil_share, draw, draw_weighted, round_by_lot
 
 
 class Afl(Selector):
@@ -24,8 +24,7 @@ class Afl(Selector):
         valued = [(c.id, math.sqrt(c.samples) * c.loss) for c in members if c.loss is not None]
         values = np.array([value for _, value in valued])
         kept = best(values, ceil_share(1 - self.drop_fraction, len(members)), rng)
-        # Rounded by lot: a tenth of four seats must not mean that nobody new is ever tried.
-        by_value = int((1 - self.uniform_fraction) * round.seats + rng.random())
+        by_value = round_by_lot((1 - self.uniform_fraction) * round.seats, rng)
         drawn = draw_weighted(
             [valued[i] for i in kept], self.sharpness * values[kept], by_value, rng
         )

@@ -78,7 +78,8 @@ class FedMix(Intra):
             self.memory.recruitments[c.cluster] = self.memory.recruitments.get(c.cluster, 0) + 1
         self.memory.rounds_left = left
         members = self._members(round, round.seats - len(recruits), collapsed)
-        return Choice(members | recruits, notes=vacancies.notes | {"recruits": len(recruits)})
+        counts = {"recruits": len(recruits), "collapsed": len(collapsed)}
+        return Choice(members | recruits, notes=vacancies.notes | counts)
 
     def learn(self, round: Round, results: Sequence[Participation]) -> None:
         super().learn(round, results)

@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from fedflock.server.selection.base import Candidate, Choice, Memory, Participation, Round, Selector
-from fedflock.server.selection.ranking import Floats, draw_weighted, min_max, nearest
+from fedflock.server.selection.ranking import Floats, draw_weighted, min_max, nearest, round_by_lot
 
 
 class OortMemory(Memory):
@@ -54,7 +54,9 @@ class Oort(Selector):
             self.exploration * self.exploration_decay ** (round.number - 1),
             min(self.min_exploration, self.exploration),
         )
-        explore = max(min(nearest(share * wanted), len(untried)), wanted - len(tried))
+        explore = max(
+            min(round_by_lot(share * wanted, round.rng), len(untried)), wanted - len(tried)
+        )
         # Before its first turn, all that is known of a device is its size and its speed.
         promise = np.array([c.samples for c in untried]) * self._penalties(untried, preferred_s)
         drawn = draw_weighted(untried, _log(promise), explore, round.rng)
@@ -86,7 +88,7 @@ class Oort(Selector):
 
     def _penalties(self, devices: Sequence[Candidate], preferred_s: float) -> Floats:
         ratios = [preferred_s / c.latency_s if c.latency_s > preferred_s else 1.0 for c in devices]
-        return np.array(ratios) ** self.penalty
+        return np.array([ratio**self.penalty for ratio in ratios])
 
     def _exploit(
         self, tried: Sequence[Candidate], count: int, preferred_s: float, round: Round

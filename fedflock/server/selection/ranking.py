@@ -22,7 +22,9 @@ def min_max(values: Sequence[float | None] | Floats, low: float = 0, constant: f
     scaled = np.ones(len(column))
     if known.any():
         above = column[known] - column[known].min()
-        scaled[known] = low + (1 - low) * above / above.max() if above.max() else constant
+        # Equal speeds, each measured over its own shard, differ in the last bits.
+        alike = above.max() <= 1e-9 * np.abs(column[known]).max()
+        scaled[known] = constant if alike else low + (1 - low) * above / above.max()
     return scaled
 
 
@@ -48,6 +50,11 @@ def draw_weighted(
 def nearest(value: float) -> int:
     """Round halves up."""
     return math.floor(value + 0.5)
+
+
+def round_by_lot(value: float, rng: np.random.Generator) -> int:
+    """Round up or down, right on average: a tenth of four seats must not always be none."""
+    return math.floor(value + rng.random())
 
 
 def ceil_share(share: float, total: int) -> int:

@@ -1,0 +1,125 @@
+"""What the coordinator relies on, for every selector."""
+
+import json
+import math
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from pydantic import ValidationError
+
+from fedflock.server.selection import SELECTORS
+from tests.server.selection.driver import Fleet, device, mixed_devices, some
+
+VARIANTS = [(name, {}) for name in SELECTORS if name != "fedcsga"] + [
+    ("fedcsga", {"generations": 3}),
+    ("fedcsga", {"solver": "sweep", "link_aware": True}),
+    ("fedmix", {"probe": "reported", "loss_threshold": 0.5}),
+    ("fedmix", {"collapse_ratio": None, "ratio": 1, "min_budget": 3}),
+    ("inter", {"probe": "reported"}),
+    ("oort", {"pacer_window": 2}),
+]
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
+
+@pytest.fixture(params=VARIANTS, ids=lambda v: "-".join([v[0], *v[1]]))
+def variant(request):
+    name, options = request.param
+    return name, lambda: SELECTORS[name](**options)
+
+
+def check(name, fleet, choice):
+    round = fleet.round
+    offered = {c.id for c in round.members}
+    if name in ("fedmix", "inter", "psi", "tdcfl-like"):
+        offered |= {c.id for c in round.outsiders}
+    assert choice.reasons and choice.reasons.keys() <= offered
+    assert all(0 < len(reason) < 100 and "nan" not in reason for reason in choice.reasons.values())
+    assert all(math.isfinite(value) for value in choice.notes.values())
+    assert choice.enough is None or 1 <= choice.enough < len(choice.reasons)
+    if name not in ("coda", "psi"):
+        assert (choice.enough or len(choice.reasons)) <= round.seats
+
+
+def churn(name, selector, seed, through_json=False):
+    rng = np.random.default_rng(seed)
+    fleet = Fleet(selector, mixed_devices(30, 3, rng), seats=5, seed=seed)
+    late = some(fleet.devices, 0.3, rng)
+    choices = []
+    for step in range(24):
+        if step == 16:
+            fleet.cluster = 1
+        fleet.measure(f"d{rng.integers(30):02}", transfer_s=rng.lognormal(0, 3))
+        choice = fleet.play(
+            away=some(fleet.devices, rng.choice([0, 0.3, 0.8]), rng)
+            | (late if step < 8 else set()),
+            silent=some(fleet.devices, 0.2, rng),
+            failing=some(fleet.devices, 0.2, rng),
+        )
+        if choice is not None:
+            check(name, fleet, choice)
+            choices.append(choice)
+        if through_json:
+            memory = fleet.selector.memory
+            saved = json.dumps(memory.model_dump(mode="json"), allow_nan=False, sort_keys=True)
+            restored = type(memory).model_validate_json(saved)
+            fleet.selector = selector.model_copy(update={"memory": restored})
+    assert len(choices) > 16
+    return choices
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_choices_are_valid_under_churn_and_survive_a_restart_each_round(variant, seed):
+    name, make = variant
+    assert churn(name, make(), seed) == churn(name, make(), seed, through_json=True)
+
+
+DEGENERATE = {
+    "one device": ([device("a", labels=(100,))], 5),
+    "one seat": ([device(id, cluster=i % 2) for i, id in enumerate("abcdef")], 1),
+    "all alike": ([device(id, cluster=i % 2, labels=(50, 50)) for i, id in enumerate("abcdef")], 2),
+    "zeros": ([device(id, samples=0, seconds_per_sample=0, labels=(0, 0)) for id in "abcd"], 2),
+    "extremes": (
+        [
+            device("a", samples=1, seconds_per_sample=1e-12, labels=(1,)),
+            device("b", samples=10**9, seconds_per_sample=1e3, labels=(0, 0, 10**9)),
+            device("c", transfer_s=1e9, times_chosen=10**6),
+        ],
+        2,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", DEGENERATE)
+@pytest.mark.parametrize("loss", [0.0, 1e30])
+def test_degenerate_fleets(variant, case, loss):
+    name, make = variant
+    devices, seats = DEGENERATE[case]
+    fleet = Fleet(make(), {c.id: c for c in devices}, seats, losses={c.id: loss for c in devices})
+    for step in range(6):
+        check(name, fleet, fleet.play(failing=fleet.devices if step == 1 else ()))
+
+
+def test_copes_when_no_probed_device_answers(variant):
+    name, make = variant
+    fleet = Fleet(make(), mixed_devices(30, 3, np.random.default_rng(0)), seats=5)
+    for number in (1, 2):
+        selector = make()
+        round = fleet.view(list(fleet.devices.values()), number, "choose")
+        selector.to_probe(round)
+        fleet.round = round
+        check(name, fleet, selector.choose(round))
+
+
+@pytest.mark.parametrize("name", SELECTORS)
+def test_options_are_documented_and_misspellings_refused(name):
+    kind = SELECTORS[name]
+    assert all(info.description for key, info in kind.model_fields.items() if key != "memory")
+    with pytest.raises(ValidationError, match="unknown key 'ratoi'"):
+        kind(ratoi=1)
+
+
+def test_importing_loads_neither_torch_nor_scipy():
+    code = "import sys, fedflock.server.selection; print({'torch', 'scipy'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
