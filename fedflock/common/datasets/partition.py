@@ -1,5 +1,6 @@
 """Dealing one dataset's training samples to the devices of an emulated fleet."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -49,12 +50,12 @@ def _parse(value: object) -> Partition:
     match value:
         case Partition():
             return value
-        case "iid" | "natural":
-            return Partition(value)
-        # YAML reads 1e-2 as a string.
-        case {"dirichlet": int() | float() | str() as alpha, **others} if not others:
+        case str() if (kind := value.lower()) in ("iid", "natural"):
+            return Partition("iid" if kind == "iid" else "natural")
+        case Mapping() if [str(key).lower() for key in value] == ["dirichlet"]:
+            (alpha,) = value.values()
             try:
-                number = float(str(alpha))
+                number = float(str(alpha))  # YAML reads 1e-2 as a string.
             except ValueError:
                 raise _not_a_partition(value) from None
             return Partition("dirichlet", number)
