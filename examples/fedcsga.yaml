@@ -5,7 +5,7 @@ fleet:
   partition: {dirichlet: 0.3}
   samples_per_second: 20000
 simulation:
-  step_overhead: 16   # as LeNet measures on one core, so the small batch is slower a sample
+  step_overhead: 13   # as LeNet measures on one core, so the small batch is slower a sample
 tasks:
   fashion:
     dataset: fashion
