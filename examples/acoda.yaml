@@ -23,6 +23,7 @@ tasks:
     selector: {name: fedmix, ratio: 0.8}
     devices_per_round: 6
     target_accuracy: 0.85
+    training: {learning_rate: 0.01}
   fashion:
     after: [mnist]
     dataset: fashion
@@ -37,4 +38,5 @@ tasks:
     selector: {name: fedmix, ratio: 0.8}
     devices_per_round: 6
     target_accuracy: 0.80
-    training: {learning_rate: 0.01}
+    # Many devices hold only one of the two classes, and momentum drives their models apart.
+    training: {learning_rate: 0.05, momentum: 0}
