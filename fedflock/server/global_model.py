@@ -46,7 +46,7 @@ class GlobalModel:
             return Evaluated(task=command.task, accuracy=0.0, loss=score.loss)
         test = self.score(weights, self._test) if score.accuracy >= command.test_from else None
         with guarded(command.task, self.spec.selector.name):
-            appraisals = command.appraise(updates)
+            appraisals = dict(command.appraise(updates))
         self._adopt(weights)
         return Evaluated(
             task=command.task,

@@ -15,7 +15,7 @@ from typing import Literal
 from fedflock.common.training import Effort
 from fedflock.server.coordinator.commands import Aggregate, Cancel, Command, Contribution, Notice
 from fedflock.server.coordinator.events import Evaluated
-from fedflock.server.coordinator.guard import check_offered, guarded
+from fedflock.server.coordinator.guard import checked_choice, checked_probe, guarded
 from fedflock.server.coordinator.roster import Job
 from fedflock.server.coordinator.state import History
 from fedflock.server.coordinator.task import TaskRun
@@ -40,7 +40,8 @@ class Attempt:
         self.stage: Stage = "probing"
         self._task, self._roster, self._pools, self._outbox = task, task.roster, pools, outbox
         self._started_s = now
-        self._selector = task.recall_selector()
+        with guarded(task.name, task.spec.selector.name):
+            self._selector = task.recall_selector()
         self._jobs: list[Job] = []
         self._choice = Choice({})
         self._offered: dict[str, Candidate] = {}
@@ -55,7 +56,9 @@ class Attempt:
 
     def alarms(self) -> Iterator[float]:
         if self.stage == "probing":
-            yield from (job.sent_s + job.allowed_s for job in self._probes if not job.outcome)
+            # Only the last: an earlier one would be overdue, and wake the driver without end.
+            if ends := [job.sent_s + job.allowed_s for job in self._probes if not job.outcome]:
+                yield max(ends)
         elif self.stage == "training":
             quorate = self._quorate()
             yield from (self._give_up_s(job, quorate) for job in self._jobs if not job.outcome)
@@ -80,8 +83,7 @@ class Attempt:
     def _send_probes(self, now: float) -> list[Job]:
         task = self._task
         with guarded(task.name, task.spec.selector.name):
-            probe = self._selector.to_probe(self._round)
-            check_offered(probe.devices, self._offered)
+            probe = checked_probe(self._selector.to_probe(self._round), self._offered)
         if not probe.devices:
             return []
         transfers = task.transfer_times()
@@ -90,7 +92,7 @@ class Attempt:
             + self._offered[id].seconds_per_sample
             * probe.batches
             * task.spec.training[task.setting(id)].batch_size
-            for id in sorted(set(probe.devices))
+            for id in probe.devices
         }
         usual_s = median(expected.values())
         window_s = task.spec.report_window_s or max(SHORTEST_WINDOW_S, MARGIN * usual_s)
@@ -115,21 +117,18 @@ class Attempt:
             self._send_training(now)
             return
         # The window is stretched until some member answers, but not for the dead.
-        waiting = [job for job in self._probes if not job.outcome]
+        own = {member.id for member in self._round.members}
+        waiting = [job for job in self._probes if not job.outcome and job.device in own]
+        self._roster.write_off_silent([job.device for job in waiting], now)
         for job in waiting:
-            silent_from_s = self._roster.heard_s[job.device] + SHORTEST_DEADLINE_S
-            if now >= silent_from_s:
-                self._roster.give_up(job, "lost", now)
-            else:
-                job.allowed_s = min(silent_from_s, now + SHORTEST_WINDOW_S / 10) - job.sent_s
+            job.allowed_s = now + SHORTEST_WINDOW_S / 10 - job.sent_s
         if all(job.outcome for job in waiting):
             self.stage = "abandoned"
 
     def _send_training(self, now: float) -> None:
         task = self._task
         with guarded(task.name, task.spec.selector.name):
-            self._choice = self._selector.choose(self._round)
-            check_offered(self._choice.reasons, self._offered, at_least=1)
+            self._choice = checked_choice(self._selector.choose(self._round), self._offered)
         for id in sorted(self._choice.reasons):
             allowed_s = max(SHORTEST_DEADLINE_S, MARGIN * self._offered[id].latency_s)
             allowed_s *= 2 ** min(task.state.devices[id].times_late, 6)
@@ -167,7 +166,9 @@ class Attempt:
             self._aggregate(accepted)
             return
         self._outbox.extend(Cancel(job.device, job.order.id) for job in accepted)
-        self._abandon(f"only {len(accepted)} of {len(self._jobs)} updates came in")
+        rushed = self._task.spec.deadline_s and any(job.outcome == "late" for job in self._jobs)
+        hint = "; raise deadline_s" if rushed else ""
+        self._abandon(f"only {len(accepted)} of {len(self._jobs)} updates came in{hint}")
 
     def _alive(self, job: Job, now: float) -> bool:
         recent = now - self._roster.heard_s[job.device] < SHORTEST_DEADLINE_S / 2
@@ -238,7 +239,7 @@ class Attempt:
         return DeviceRecord(
             id=job.device,
             outcome=job.outcome or "lost",
-            reason=str(self._choice.reasons[job.device]),
+            reason=self._choice.reasons[job.device],
             problem=report.reason if report and report.reason else None,
             samples=self._offered[job.device].samples,
             setting=job.setting,

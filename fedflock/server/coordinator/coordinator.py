@@ -47,6 +47,7 @@ class Coordinator:
         self._attempts: dict[str, Attempt] = {}
         self._now = self._last_join_s = state.clock_s
         self._awaited = {id for id, device in state.devices.items() if device.connected}
+        self._met: set[str] = set()
         self._gathering, self._finished = True, False
         self._policy: Policy | None = None
         self._policy_asked = False
@@ -77,7 +78,13 @@ class Coordinator:
             return self._gathered_s()
         rests = (end for end in self.roster.rest_ends() if end > self._now)
         alarms = (attempt.alarms() for attempt in self._attempts.values())
-        return min(itertools.chain(rests, *alarms), default=None)
+        silences = (
+            frozen_s
+            for name, task in self.tasks.items()
+            if task.progress.status == "running" and name not in self._attempts
+            for _, frozen_s in self.roster.silences(self._members(task))
+        )
+        return min(itertools.chain(rests, silences, *alarms), default=None)
 
     def summary(self) -> Summary:
         tasks = self.state.tasks.values()
@@ -107,6 +114,14 @@ class Coordinator:
 
     def _parents_complete(self, task: TaskRun) -> bool:
         return all(self.state.tasks[name].status == "completed" for name in task.spec.after)
+
+    def _ready(self, task: TaskRun) -> bool:
+        layer = self._workflow.layer_of
+        held = self._workflow.layers and any(
+            layer[name] < layer[task.name] and not progress.ended
+            for name, progress in self.state.tasks.items()
+        )
+        return task.progress.status == "waiting" and self._parents_complete(task) and not held
 
     def _block_descendants(self) -> None:
         for task in self.tasks.values():  # parents come first
@@ -138,8 +153,11 @@ class Coordinator:
 
     def _join(self, event: events.Joined) -> None:
         state, id = self.state, event.device
+        if id not in self._met:  # one that keeps reconnecting must not put off the start for ever
+            self._met.add(id)
+            self._last_join_s = self._now
         self.roster.join(event, self._now)
-        self._last_join_s, self._replan = self._now, True
+        self._replan = True
         if state.clusters and id not in state.clusters:
             labels = fleet_labels(state, [*state.clusters, id])
             state.clusters[id] = place_newcomer(labels, state.clusters, state.cluster_count, id)
@@ -181,7 +199,7 @@ class Coordinator:
 
     def _schedule(self) -> None:
         tasks = list(self.tasks.values())
-        ready = [t for t in tasks if t.progress.status == "waiting" and self._parents_complete(t)]
+        ready = [task for task in tasks if self._ready(task)]
         running = sum(task.progress.status == "running" for task in tasks)
         if not ready or (running and running >= self.state.cluster_count):
             return
@@ -214,6 +232,8 @@ class Coordinator:
             return
         for assignment in assign(problem, situation, self._policy):
             task = tasks[assignment.task]
+            if not self._ready(task):
+                continue  # the plan passes over an earlier layer's task that no device can run
             progress = task.progress
             progress.status, progress.cluster = "running", assignment.cluster
             progress.assigned_by = assignment.by if has_choice(problem) else None
@@ -237,17 +257,21 @@ class Coordinator:
             task.progress.status = "failed"
             self._end(task, f"failed on every device: {reason}")
             return None
-        usable = self.roster.usable(task.name, self._now)
-        if not any(self.state.clusters[id] == task.progress.cluster for id in usable):
+        if not self._pools(task)[0]:
+            self._replan |= self.roster.write_off_silent(self._members(task), self._now)
+            if self._members(task):
+                return None  # they are busy, and will report
             task.progress.status, self._replan = "waiting", True
             self._outbox.append(Notice(f"{task.name}: its cluster has no device left", True))
             return None
-        if not self._pools(task)[0]:
-            return None  # its members are busy, and will report
         self._stalled.discard(task.name)
         attempt = Attempt(task, partial(self._pools, task), self._outbox, self._now)
         self._attempts[task.name] = attempt
         return attempt
+
+    def _members(self, task: TaskRun) -> list[str]:
+        usable = self.roster.usable(task.name, self._now)
+        return [id for id in usable if self.state.clusters[id] == task.progress.cluster]
 
     def _pools(self, task: TaskRun) -> Pools:
         """A cluster's own task has first call: it lends devices only once it has chosen."""

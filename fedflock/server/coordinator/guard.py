@@ -1,10 +1,13 @@
 """A selector may be a user's own code: its mistakes must name it, and not look like ours."""
 
+import math
+import operator
 import traceback
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from fedflock.common.errors import FedflockError
+from fedflock.server.selection.base import Choice, Probe
 
 
 @contextmanager
@@ -19,8 +22,33 @@ def guarded(task: str, selector: str) -> Iterator[None]:
         ) from error
 
 
-def check_offered(named: Collection[str], offered: Collection[str], at_least: int = 0) -> None:
-    if len(named) < at_least:
+def checked_probe(probe: object, offered: Collection[str]) -> Probe:
+    if not isinstance(probe, Probe):
+        raise TypeError(f"to_probe must return a Probe, not {probe!r:.60}")
+    devices = list(probe.devices)
+    _check_offered(devices, offered)
+    if devices and probe.batches < 1:
+        raise ValueError("a probe needs at least one batch")
+    return Probe(sorted(set(devices)), operator.index(probe.batches))
+
+
+def checked_choice(choice: object, offered: Collection[str]) -> Choice:
+    """A copy in plain types, so that nothing in it can fail later, outside the guard."""
+    if not isinstance(choice, Choice) or not isinstance(choice.reasons, Mapping):
+        raise TypeError(f"choose must return Choice({{id: reason}}), not {choice!r:.60}")
+    if not choice.reasons:
         raise ValueError("it chose no device")
+    _check_offered(choice.reasons, offered)
+    notes = {str(name): float(value) for name, value in choice.notes.items()}
+    return Choice(
+        {str(id): str(reason) for id, reason in choice.reasons.items()},
+        None if choice.enough is None else operator.index(choice.enough),
+        {name: value for name, value in notes.items() if math.isfinite(value)},  # JSON has no NaN
+    )
+
+
+def _check_offered(named: Collection[str], offered: Collection[str]) -> None:
     if strangers := [id for id in named if id not in offered]:
-        raise ValueError(f"it named {strangers[0]!r}, which is not among this round's candidates")
+        raise ValueError(
+            f"it named {strangers[0]!r:.60}, which is not among this round's candidates"
+        )

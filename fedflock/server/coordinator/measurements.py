@@ -1,16 +1,36 @@
 """From what devices measured to what they will take next time."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from statistics import median
 
+from fedflock.common.text import printable
 from fedflock.common.work import Report, Transfer
 from fedflock.server.coordinator.state import Device, Direction
+
+MAX_LOSS = 100.0
+"""Far above what guessing scores, so only a broken or boastful device meets it."""
 
 _TELLING_BYTES = 64 << 10
 """A smaller transfer is mostly overhead, and says little about a much larger one."""
 _COLLAPSE_FACTOR = 3
 _COLLAPSE_S = 0.2
+
+
+def bounded(report: Report) -> Report:
+    """With its losses in range, since selectors favour a high one, and its text safe to show."""
+    effort = replace(
+        report.effort,
+        loss=_bounded_loss(report.effort.loss),
+        rms_loss=_bounded_loss(report.effort.rms_loss),
+        loss_before=_bounded_loss(report.effort.loss_before),
+    )
+    return replace(report, effort=effort, reason=printable(report.reason))
+
+
+def _bounded_loss(loss: float | None) -> float | None:
+    return None if loss is None or math.isnan(loss) else min(max(loss, 0.0), MAX_LOSS)
 
 
 def record(device: Device, report: Report, task: str, setting: int | None) -> None:

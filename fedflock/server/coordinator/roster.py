@@ -5,7 +5,7 @@ it, even if the round has given the job up. So a frozen device is not chosen a s
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from fedflock.common.work import Order, Report
@@ -18,6 +18,8 @@ from fedflock.server.records import Outcome
 FAILURES_BEFORE_REST = 3
 FIRST_REST_S = 30
 LONGEST_REST_S = 900
+SILENCE_S = 10.0
+"""A device that has work and gives no sign of life for this long is taken to be frozen."""
 
 _OUTCOMES: dict[str, Outcome] = {
     "done": "accepted",
@@ -38,6 +40,8 @@ class Job:
     """Set once. Until then the job is wanted."""
     ended_s: float = 0.0
     report: Report | None = None
+    stuck: bool = False
+    """Its device fell silent over it, so no task counts on that device until it reports."""
 
 
 @dataclass
@@ -59,15 +63,17 @@ class Roster:
         self.troubles: dict[str, dict[str, Trouble]] = defaultdict(dict)
         """By task, then by device."""
         self._outbox = outbox
+        self._delivered: dict[str, int] = {}
+        """Each device's last order whose update was accepted."""
 
     def holders(self, task: str) -> list[str]:
         """Connected devices with data for the task, in order of id."""
         return sorted(id for id in self.connected if task in self.devices[id].holdings)
 
     def usable(self, task: str, now: float) -> list[str]:
-        """Holders that are neither resting nor stuck in a job that was given up."""
+        """Holders that are neither resting nor stuck."""
         resting = {id for id, t in self.troubles[task].items() if t.rests_until_s > now}
-        stuck = {id for id, job in self.jobs.items() if job.outcome == "lost"}
+        stuck = {id for id, job in self.jobs.items() if job.stuck}
         return [id for id in self.holders(task) if id not in resting and id not in stuck]
 
     def join(self, event: Joined, now: float) -> None:
@@ -88,7 +94,8 @@ class Roster:
             job = None
         if job and event.order != job.order.id:
             self._outbox.append(Send(id, job.order))  # it restarted, or never got the order
-        elif not job and event.order is not None:
+        elif not job and event.order is not None and event.order != self._delivered.get(id):
+            # Not if it merely missed our reply: `Cancel` would drop an update that counts.
             self._outbox.append(Cancel(id, event.order))
 
     def leave(self, id: str, now: float) -> None:
@@ -111,23 +118,43 @@ class Roster:
             return  # a duplicate, or from before a restart
         del self.jobs[id]
         device, order = self.devices[id], job.order
-        trained = order.work == "train"
+        report, trained = measurements.bounded(report), order.work == "train"
         measurements.record(device, report, order.task, job.setting if trained else None)
         if job.outcome:
+            if trained and report.status == "done":
+                self._outbox.append(Cancel(id, order.id))  # its update crossed the first one
             return
+        if order.work == "probe" and report.status == "done" and report.effort.loss_before is None:
+            report = replace(report, status="rejected", reason="its loss is not a number")
         job.outcome, job.ended_s, job.report = _OUTCOMES[report.status], now, report
         if report.status != "done":
             self.blame(id, order.task, report.reason or "it stopped unasked", now)
         elif trained:
-            device.times_late = 0
+            device.times_late, self._delivered[id] = 0, order.id
 
     def give_up(self, job: Job, outcome: Outcome, now: float) -> None:
-        job.outcome, job.ended_s = outcome, now
+        job.outcome, job.ended_s, job.stuck = outcome, now, outcome == "lost"
         self._outbox.append(Cancel(job.device, job.order.id))
         if outcome == "late":
             self.devices[job.device].times_late += 1
         if job.device not in self.connected:
             del self.jobs[job.device]
+
+    def silences(self, ids: Iterable[str]) -> Iterator[tuple[Job, float]]:
+        """These devices' jobs that no deadline watches, and when each is taken to be frozen."""
+        for id in ids:
+            job = self.jobs.get(id)
+            if job and not job.stuck and (job.outcome or job.order.work != "train"):
+                yield job, self.heard_s[id] + SILENCE_S
+
+    def write_off_silent(self, ids: Iterable[str], now: float) -> bool:
+        """Whether there were any."""
+        silent = [job for job, frozen_s in self.silences(ids) if now >= frozen_s]
+        for job in silent:
+            if not job.outcome:
+                self.give_up(job, "lost", now)
+            job.stuck = True
+        return bool(silent)
 
     def blame(self, id: str, task: str, reason: str, now: float) -> None:
         trouble = self.troubles[task].setdefault(id, Trouble())

@@ -1,0 +1,100 @@
+"""What must hold of every command in every history, judged from the events and commands alone."""
+
+import json
+
+from fedflock.server.coordinator import commands, events
+
+
+class Audit:
+    """Of one life of the server. `rounds` are those that earlier lives committed."""
+
+    def __init__(self, workflow, rounds):
+        self._workflow = workflow
+        self._accuracies = {
+            name: [r.validation_accuracy for r in rounds if r.task == name]
+            for name in workflow.tasks
+        }
+        self._sent = {}  # order's id -> Send
+        self._busy = {}  # device -> order's id
+        self._held, self._counted = set(), set()
+        self._averaged = {}  # task -> devices
+        self._finished = False
+
+    def event(self, event):
+        if isinstance(event, events.Reported):
+            self._release(event.device, event.report.order)
+            if event.report.status == "done":
+                self._held.add(event.report.order)
+
+    def command(self, command, coordinator):
+        assert not self._finished, "a command after Finish"
+        match command:
+            case commands.Send():
+                self._send(command, coordinator.state)
+            case commands.Cancel(device, order):
+                self._release(device, order)
+                self._held.discard(order)
+            case commands.Aggregate():
+                self._aggregate(command)
+            case commands.Commit():
+                self._commit(command)
+            case commands.Finish(summary):
+                self._finished = True
+                for name, task in summary.tasks.items():
+                    assert (task.status == "completed") == self._completed(name)
+
+    def _release(self, device, order):
+        if self._busy.get(device) == order:
+            del self._busy[device]
+
+    def _next_round(self, task):
+        return len(self._accuracies[task]) + 1
+
+    def _completed(self, task):
+        spec, accuracies = self._workflow.tasks[task], self._accuracies[task]
+        if spec.target_accuracy is None:
+            return len(accuracies) == spec.max_rounds
+        return max(accuracies, default=0) >= spec.target_accuracy
+
+    def _layer(self, task):
+        return 1 + max(map(self._layer, self._workflow.tasks[task].after), default=0)
+
+    def _send(self, send, state):
+        order, spec = send.order, self._workflow.tasks[send.order.task]
+        assert self._busy.setdefault(send.device, order.id) == order.id, "a device has two jobs"
+        if order.id in self._sent:
+            assert self._sent[order.id] == send, "an order's id is used twice"
+            return
+        self._sent[order.id] = send
+        assert order.round == self._next_round(order.task) <= spec.max_rounds, "the wrong round"
+        assert not self._completed(order.task), "work for a task that is complete"
+        assert all(map(self._completed, spec.after)), "a task runs before its parents"
+        if self._workflow.layers:
+            earlier = (n for n in state.tasks if self._layer(n) < self._layer(order.task))
+            assert all(state.tasks[name].ended for name in earlier), "a layer starts early"
+
+    def _aggregate(self, command):
+        assert command.round == self._next_round(command.task), "the wrong round"
+        assert command.contributions, "a round of no updates"
+        for part in command.contributions:
+            assert part.order in self._held, "an update that the driver does not hold"
+            assert part.order not in self._counted, "an update is counted twice"
+            self._counted.add(part.order)
+            send = self._sent[part.order]
+            assert (send.device, send.order.work) == (part.device, "train")
+            assert (send.order.task, send.order.round) == (command.task, command.round)
+        devices = [part.device for part in command.contributions]
+        assert devices == sorted(set(devices)), "a device is counted twice"
+        self._averaged[command.task] = devices
+
+    def _commit(self, commit):
+        if record := commit.round:
+            assert record.round == self._next_round(record.task), "a round is lost or repeated"
+            accepted = [device.id for device in record.devices if device.outcome == "accepted"]
+            assert accepted == self._averaged.pop(record.task)
+            self._accuracies[record.task].append(record.validation_accuracy)
+        tasks = json.loads(commit.state)["tasks"]
+        saved = {name: task["accuracies"] for name, task in tasks.items()}
+        assert saved == self._accuracies, "the state differs from the committed rounds"
+        clusters = [task["cluster"] for task in tasks.values() if task["status"] == "running"]
+        assert len(clusters) == len(set(clusters)), "two tasks share a cluster"
