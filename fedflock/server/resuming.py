@@ -14,6 +14,8 @@ def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[str]
     key = path[-1] if path else ""
     names_tasks = path == ("tasks",)
     is_setting = len(path) in (1, 3)
+    if is_setting and key == "after":
+        old, new = sorted(set(old)), sorted(set(new))
     if old == new or (is_setting and key in _FREE):
         return
     if isinstance(old, dict) and isinstance(new, dict) and not _other_selector(old, new, key):

@@ -6,13 +6,17 @@ and everything outside `state/` is written afterwards, and again whenever the fo
 
 import json
 import sqlite3
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedflock.common.errors import FedflockError, InputError
+from pydantic import ValidationError
+
+from fedflock.common.errors import FedflockError, InputError, PeerError
 from fedflock.common.files import try_lock, write_atomically
+from fedflock.common.tensors import decode
 from fedflock.server.coordinator.commands import Commit
 from fedflock.server.coordinator.state import STATE_JSON, State
 from fedflock.server.records import Summary
@@ -34,7 +38,8 @@ class Store:
         self.state_folder = folder / "state"
         self._checkpoints = self.state_folder / "checkpoints"
         self._exported: dict[str, int] = {}
-        self._broken = False
+        self._failure: Exception | None = None
+        self._turn = threading.Lock()  # a `put` from another thread would commit half a round
         try:
             with ExitStack() as opened:
                 self._open(opened)
@@ -66,18 +71,34 @@ class Store:
 
     def settings(self) -> dict[str, Any] | None:
         """What the committed rounds were run with. None if there are no such rounds."""
-        if self._db.execute("SELECT 1 FROM rounds").fetchone() is None:
+        if self._first("SELECT 1 FROM rounds") is None:
             return None
         settings: dict[str, Any] = json.loads(self.get("settings") or b"{}")
         return settings
 
     def state(self) -> State:
         saved = self.get("state") if self.settings() else None
-        return STATE_JSON.validate_json(saved) if saved else State()
+        try:
+            return STATE_JSON.validate_json(saved) if saved else State()
+        except ValidationError as error:
+            raise self._damaged(error.errors()[0]["msg"]) from error
 
     def get(self, key: str) -> bytes | None:
-        row = self._db.execute("SELECT value FROM run WHERE key = ?", (key,)).fetchone()
+        value: bytes | None = self._first("SELECT value FROM run WHERE key = ?", key)
+        return value
+
+    def _first(self, query: str, *values: str) -> Any:
+        try:
+            with self._turn:
+                row = self._db.execute(query, values).fetchone()
+        except sqlite3.DatabaseError as error:
+            raise self._damaged(str(error)) from error
         return row[0] if row else None
+
+    def _damaged(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.state_folder / 'run.db'} is damaged ({cause}); choose another --out"
+        )
 
     def put(self, key: str, value: bytes) -> None:
         with self._writing(), self._db:
@@ -88,9 +109,10 @@ class Store:
             return None
         path = self._checkpoint_path(task, round)
         try:
-            return path.read_bytes()
-        except OSError as error:
+            decode(model := path.read_bytes())
+        except (OSError, PeerError) as error:
             raise InputError(f"cannot resume without {path}: {_cause(error)}") from error
+        return model
 
     def commit(self, commit: Commit, model: bytes | None) -> None:
         """`model` is the one that `commit.round` produced."""
@@ -135,13 +157,14 @@ class Store:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        if self._broken:  # a later commit would refer to a round that is not there
-            raise FedflockError(f"cannot write to {self.folder}")
-        try:
-            yield
-        except (OSError, sqlite3.OperationalError) as error:
-            self._broken = True
-            raise write_failure(self.folder, error) from error
+        with self._turn:
+            if self._failure:  # a later commit would refer to a round that is not there
+                raise write_failure(self.folder, self._failure)
+            try:
+                yield
+            except (OSError, sqlite3.OperationalError) as error:
+                self._failure = error
+                raise write_failure(self.folder, error) from error
 
 
 def write_failure(folder: Path, error: Exception) -> FedflockError:
