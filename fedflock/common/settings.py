@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+_NUMBERS = (int, float, int | None, float | None)
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
@@ -16,6 +18,14 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; choose from: {', '.join(options) or '(none)'}"
 
 
+def refusal(message: str, *keys: str) -> ValidationError:
+    """For a validator to raise, when the fault lies at `keys` within the value that it checks."""
+    return ValidationError.from_exception_data(
+        "Settings",
+        [{"type": "value_error", "loc": keys, "input": None, "ctx": {"error": message}}],
+    )
+
+
 class Settings(BaseModel):
     """Frozen, finite, and strict about keys: a misspelt one must not pass as a default."""
 
@@ -25,9 +35,11 @@ class Settings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, data: Any) -> Any:
+    def _refuse_slips(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            for key in data:
+            for key, value in data.items():
                 if key not in cls.model_fields:
                     raise ValueError(unknown("key", key, cls.model_fields))
+                if isinstance(value, bool) and cls.model_fields[key].annotation in _NUMBERS:
+                    raise refusal(f"expected a number, not {str(value).lower()}", key)
         return data

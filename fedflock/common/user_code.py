@@ -11,7 +11,10 @@ from fedflock.common.settings import unknown
 def load_object(reference: str, folder: Path) -> object:
     """Run the file, once, and return what it defines under that name. Raises ValueError."""
     file, _, name = reference.rpartition(":")
-    path = (folder / file).resolve()
+    try:
+        path = (folder / file).resolve(strict=True)
+    except (OSError, RuntimeError):  # RuntimeError: a loop of symbolic links
+        raise ValueError(f"there is no file {folder / file}") from None
     # Under a name of our own, so that a user's `random.py` hides nothing.
     module_name = f"fedflock_user_{derive_seed(str(path)):x}"
     if module_name not in sys.modules:
@@ -21,7 +24,7 @@ def load_object(reference: str, folder: Path) -> object:
         sys.modules[module_name] = module = importlib.util.module_from_spec(spec)
         try:
             spec.loader.exec_module(module)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             del sys.modules[module_name]
             raise ValueError(f"{path} raised {type(error).__name__}: {error}") from error
     defined = vars(sys.modules[module_name])

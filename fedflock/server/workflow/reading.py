@@ -1,6 +1,6 @@
 """From a file and `--set` flags to checked settings, or to errors that give file and key."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,8 +10,8 @@ from pydantic_core import ErrorDetails
 from fedflock.common.errors import InputError
 from fedflock.common.settings import Settings, unknown
 from fedflock.common.text import printable
-from fedflock.server.workflow.schema import Workflow
-from fedflock.server.workflow.yaml_file import MAX_BYTES, Document, parse_yaml
+from fedflock.server.workflow.schema import DEFAULT_SELECTOR, Workflow
+from fedflock.server.workflow.yaml_file import MAX_BYTES, MAX_DEPTH, Document, parse_yaml
 
 S = TypeVar("S", bound=Settings)
 
@@ -32,24 +32,33 @@ def load_settings(kind: type[S], path: Path, overrides: Mapping[str, Any] | None
     if not isinstance(document.data, dict):
         required = (name for name, field in kind.model_fields.items() if field.is_required())
         raise InputError(f"{path}: expected a YAML mapping with `{'` and `'.join(required)}`")
-    for key, value in (overrides or {}).items():
+    overrides = overrides or {}
+    for key, value in overrides.items():
+        if key.count(".") >= MAX_DEPTH:
+            raise InputError(f"--set {key:.60}: nested deeper than the limit of {MAX_DEPTH}")
         _override(document.data, key.split("."), value, key)
     try:
         return kind.model_validate(document.data, context={"folder": path.parent.resolve()})
     except ValidationError as error:
         problems = error.errors()[:_MAX_ERRORS_SHOWN]
-        lines = (printable(_explain(problem, path, document)) for problem in problems)
-        raise InputError("\n".join(lines)) from None
+        lines = (printable(_explain(problem, path, document, overrides)) for problem in problems)
+        raise InputError("\n".join(dict.fromkeys(lines))) from None
 
 
 def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
-    overrides = {}
+    overrides: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not (equals and key.strip()):
             raise InputError(f"--set {assignment}: write KEY=VALUE, such as fleet.devices=8")
+        overrides.pop(key.strip(), None)  # the last one wins, even over a `*` in between
         overrides[key.strip()] = parse_yaml(value, f"--set {key}").data
     return overrides
+
+
+def apply_overrides(data: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    for key, value in overrides.items():
+        _override(data, key.split("."), value, key)
 
 
 def _override(data: dict[str, Any], path: Sequence[str], value: Any, whole_key: str) -> None:
@@ -60,7 +69,7 @@ def _override(data: dict[str, Any], path: Sequence[str], value: Any, whole_key: 
         if not rest:
             data[key] = value
             continue
-        inner = data.get(key) or {}
+        inner = data.get(key) or (DEFAULT_SELECTOR if key == "selector" else {})
         if key == "selector" and isinstance(inner, str):
             inner = {"name": inner}
         if not isinstance(inner, dict):
@@ -69,7 +78,7 @@ def _override(data: dict[str, Any], path: Sequence[str], value: Any, whole_key: 
         _override(data[key], rest, value, whole_key)
 
 
-def _explain(problem: ErrorDetails, path: Path, document: Document) -> str:
+def _explain(problem: ErrorDetails, path: Path, document: Document, flags: Iterable[str]) -> str:
     keys, data = [], document.data
     for part in problem["loc"]:
         if part == "[key]" or (isinstance(part, int) and not isinstance(data, list)):
@@ -85,8 +94,15 @@ def _explain(problem: ErrorDetails, path: Path, document: Document) -> str:
         message = f"{message[0].lower()}{message[1:]} (got {problem['input']!r:.60})"
     # Point at a misspelt key itself, rather than at the mapping that holds it.
     stray = [k for k in data if f"key {k!r}" in message] if isinstance(data, dict) else []
-    line = document.line_of((*keys, *stray[:1]))
+    at = (*keys, *stray[:1])
+    line = document.line_of(at)
     place = f"{path}:{line}" if line else str(path)
+    for flag in flags:
+        parts = flag.split(".")
+        if (stray or len(parts) <= len(at)) and all(
+            part in ("*", key) for part, key in zip(parts, at, strict=False)
+        ):
+            place = f"--set {flag}"
     return ": ".join(filter(None, [place, ".".join(map(str, keys)), message]))
 
 

@@ -1,5 +1,6 @@
 """Every key of a workflow file, with its default and its bounds."""
 
+import re
 from collections import Counter
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -11,12 +12,14 @@ from fedflock.common.datasets import DATASETS
 from fedflock.common.datasets.partition import Partition
 from fedflock.common.links import Link
 from fedflock.common.model_names import MODELS, check_fit
-from fedflock.common.settings import Settings, unknown
+from fedflock.common.settings import Settings, refusal, unknown
 from fedflock.common.training import Training
 from fedflock.server.workflow.selector import SelectorKey
 
 MAX_DEVICES = 10_000
 MAX_TASKS = 64
+MAX_WAIT_S = 1_000_000
+DEFAULT_SELECTOR = "fedmix"
 
 T = TypeVar("T")
 
@@ -31,6 +34,19 @@ def _any_case(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _as_fraction(value: Any) -> Any:
+    if isinstance(value, str) and (percent := re.fullmatch(r"(\d+(?:\.\d+)?)\s*%", value)):
+        return float(f"{percent[1]}e-2")  # 82.1 / 100 is not the float 0.821
+    if isinstance(value, int | float) and 1 < value <= 100:
+        raise ValueError(f"write it as a fraction or a percentage: {value / 100:g} or {value:g}%")
+    return value
+
+
+def _or_empty(value: Any) -> Any:
+    """A section whose keys are all commented out."""
+    return {} if value is None else value
+
+
 def _check_task_name(name: str) -> str:
     # It becomes the name of a file.
     if not name.isprintable() or name.startswith(".") or "/" in name or "\\" in name:
@@ -42,6 +58,8 @@ def _check_task_name(name: str) -> str:
 
 OneOrMore = Annotated[list[T], BeforeValidator(_as_list)]
 AnyCase = Annotated[T, BeforeValidator(_any_case)]
+Fraction = Annotated[T, BeforeValidator(_as_fraction)]
+Section = Annotated[T, BeforeValidator(_or_empty)]
 TaskName = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_check_task_name)]
 
 
@@ -50,23 +68,23 @@ class Task(Settings):
     """A built-in dataset."""
     model: AnyCase[str]
     """A built-in model."""
-    after: OneOrMore[TaskName] = []
+    after: OneOrMore[TaskName] = Field(default_factory=list)
     """Tasks that must complete first."""
-    selector: SelectorKey = Field("fedmix", validate_default=True)  # type: ignore[assignment]
+    selector: SelectorKey = Field(DEFAULT_SELECTOR, validate_default=True)
     """Who trains in each round."""
     devices_per_round: int = Field(10, ge=1, le=MAX_DEVICES)
-    target_accuracy: float | None = Field(None, gt=0, le=1)
+    target_accuracy: Fraction[float | None] = Field(None, gt=0, le=1)
     """On validation data. Without it the task runs `max_rounds`."""
     max_rounds: int = Field(100, ge=1, le=100_000)
     test_rounds: int = Field(1, ge=1)
     """How many rounds, counting back from `max_rounds`, are also scored on test data."""
-    training: OneOrMore[Training] = Field([Training()], min_length=1, max_length=16)
+    training: Section[OneOrMore[Training]] = Field([Training()], min_length=1, max_length=16)
     """Given several, each device draws one of them in each round."""
-    report_window_s: float | None = Field(None, gt=0)
+    report_window_s: float | None = Field(None, gt=0, le=MAX_WAIT_S)
     """How long probed devices have to answer. By default it follows their measurements."""
-    deadline_s: float | None = Field(None, gt=0)
+    deadline_s: float | None = Field(None, gt=0, le=MAX_WAIT_S)
     """How long chosen devices have. By default each has its own, from its measurements."""
-    quorum: float = Field(0.5, gt=0, le=1)
+    quorum: Fraction[float] = Field(0.5, gt=0, le=1)
     """The share of the chosen whose updates a round needs."""
     max_samples: int = Field(1_000_000, ge=1, le=10**9)
     """A device that claims more samples is weighed as if it had this many."""
@@ -87,16 +105,12 @@ class Task(Settings):
             raise ValueError(unknown("model", name, MODELS))
         return name
 
-    @field_validator("target_accuracy", mode="before")
-    @classmethod
-    def _no_percentage(cls, value: Any) -> Any:
-        if str(value).endswith("%") or (isinstance(value, int | float) and 1 < value <= 100):
-            raise ValueError("write the accuracy as a fraction: 0.82 for 82%")
-        return value
-
     @model_validator(mode="after")
     def _model_fits_data(self) -> "Task":
-        check_fit(self.model, DATASETS[self.dataset].shape)
+        try:
+            check_fit(self.model, DATASETS[self.dataset].shape)
+        except ValueError as error:
+            raise refusal(str(error), "model") from None
         return self
 
 
@@ -105,9 +119,9 @@ class Fleet(Settings):
 
     devices: int = Field(4, ge=1, le=MAX_DEVICES)
     partition: Partition = Partition(kind="iid", alpha=None)
-    samples_per_second: OneOrMore[Annotated[float, Field(ge=0.01)]] = []
+    samples_per_second: OneOrMore[Annotated[float, Field(ge=0.01)]] = Field(default_factory=list)
     """Dealt to the devices in turn. A device never trains faster than this."""
-    links: OneOrMore[Link] = []
+    links: OneOrMore[Link] = Field(default_factory=list)
     """Dealt to the devices in turn."""
 
     @cached_property
@@ -154,10 +168,10 @@ class Workflow(Settings):
     """By default, as many as the widest layer has tasks."""
     clustering: AnyCase[Literal["similar", "representative"]] = "similar"
     min_devices: int = Field(1, ge=1, le=MAX_DEVICES)
-    join_wait_s: float = Field(20, ge=0)
+    join_wait_s: float = Field(20, ge=0, le=MAX_WAIT_S)
     """Training starts when `fleet.devices` have joined, or `min_devices` and none for this long."""
-    fleet: Fleet = Fleet()
-    simulation: Simulation = Simulation()
+    fleet: Section[Fleet] = Fleet()
+    simulation: Section[Simulation] = Simulation()
 
     @field_validator("tasks")
     @classmethod
@@ -165,7 +179,7 @@ class Workflow(Settings):
         """Returns them with parents before children."""
         for name, task in tasks.items():
             if missing := [parent for parent in task.after if parent not in tasks]:
-                raise ValueError(f"{name} comes after an {unknown('task', missing[0], tasks)}")
+                raise refusal(unknown("task", missing[0], tasks), name, "after")
         name, uses = Counter(name.casefold() for name in tasks).most_common(1)[0]
         if uses > 1:
             raise ValueError(f"two tasks are named {name!r} but for letter case")
@@ -173,21 +187,25 @@ class Workflow(Settings):
         try:
             return {name: tasks[name] for name in sorter.static_order()}
         except CycleError as error:
-            cycle = " -> ".join(error.args[1])
-            raise ValueError(f"these tasks wait for each other: {cycle}") from None
+            cycle = error.args[1]
+            message = f"these tasks wait for each other: {' -> '.join(cycle)}"
+            raise refusal(message, cycle[0], "after") from None
 
     @model_validator(mode="after")
     def _partition_fits_data(self) -> "Workflow":
         for name, task in self.tasks.items():
             if self.fleet.partition.kind == "natural" and not DATASETS[task.dataset].has_subjects:
-                raise ValueError(
-                    f"fleet.partition is natural, but {task.dataset} (task {name}) has no subjects"
-                )
+                message = f"natural needs subjects, and {task.dataset} (task {name}) has none"
+                raise refusal(message, "fleet", "partition")
         return self
 
     @cached_property
-    def cluster_count(self) -> int:
+    def layer_of(self) -> dict[str, int]:
         layer: dict[str, int] = {}
         for name, task in self.tasks.items():
             layer[name] = 1 + max((layer[parent] for parent in task.after), default=0)
-        return self.clusters or max(Counter(layer.values()).values())
+        return layer
+
+    @cached_property
+    def cluster_count(self) -> int:
+        return self.clusters or max(Counter(self.layer_of.values()).values())

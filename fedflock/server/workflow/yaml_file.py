@@ -1,16 +1,25 @@
 """YAML from a user: bounded in size, and with the line of every key kept for messages."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
 
 from fedflock.common.errors import InputError
+from fedflock.common.text import printable
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
 """With aliases expanded: a few lines of them can otherwise stand for billions."""
+MAX_CHARACTERS = 1000
+"""In one key or value."""
+
+# Only what is a number to everyone. YAML 1.1 also reads 010 as 8, 1:30 as 90 and `no` as false,
+# but 1e-3 as text. What stays text is converted by the key that takes it, or refused there.
+_LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?")
 
 KeyPath = tuple[str | int, ...]
 
@@ -35,10 +44,18 @@ def parse_yaml(text: bytes | str, source: str) -> Document:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"{source}:{mark.line + 1}" if mark else source
-        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
-        raise InputError(f"{place}: {error.problem}{hint}") from None
-    except yaml.YAMLError as error:
-        raise InputError(f"{source}: not UTF-8 text ({str(error).splitlines()[0]})") from None
+        raise InputError(printable(f"{place}: {_describe(error)}")) from None
+    except yaml.reader.ReaderError as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"{source}: not UTF-8 text at offset {error.position} ({cause})") from None
+
+
+def _describe(error: yaml.MarkedYAMLError) -> str:
+    if "'\\t'" in str(error.problem):
+        return "found a tab; use spaces"
+    if error.context and error.context_mark:
+        return f"{error.context} from line {error.context_mark.line + 1}: {error.problem}"
+    return str(error.problem)
 
 
 def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
@@ -49,13 +66,16 @@ class _Reader(yaml.SafeLoader):
     def __init__(self, text: bytes | str) -> None:
         super().__init__(text)
         self._lines: dict[KeyPath, int] = {}
-        self._depth = self._composed = self._expanded = 0
+        self._depth = self._composed = self._expanded = self._characters = 0
 
     def document(self) -> Document:
-        root = self.get_single_node()
+        try:
+            root = self.get_single_node()
+        except (ValueError, OverflowError):  # PyYAML lets these out, for "\UFFFFFFFF" and the like
+            raise _refusal("a number here is out of range", self.get_mark()) from None
         return Document(self._value(root, ()) if root else None, self._lines)
 
-    def compose_node(self, parent: Any, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         self._depth += 1
         self._composed += 1
         self._check_limits(self._depth, self._composed, self.peek_event().start_mark)  # type: ignore[no-untyped-call]
@@ -75,13 +95,26 @@ class _Reader(yaml.SafeLoader):
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, path)
         if isinstance(node, yaml.SequenceNode):
+            for n, item in enumerate(node.value):
+                self._lines[(*path, n)] = item.start_mark.line + 1
             return [self._value(item, (*path, n)) for n, item in enumerate(node.value)]
-        if node.tag.rpartition(":")[2] not in ("null", "bool", "int", "float"):
-            return node.value  # dates and tagged values stay as they were typed
-        try:
-            return self.construct_object(node)
-        except (ValueError, LookupError):
-            raise _refusal(f"cannot read the value {node.value[:40]!r}", node.start_mark) from None
+        text = self._text(node)
+        if node.tag == "tag:yaml.org,2002:null":
+            return None
+        plain = isinstance(node, yaml.ScalarNode) and not node.style
+        return json.loads(text.lower()) if plain and _LITERAL.fullmatch(text.lower()) else text
+
+    def _text(self, node: yaml.Node) -> str:
+        text: str = node.value
+        mark = node.start_mark
+        self._characters += len(text)
+        if len(text) > MAX_CHARACTERS:
+            raise _refusal(f"text longer than the limit of {MAX_CHARACTERS:,} characters", mark)
+        if self._characters > MAX_BYTES:
+            raise _refusal(f"over the limit of {MAX_BYTES >> 20} MiB, aliases included", mark)
+        if re.search("[\ud800-\udfff]", text):
+            raise _refusal("half of a surrogate pair is no character", mark)
+        return text
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -89,7 +122,7 @@ class _Reader(yaml.SafeLoader):
         for key, child in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise _refusal("a key must be plain text", key.start_mark)
-            name = key.value  # as typed: a task may be called `no` or `1`
+            name = self._text(key)  # as typed: a task may be called `no` or `1`
             if name in own:
                 raise _refusal(f"the key {name!r} is given twice", key.start_mark)
             self._lines[(*path, name)] = key.start_mark.line + 1
@@ -97,8 +130,8 @@ class _Reader(yaml.SafeLoader):
             if name != "<<":
                 own[name] = value
                 continue
-            for base in value if isinstance(value, list) else [value]:
+            for base in reversed(value) if isinstance(value, list) else [value]:  # the first wins
                 if not isinstance(base, dict):
                     raise _refusal("only mappings can be merged with <<", key.start_mark)
-                merged = base | merged
+                merged |= base
         return merged | own
