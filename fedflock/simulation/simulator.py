@@ -2,7 +2,9 @@
 
 import heapq
 import itertools
-from collections.abc import Callable, Mapping
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -10,11 +12,10 @@ from pathlib import Path
 
 from fedflock.common.datasets import DATASETS, Dataset
 from fedflock.common.datasets.partition import partition
-from fedflock.common.errors import FedflockError, PeerError
+from fedflock.common.errors import FedflockError, InputError, PeerError
 from fedflock.common.models import build_model
-from fedflock.common.seeds import derive_rng
 from fedflock.common.tensors import Weights, check_like
-from fedflock.common.work import HEARTBEAT_S, Report
+from fedflock.common.work import HEARTBEAT_S, Order, Report
 from fedflock.edge_client.shard import Shard
 from fedflock.edge_client.trainer import Trainer
 from fedflock.server.coordinator import commands, events
@@ -23,10 +24,18 @@ from fedflock.server.run import Run, Watcher, announce, load_datasets, open_stor
 from fedflock.server.scheduling import Problem
 from fedflock.server.workflow import Workflow
 from fedflock.simulation.device import Errand, VirtualDevice
-from fedflock.simulation.timing import Timing
+from fedflock.simulation.timing import Spell, Timing
+
+MAX_FRUITLESS_ORDERS = 200
+"""To one device for one round. A server waits for better times, but here none will come."""
 
 
 def simulate(workflow: Workflow, out: Path, data: Path, watcher: Watcher | None = None) -> Summary:
+    if workflow.min_devices > workflow.fleet.devices:
+        raise InputError(
+            f"min_devices is {workflow.min_devices}, "
+            f"but the simulated fleet has only {workflow.fleet.devices} (fleet.devices)"
+        )
     with closing(open_store(workflow, out, "virtual")) as store:
         datasets = load_datasets(workflow, data)
         run = Run(workflow, store, datasets, "virtual", watcher)
@@ -58,12 +67,13 @@ class _Simulator:
         self._queue: list[tuple[float, int, Callable[[], None]]] = []
         self._tiebreak = itertools.count()
         self._updates: dict[int, Weights] = {}
+        self._orders: Counter[tuple[str, str, int]] = Counter()
         self._summary: Summary | None = None
 
     def play(self) -> Summary:
         self._tell(events.TimePassed())
         for device in self._devices.values():
-            self._arrive(device, spell=0)
+            self._follow(device, device.timing.spells())
         while self._summary is None:
             wake_s = self._coordinator.wake_s
             if wake_s is not None and (not self._queue or wake_s < self._queue[0][0]):
@@ -73,7 +83,7 @@ class _Simulator:
                 self._now, _, happen = heapq.heappop(self._queue)
                 happen()
             else:
-                raise FedflockError("the simulated fleet is too small to start: see min_devices")
+                raise FedflockError("no simulated device is left that could go on with the run")
         return self._summary
 
     def _at(self, time_s: float, happen: Callable[[], None]) -> None:
@@ -86,6 +96,7 @@ class _Simulator:
     def _obey(self, command: commands.Command) -> None:
         match command:
             case commands.Send(id, order) if self._devices[id].present:
+                self._check_headway(id, order)
                 device, model = self._devices[id], self._run.models[order.task]
                 errand = device.begin(order, model.weights, len(model.blob), self._now)
                 self._at(errand.reported_s, partial(self._finish, device, errand))
@@ -106,15 +117,26 @@ class _Simulator:
             case commands.Finish(summary):
                 self._summary = summary
 
-    def _arrive(self, device: VirtualDevice, spell: int) -> None:
+    def _check_headway(self, device: str, order: Order) -> None:
+        key = (device, order.task, order.round)
+        self._orders[key] += 1
+        if self._orders[key] > MAX_FRUITLESS_ORDERS:
+            raise FedflockError(
+                f"{order.task}: round {order.round} keeps starting again, because too few updates "
+                "come in; see deadline_s, quorum, fleet.links and simulation.dropout"
+            )
+
+    def _follow(self, device: VirtualDevice, spells: Iterator[Spell]) -> None:
+        """Let it come and go. A resumed run skips the spells that are over."""
+        arrives_s, leaves_s = next(spell for spell in spells if spell[1] > self._now)
+        self._at(max(arrives_s, self._now), partial(self._arrive, device))
+        if leaves_s < math.inf:
+            self._at(leaves_s, partial(self._vanish, device))
+            self._at(leaves_s, partial(self._follow, device, spells))
+
+    def _arrive(self, device: VirtualDevice) -> None:
         device.present = True
         self._tell(events.Joined(device.id, device.holdings()))
-        if dropout := self._settings.dropout:
-            rng = derive_rng(self._run.workflow.seed, device.id, "dropout", spell)
-            leaves_s = self._now + rng.exponential(dropout.present_s)
-            returns_s = leaves_s + rng.exponential(dropout.absent_s)
-            self._at(leaves_s, partial(self._vanish, device))
-            self._at(returns_s, partial(self._arrive, device, spell + 1))
 
     def _vanish(self, device: VirtualDevice) -> None:
         if device.errand:

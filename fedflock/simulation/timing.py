@@ -1,6 +1,7 @@
-"""How long a simulated device takes: its compute model and its channel."""
+"""How long a simulated device takes: its compute model, its channel and its absences."""
 
 import math
+from collections.abc import Iterator
 
 from fedflock.common.links import Direction, Link
 from fedflock.common.seeds import derive_rng
@@ -9,6 +10,9 @@ from fedflock.edge_client.trainer import SCORING_SPEEDUP
 from fedflock.server.workflow import Workflow
 
 DEFAULT_SAMPLES_PER_SECOND = 10_000
+
+Spell = tuple[float, float]
+"""When a device arrives, and when it leaves."""
 
 # A-CoDa, Table I.
 _PAPER_CLOCK_HZ = (1.2e9, 2.5e9)
@@ -24,6 +28,18 @@ class Timing:
         self._speed = fleet.speed(index) or DEFAULT_SAMPLES_PER_SECOND
         self._clock_hz = derive_rng(workflow.seed, id, "clock").uniform(*_PAPER_CLOCK_HZ)
         self._channel = (fleet.link(index) or Link()).channel(workflow.seed, id)
+        self._dropout_seed = (workflow.seed, id, "dropout")
+
+    def spells(self) -> Iterator[Spell]:
+        """From time 0 on, and the same whichever selector runs."""
+        if not (dropout := self._settings.dropout):
+            yield 0.0, math.inf
+            return
+        rng, arrives_s = derive_rng(*self._dropout_seed), 0.0
+        while True:
+            leaves_s = arrives_s + rng.exponential(dropout.present_s)
+            yield arrives_s, leaves_s
+            arrives_s = leaves_s + rng.exponential(dropout.absent_s)
 
     def training_sample_s(self, shape: tuple[int, ...], training: Training) -> float:
         """Seconds a sample (A-CoDa Eqs. 29 and 30, or the fleet's speeds)."""

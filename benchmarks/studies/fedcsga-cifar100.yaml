@@ -1,0 +1,20 @@
+# FedCSGA (arXiv 2611.04667), Tables 3 and 4, on CIFAR-100.
+workflow: workflows/fedcsga-cifar10.yaml
+seeds: 3
+set: {tasks.*.dataset: cifar100}
+methods:
+  FedAvg: random
+  FedProx:
+    tasks.*.selector: random
+    tasks.*.training:
+      - {epochs: 1, batch_size: 8, learning_rate: 0.001, momentum: 0.9, proximal_mu: 0.1}
+      - {epochs: 3, batch_size: 32, learning_rate: 0.01, momentum: 0.9, proximal_mu: 0.1}
+  PowD: powd
+  AFL: afl
+  GreedyFed: greedyfed
+  GreedyFL: greedyfl
+  FedCSGA: fedcsga
+settings:
+  Dirichlet 0.3: {fleet.partition: {dirichlet: 0.3}}
+  Dirichlet 0.6: {fleet.partition: {dirichlet: 0.6}}
+  IID: {fleet.partition: iid}

@@ -1,0 +1,20 @@
+# FedCSGA (arXiv 2611.04667), Tables 3 and 4, on Fashion-MNIST. The sweep solver is our addition.
+workflow: ../../examples/fedcsga.yaml
+seeds: 3
+methods:
+  FedAvg: random
+  FedProx:
+    tasks.*.selector: random
+    tasks.*.training:
+      - {epochs: 1, batch_size: 8, learning_rate: 0.001, momentum: 0.9, proximal_mu: 0.1}
+      - {epochs: 3, batch_size: 32, learning_rate: 0.01, momentum: 0.9, proximal_mu: 0.1}
+  PowD: powd
+  AFL: afl
+  GreedyFed: greedyfed
+  GreedyFL: greedyfl
+  FedCSGA: fedcsga
+  FedCSGA sweep: {tasks.*.selector: {name: fedcsga, solver: sweep}}
+settings:
+  Dirichlet 0.3: {fleet.partition: {dirichlet: 0.3}}
+  Dirichlet 0.6: {fleet.partition: {dirichlet: 0.6}}
+  IID: {fleet.partition: iid}

@@ -1,0 +1,13 @@
+"""The history-only arm of FedCSGA's ablation."""
+
+from fedflock.server.selection.base import Choice, Round, Selector
+from fedflock.server.selection.ranking import best
+
+
+class LeastChosen(Selector):
+    """Takes the members that have had the fewest turns."""
+
+    def choose(self, round: Round) -> Choice:
+        members = round.members
+        chosen = best([-c.times_chosen for c in members], round.seats, round.rng)
+        return Choice({members[i].id: f"{members[i].times_chosen} turns so far" for i in chosen})

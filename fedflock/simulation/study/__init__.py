@@ -1,0 +1,1 @@
+"""Studies: methods x settings x seeds, each of them one simulated run."""

@@ -1,0 +1,62 @@
+"""A study's folder. `results.jsonl` is the truth, and all that resuming needs."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from fedflock.common.errors import InputError
+from fedflock.common.files import try_lock, write_atomically
+from fedflock.simulation.study import plots, tables
+from fedflock.simulation.study.plan import Plan, slug
+from fedflock.simulation.study.results import Result, read_results, write_results
+
+
+class StudyFolder:
+    def __init__(self, plan: Plan, path: Path) -> None:
+        self._plan, self._path = plan, path
+        self.runs = path / "runs"
+        self.results = read_results(path / "results.jsonl")
+        """Also those of runs that the study no longer asks for, which are kept but not shown."""
+
+    def add(self, result: Result) -> None:
+        self.results[result.id] = result
+        write_results(self._path / "results.jsonl", self.results.values())
+        self.write_tables()
+
+    def current(self) -> list[Result]:
+        return [self.results[t.id] for t in self._plan.trials if t.id in self.results]
+
+    def write_tables(self) -> str:
+        """Returns the one for reading."""
+        study, results = self._plan.study, self.current()
+        table = tables.markdown(study, results)
+        self._write("table.md", table.encode())
+        self._write("summary.csv", tables.summary_csv(study, results).encode())
+        self._write("runs.csv", tables.runs_csv(results).encode())
+        return table
+
+    def write_plots(self) -> None:
+        groups = tables.group(self._plan.study, self.current())
+        for number, (setting, methods) in enumerate(groups.items(), 1):
+            name = slug(f"accuracy {number} {setting}" if setting else "accuracy") + ".png"
+            if any(methods.values()):
+                self._write(name, plots.plot(setting, methods))
+            else:  # one that is there shows another workflow's runs
+                (self._path / name).unlink(missing_ok=True)
+
+    def _write(self, name: str, data: bytes) -> None:
+        write_atomically(self._path / name, data, durable=False)
+
+
+@contextmanager
+def open_folder(plan: Plan, path: Path) -> Iterator[StudyFolder]:
+    try:
+        lock = try_lock(path / "runs")
+        if lock is None:
+            raise InputError(f"another fedflock is running in {path}; choose another --out")
+        with closing(lock):
+            yield StudyFolder(plan, path)
+    except (OSError, sqlite3.Error) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot keep a study in {path}: {cause}") from error

@@ -1,0 +1,159 @@
+"""The study file, and the runs that it stands for."""
+
+import hashlib
+import itertools
+import json
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from fedflock.common.errors import InputError
+from fedflock.common.settings import Settings, unknown
+from fedflock.server.workflow import Workflow, load_workflow
+from fedflock.server.workflow.reading import apply_overrides, load_settings
+from fedflock.server.workflow.yaml_file import parse_yaml
+
+MAX_SEEDS = 1000
+MAX_RUNS = 10_000
+
+Changes = dict[str, Any]
+"""Dotted keys of the workflow and their values, as `--set` takes them."""
+Seed = Annotated[int, Field(ge=0, lt=2**63)]
+
+
+class Study(Settings):
+    workflow: Path
+    """Relative to the study file."""
+    methods: dict[str, Changes] = Field(min_length=1, max_length=100)
+    """What is compared. The first is the baseline."""
+    settings: dict[str, Changes] = Field({"": {}}, min_length=1, max_length=100)
+    """The conditions that it is compared under."""
+    seeds: list[Seed] = Field([0, 1, 2], min_length=1, max_length=MAX_SEEDS)
+    set: Changes = Field({})
+    """Changes for every run."""
+    reach: float | None = Field(None, gt=0, le=1)
+    """Also count the rounds until validation accuracy first reaches this."""
+
+    @field_validator("methods", "settings", mode="before")
+    @classmethod
+    def _spell_out(cls, value: Any) -> Any:
+        """A list names selectors, and so does a text in place of changes."""
+        if isinstance(value, list) and all(isinstance(name, str) for name in value):
+            value = {name: name for name in value}
+        if not isinstance(value, dict):
+            return value
+        for name in value:
+            if not (name.isprintable() and 0 < len(name) <= 100):
+                raise ValueError(f"a name has 1 to 100 printable characters, unlike {name!r:.60}")
+        return {
+            name: {"tasks.*.selector": changes} if isinstance(changes, str) else changes or {}
+            for name, changes in value.items()
+        }
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _count_up(cls, value: Any) -> Any:
+        return list(range(min(value, MAX_SEEDS + 1))) if isinstance(value, int) else value
+
+    @field_validator("seeds")
+    @classmethod
+    def _no_repeats(cls, seeds: list[int]) -> list[int]:
+        if repeated := [seed for seed in seeds if seeds.count(seed) > 1]:
+            raise ValueError(f"seed {repeated[0]} is given twice")
+        return seeds
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One run, as plain data that another process or machine can take."""
+
+    setting: str
+    method: str
+    seed: int
+    document: Mapping[str, Any]
+    """The workflow file with every change made, but for the seed."""
+    folder: Path
+    """Where the workflow's relative paths start."""
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, [self.setting, self.method, f"seed {self.seed}"]))
+
+    @cached_property
+    def id(self) -> str:
+        """It changes with the workflow, so that no result is passed off as another run's."""
+        whole = json.dumps([self.setting, self.method, self._seeded], sort_keys=True)
+        return f"{slug(str(self))}-{hashlib.sha256(whole.encode()).hexdigest()[:10]}"
+
+    @property
+    def _seeded(self) -> dict[str, Any]:
+        return {**self.document, "seed": self.seed}
+
+    def workflow(self) -> Workflow:
+        return Workflow.model_validate(self._seeded, context={"folder": self.folder})
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    trials: list[Trial]
+    """Seed by seed, so that a study that is cut short still compares like with like."""
+
+    def only(
+        self, settings: Collection[str], methods: Collection[str], seeds: Collection[int]
+    ) -> list[Trial]:
+        """The trials that match. An empty collection matches all."""
+        for kind, given, known in (
+            ("setting", settings, [name for name in self.study.settings if name]),
+            ("method", methods, list(self.study.methods)),
+            ("seed", map(str, seeds), list(map(str, self.study.seeds))),
+        ):
+            if strays := [name for name in given if name not in known]:
+                raise InputError(f"--{kind}: {unknown(kind, strays[0], known)}")
+        return [
+            trial
+            for trial in self.trials
+            if (not settings or trial.setting in settings)
+            and (not methods or trial.method in methods)
+            and (not seeds or trial.seed in seeds)
+        ]
+
+
+def load_plan(path: Path, overrides: Changes | None = None) -> Plan:
+    """Every workflow is checked now, rather than hours into the study."""
+    study = load_settings(Study, path)
+    runs = len(study.settings) * len(study.methods) * len(study.seeds)
+    if runs > MAX_RUNS:
+        raise InputError(f"{path}: {runs:,} runs are more than the limit of {MAX_RUNS:,}")
+    source = path.parent / study.workflow
+    cells = []
+    for setting, method in itertools.product(study.settings, study.methods):
+        changes = _merge(study.set, study.methods[method], study.settings[setting], overrides or {})
+        if "seed" in changes:
+            raise InputError(f"{path}: a study takes its seeds from `seeds`; do not set `seed`")
+        try:
+            load_workflow(source, changes)
+        except InputError as error:
+            where = f"method {method!r}" + (f", setting {setting!r}" if setting else "")
+            raise InputError(f"{path}: with {where}:\n{error}") from None
+        document = parse_yaml(source.read_bytes(), str(source)).data
+        apply_overrides(document, changes)
+        cells.append(Trial(setting, method, 0, document, source.parent.resolve()))
+    return Plan(study, [replace(cell, seed=seed) for seed in study.seeds for cell in cells])
+
+
+def _merge(*layers: Changes) -> Changes:
+    """Changes are made in order, so a key that comes again moves to the end."""
+    merged: Changes = {}
+    for layer in layers:
+        merged = {key: value for key, value in merged.items() if key not in layer} | layer
+    return merged
+
+
+def slug(text: str) -> str:
+    """What is safe of `text` in a file's name."""
+    return re.sub("[^a-z0-9]+", "-", text.lower())[:80].strip("-")

@@ -1,0 +1,76 @@
+"""Accuracy against rounds and against time: a figure for each setting, a row for each task."""
+
+import io
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import NDArray
+
+from fedflock.simulation.study.estimates import margin_factor
+from fedflock.simulation.study.results import TaskResult
+from fedflock.simulation.study.tables import ByMethod
+
+Floats = NDArray[np.float64]
+
+_POINTS = 400
+_DASHES = ("-", "--", ":", "-.")
+
+
+def mean_curve(tasks: Sequence[TaskResult], by_time: bool) -> tuple[Floats, Floats, Floats]:
+    """Where, the mean accuracy in percent, and half its 95% interval.
+
+    A run that has ended stays in the mean with its last accuracy.
+    """
+    ends = [task.seconds if by_time else range(1, len(task.seconds) + 1) for task in tasks]
+    first, last = max(each[0] for each in ends), max(each[-1] for each in ends)
+    grid = np.linspace(first, last, _POINTS if by_time else int(last), dtype=np.float64)
+    curves = 100 * np.array(
+        [
+            np.take(task.accuracies, np.searchsorted(each, grid, side="right") - 1)
+            for task, each in zip(tasks, ends, strict=True)
+        ]
+    )
+    seeds = len(tasks)
+    margin = margin_factor(seeds) * curves.std(axis=0, ddof=1) if seeds > 1 else 0 * grid
+    return grid, curves.mean(axis=0), margin
+
+
+@matplotlib.rc_context({"text.parse_math": False, "font.size": 9})  # names stay text
+def plot(title: str, methods: ByMethod) -> bytes:
+    """A PNG. At least one of the methods has a result."""
+    names = list(dict.fromkeys(name for runs in methods.values() for r in runs for name in r.tasks))
+    figure = Figure(figsize=(11, 1.2 + 2.6 * len(names)), layout="constrained")
+    rows = figure.subplots(len(names), 2, sharey="row", squeeze=False)
+    keys = {}
+    for number, (method, runs) in enumerate(methods.items()):
+        key = Line2D([], [], color=f"C{number % 10}", linestyle=_DASHES[number // 10 % 4])
+        if runs:
+            keys[f"{method} ({len(runs)})"] = key
+        for name, (by_round, by_time) in zip(names, rows, strict=True):
+            if tasks := [r.tasks[name] for r in runs if name in r.tasks and r.tasks[name].seconds]:
+                _draw(by_round, key, *mean_curve(tasks, by_time=False))
+                _draw(by_time, key, *mean_curve(tasks, by_time=True))
+    for name, (by_round, by_time) in zip(names, rows, strict=True):
+        by_round.set(xlabel="round", ylabel=f"{name}: validation accuracy, %")
+        by_round.xaxis.set_major_locator(MaxNLocator(integer=True))
+        by_time.set(xlabel="simulated seconds since the task began")
+    figure.suptitle(title)
+    figure.legend(list(keys.values()), list(keys), loc="outside right", title="method (seeds)")
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=90)
+    return image.getvalue()
+
+
+def _draw(axes: Axes, key: Line2D, x: Floats, mean: Floats, margin: Floats) -> None:
+    color, dashes = key.get_color(), key.get_linestyle()
+    axes.plot(x, mean, color=color, linestyle=dashes, linewidth=1, marker="o", ms=3, markevery=[-1])
+    # Not counted in the axis' range: with few seeds a band is far wider than the curves' spread.
+    limits = axes.dataLim.frozen()
+    axes.fill_between(x, mean - margin, mean + margin, color=color, alpha=0.08, linewidth=0)
+    axes.dataLim.set(limits)
+    axes.grid(alpha=0.3)
