@@ -94,3 +94,10 @@ def require_namespaces():
     """Skip the calling test where it cannot run. In CI, where it must, fail."""
     if reason := obstacle():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def upload_errors(rounds, device, rate):
+    """How far each of a device's accepted uploads in `rounds.jsonl` is from bytes / rate."""
+    uploads = (one for line in rounds for one in line["devices"] if one["id"] == device)
+    accepted = (one for one in uploads if one["outcome"] == "accepted")
+    return [abs(one["upload_s"] / (8 * one["bytes_up"] / rate) - 1) for one in accepted]

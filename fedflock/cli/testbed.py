@@ -1,0 +1,96 @@
+"""`fedflock testbed`: write a docker-compose file for a workflow's fleet."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedflock.common.errors import InputError
+
+_MIN_CPUS, _MAX_CPUS = 0.01, 1024
+
+
+def testbed(
+    workflow: Annotated[Path, typer.Argument(help="The workflow file.")],
+    file: Annotated[Path, typer.Option("--file", "-f", help="The compose file to write.")] = Path(
+        "docker-compose.yml"
+    ),
+    out: Annotated[
+        Path | None,
+        typer.Option(help="Gets a folder for each run. By default, runs/ beside the compose file."),
+    ] = None,
+    data: Annotated[Path | None, typer.Option(help="Where built-in datasets are kept.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Replaces the workflow's seed.")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Replaces a value of the workflow."),
+    ] = None,
+    cpus: Annotated[
+        list[float] | None,
+        typer.Option(help="A device's CPU limit, 0.5 by default. Several are dealt in turn."),
+    ] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it differs.")] = False,
+) -> None:
+    """Write a docker-compose file that runs the fleet in containers, on shaped links."""
+    from fedflock.common.datasets import DATASETS, default_folder, fetch
+    from fedflock.server.workflow.reading import load_workflow, parse_overrides
+    from fedflock.testbed.compose import Testbed, user_who_can_read
+
+    assignments = [*(assignments or []), *([] if seed is None else [f"seed={seed}"])]
+    settings = load_workflow(workflow, parse_overrides(assignments))
+    if not all(_MIN_CPUS <= limit <= _MAX_CPUS for limit in cpus or []):
+        raise InputError(f"--cpus must be between {_MIN_CPUS} and {_MAX_CPUS}")
+
+    # Fetched here, since a device's download would cross its shaped link.
+    datasets = {task.dataset for task in settings.tasks.values()}
+    downloads = sorted(name for name in datasets if DATASETS[name].downloads)
+    data = (data or default_folder()).resolve()
+    for name in downloads:
+        fetch(name, data)
+
+    folder = file.parent.resolve()
+    results = out.resolve() if out else folder / "runs"
+    workflow_file = workflow.resolve()
+    traces = [path for link in settings.fleet.links for path in link.files()]
+    source = _checkout()
+    try:
+        results.mkdir(parents=True, exist_ok=True)  # Docker would make it as root.
+        read = [workflow_file.parent, workflow_file, results, *traces, *[data] * bool(downloads)]
+        text = Testbed(
+            workflow=settings,
+            workflow_file=workflow_file,
+            folder=folder,
+            results=results,
+            source=source,
+            data=data if downloads else None,
+            assignments=assignments,
+            cpus=cpus or Testbed.cpus,
+            user=user_who_can_read(read),
+        ).render()
+        _write(file, text.encode(), force)
+    except OSError as error:
+        raise InputError(f"{error.filename or file}: {error.strerror}") from None
+    if source is None:
+        typer.echo(
+            "warning: this fedflock is not run from a checkout, so the file builds no images; "
+            "first run `docker compose build` in a checkout",
+            err=True,
+        )
+    typer.echo(f"wrote {file}; run it with: {_command(file)}")
+
+
+def _checkout() -> Path | None:
+    root = Path(__file__).resolve().parents[2]
+    return root if (root / "docker" / "Dockerfile").is_file() else None
+
+
+def _write(file: Path, content: bytes, force: bool) -> None:
+    if file.exists() and not force and file.read_bytes() != content:
+        raise InputError(f"{file} exists and differs; choose another with --file, or add --force")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(content)
+
+
+def _command(file: Path) -> str:
+    return shlex.join(["docker", "compose", "-f", str(file), "up", "--build"])

@@ -1,0 +1,249 @@
+"""A workflow's fleet as a docker-compose file: a server, and each device behind its own shaper.
+
+The file is written as text, not dumped, because people read and edit it. Whatever comes from a
+user enters it through `_text`.
+"""
+
+import json
+import stat
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+
+import yaml
+
+from fedflock.common.errors import InputError
+from fedflock.common.links import Link
+from fedflock.common.text import count
+from fedflock.server.workflow import Workflow
+
+# Linux joins at most 1,023 containers to one network, and memory runs out long before.
+MAX_DEVICES = 500
+IMAGE_USER = "10001:10001"
+PORT = 7461
+
+_HEADER = """\
+# A server and {devices}, each behind its own shaper. Run it with: docker compose up --build
+#
+# To change a device's channel, edit its shaper's --link below: a preset (wifi, lte, 3g,
+# satellite, narrowband, shannon) or figures, as in "{{uplink: 500kbit, downlink: 2Mbit}}".
+# `fedflock testbed` wrote this file from the workflow's `fleet`, and does so again on request.
+"""
+
+_BODY = """
+x-container: &container
+  pull_policy: never
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+# The shaper owns the network that its device uses, so a restarted device is still shaped.
+x-shaper: &shaper
+  <<: *container
+  image: fedflock-shaper:${{FEDFLOCK_TAG:-latest}}
+  entrypoint: [in-testbed, member, fedflock, shaper, --ready-file, /tmp/ready, --seed, "{seed}"]
+  cap_add: [{shaper_capabilities}]
+  depends_on: {{results: {{condition: service_healthy}}}}
+  volumes:{shaper_volumes}
+
+x-device: &device
+  <<: *container
+  image: fedflock-client:${{FEDFLOCK_TAG:-latest}}
+  user: "{user}"
+  entrypoint: [in-testbed, member, fedflock, client, --join-file, /shared/invite{client_options}]
+  volumes:{device_volumes}
+
+services:
+  # Gives each run a folder on the host, and hands that to you when the run ends.
+  results:
+    <<: *container
+    image: fedflock-shaper:${{FEDFLOCK_TAG:-latest}}{build_shaper}
+    entrypoint: [keep-results, {results_arguments}]
+    cap_add: [CHOWN, DAC_OVERRIDE]
+    network_mode: none
+    volumes:{results_volumes}
+
+  server:
+    <<: *container
+    image: fedflock-server:${{FEDFLOCK_TAG:-latest}}{build_server}
+    user: "{user}"
+    entrypoint: [in-testbed, server, fedflock, server]
+    command:{server_command}
+    depends_on: {{results: {{condition: service_healthy}}}}
+    volumes:{server_volumes}
+{devices}
+volumes:
+  # The invite, the devices' credentials, and the sign that the run has ended.
+  shared:
+"""
+
+_DEVICE = """
+  {shaper}:
+    <<: *shaper
+    command: [--device, {device}, --link, {link}]
+  {device}:
+    <<: *device{build}
+    command: [--name, {device}, --state, /shared/{device}, --shard, "{shard}"{speed}]
+    cpus: {cpus:g}
+    network_mode: service:{shaper}
+    depends_on: {{{shaper}: {{condition: service_healthy}}}}
+"""
+
+_BUILD = """
+    build:
+      context: {context}
+      dockerfile: docker/Dockerfile
+      target: {target}
+      args: [BASE_IMAGE, TORCH_INDEX]"""
+
+
+@dataclass(frozen=True)
+class Testbed:
+    """All paths are the host's, and absolute."""
+
+    workflow: Workflow
+    workflow_file: Path
+    folder: Path
+    """Where the compose file will be. It names other paths relative to this."""
+    results: Path
+    source: Path | None
+    """The checkout that the images are built from. Without one they must exist already."""
+    data: Path | None = None
+    """Where the built-in datasets are, if any task needs files."""
+    assignments: Sequence[str] = ()
+    """The `--set` flags that `workflow` was read with."""
+    cpus: Sequence[float] = (0.5,)
+    """Dealt to the devices in turn."""
+    user: str = IMAGE_USER
+
+    def render(self) -> str:
+        fleet = self.workflow.fleet
+        if fleet.devices > MAX_DEVICES:
+            raise InputError(
+                f"fleet.devices is {fleet.devices}, and a testbed holds at most {MAX_DEVICES}; "
+                "use `fedflock simulate`, or --set fleet.devices=8"
+            )
+        shared = _text("shared:/shared")
+        workflow = self._mount(self.workflow_file.parent, "/workflow")
+        results = self._mount(self.results, "/results", writable=True)
+        data = [self._mount(self.data, "/data")] if self.data else []
+        traces = [self._mount(path, inside) for path, inside in self._traces.items()]
+        keeper = [self.user, self._workflow_inside, self._relative(self.results)]
+        return _HEADER.format(devices=count(fleet.devices, "device")) + _BODY.format(
+            seed=self.workflow.seed,
+            user=self.user,
+            # Without DAC_OVERRIDE, even root cannot read another user's private trace.
+            shaper_capabilities="NET_ADMIN" + ", DAC_OVERRIDE" * (self.user != IMAGE_USER),
+            shaper_volumes=_lines([shared, *traces], indent=4),
+            client_options=", --data, /data" * bool(self.data),
+            device_volumes=_lines([shared, workflow, *data], indent=4),
+            results_arguments=", ".join(map(_text, keeper)),
+            results_volumes=_lines([shared, workflow, results], indent=6),
+            server_command=_lines([_text(word) for word in self._server_command()], indent=6),
+            server_volumes=_lines([shared, workflow, results, *data], indent=6),
+            build_shaper=self._build("shaper"),
+            build_server=self._build("server"),
+            devices="".join(self._device(index) for index in range(fleet.devices)),
+        )
+
+    def _server_command(self) -> list[str]:
+        assignments = list(self.assignments)
+        if self._traces:
+            assignments.append("fleet.links=[]")  # Only the shapers have the trace files.
+        return [
+            self._workflow_inside,
+            f"--listen=0.0.0.0:{PORT}",
+            f"--advertise=server:{PORT}",
+            "--invite-file=/shared/invite",
+            "--out=/shared/out",
+            *["--data=/data"] * bool(self.data),
+            *(f"--set={assignment}" for assignment in assignments),
+        ]
+
+    def _device(self, index: int) -> str:
+        fleet = self.workflow.fleet
+        link = (fleet.link(index) or Link()).with_files(lambda path: Path(self._traces[path]))
+        speed = fleet.speed(index)
+        return _DEVICE.format(
+            device=fleet.ids[index],
+            shaper=fleet.ids[index].replace("device", "shaper"),
+            link=_text(link_text(link)),
+            shard=index + 1,
+            speed=f', --speed, "{speed:.15g}"' if speed else "",
+            cpus=self.cpus[index % len(self.cpus)],
+            build="" if index else self._build("client"),  # One build serves all devices.
+        )
+
+    def _build(self, target: str) -> str:
+        if self.source is None:
+            return ""
+        return _BUILD.format(context=_text(self._relative(self.source)), target=target)
+
+    @property
+    def _workflow_inside(self) -> str:
+        return str(PurePosixPath("/workflow", self.workflow_file.name))
+
+    @cached_property
+    def _traces(self) -> dict[Path, str]:
+        """Where each trace file is in a shaper's container."""
+        paths = dict.fromkeys(path for link in self.workflow.fleet.links for path in link.files())
+        return {path: f"/traces/{number}" for number, path in enumerate(paths, start=1)}
+
+    def _mount(self, path: Path, inside: str, writable: bool = False) -> str:
+        source = self._relative(path)
+        if ":" not in source:  # Only this short form makes a folder that is missing.
+            return _text(f"{source}:{inside}{'' if writable else ':ro'}")
+        access = "" if writable else ", read_only: true"
+        return f"{{type: bind, source: {_text(source)}, target: {inside}{access}}}"
+
+    def _relative(self, path: Path) -> str:
+        if path == self.folder:
+            return "."
+        if path.is_relative_to(self.folder):
+            return f"./{path.relative_to(self.folder).as_posix()}"
+        return path.as_posix()
+
+
+def link_text(link: Link) -> str:
+    """The shortest `--link` that gives `link`: its preset, and the keys that differ from it."""
+    keys = link.model_dump(mode="json", exclude_none=True)
+    usual = Link.model_validate({"preset": link.preset}).model_dump(mode="json", exclude_none=True)
+    own = {key for key in keys if keys[key] != usual[key]}
+    if link.preset and not own:
+        return link.preset
+    if "delay" in own and link.jitter:
+        own.add("jitter")  # Giving a delay drops the preset's jitter.
+    shown = {key: keys[key] for key in keys if key in own or key == "preset"}
+    return yaml.safe_dump(shown, default_flow_style=True, sort_keys=False, width=10**9).strip()
+
+
+def user_who_can_read(paths: Sequence[Path]) -> str:
+    """The images' own user if `paths` are open to all, or else the owner of the private ones."""
+    if sys.platform == "win32":
+        return IMAGE_USER
+    for path in paths:
+        status = path.stat()
+        is_folder = stat.S_ISDIR(status.st_mode)
+        needed = stat.S_IROTH | (stat.S_IXOTH if is_folder else 0)
+        if status.st_mode & needed == needed:
+            continue
+        if status.st_uid == 0:
+            raise InputError(
+                f"only root can read {path}, and the containers do not run as root; "
+                f"run chmod o+{'rx' if is_folder else 'r'} on it, or give it to another user"
+            )
+        return f"{status.st_uid}:{status.st_gid}"
+    return IMAGE_USER
+
+
+def _text(text: str) -> str:
+    """`text` as YAML that compose reads back unchanged. It would take `$name` for a variable."""
+    if not text.isprintable():
+        raise InputError(f"{text!r} has a character that a compose file cannot hold")
+    return json.dumps(text.replace("$", "$$"), ensure_ascii=False)
+
+
+def _lines(items: Sequence[str], indent: int) -> str:
+    return "".join(f"\n{' ' * indent}- {item}" for item in items)

@@ -1,0 +1,66 @@
+"""The images, built once from a copy of the checkout. Run these tests with `make test-compose`."""
+
+import os
+import re
+import shutil
+import subprocess
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.compose import offline
+from tests.compose.engine import ROOT, Project, compose_command, succeeds
+
+COPIED = (".dockerignore", "docker-compose.yml", "LICENSE", "README.md", "pyproject.toml")
+BUILT_BY = {"shaper": "results", "client": "device-1", "server": "server"}
+
+
+@dataclass
+class Checkout:
+    folder: Path
+    environment: dict[str, str]
+    overrides: list[Path]
+
+    def project(self):
+        return Project(self.folder / "docker-compose.yml", self.environment, *self.overrides)
+
+
+def pullable_base_image():
+    """BASE_IMAGE, or the Dockerfile's own, if it is to be had. `debootstrap` asks no registry."""
+    default = re.search(r"ARG BASE_IMAGE=(\S+)", (ROOT / "docker/Dockerfile").read_text())[1]
+    image = os.environ.get("BASE_IMAGE") or default
+    if image == "debootstrap":
+        return None
+    found = succeeds("docker", "image", "inspect", image) or succeeds("docker", "pull", image)
+    return image if found else None
+
+
+@pytest.fixture(scope="session")
+def checkout(tmp_path_factory):
+    compose_command()
+    folder = tmp_path_factory.mktemp("checkout")
+    for name in COPIED:
+        shutil.copy(ROOT / name, folder)
+    for name in ("docker", "fedflock"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+
+    overrides = []
+    if (base := pullable_base_image()) is None:
+        base = offline.prepare(wheels=folder / "docker/wheels")
+        services = {name: {"build": {"network": "none"}} for name in BUILT_BY.values()}
+        overrides.append(folder / "no-network.yml")
+        overrides[0].write_text(yaml.safe_dump({"services": services}))
+
+    tag = f"test-{uuid.uuid4().hex[:8]}"
+    checkout = Checkout(folder, {"BASE_IMAGE": base, "FEDFLOCK_TAG": tag}, overrides)
+    try:
+        with checkout.project() as project:
+            project.compose("build", "--force-rm")
+        yield checkout
+    finally:
+        images = [f"fedflock-{target}:{tag}" for target in BUILT_BY]
+        subprocess.run(["docker", "rmi", *images], capture_output=True)
+        shutil.rmtree(folder / "docker/wheels")
