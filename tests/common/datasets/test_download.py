@@ -1,0 +1,202 @@
+import hashlib
+import io
+import socket
+import tarfile
+import threading
+import zipfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from fedflock.common.datasets import DATASETS, DatasetInfo
+from fedflock.common.datasets.catalog import Download
+from fedflock.common.datasets.download import fill_folder
+from fedflock.common.errors import InputError
+
+CONTENT = bytes(range(256)) * 1000
+MD5 = hashlib.md5(CONTENT).hexdigest()
+
+
+class Publisher(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        if (body := self.server.files.get(self.path)) is None:
+            self.send_error(404)
+            return
+        self.send_response(200)
+        self.send_header("Content-Length", self.server.claimed or len(body))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def no_proxy(monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+
+
+@pytest.fixture
+def site():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
+        server.files, server.asked, server.claimed = {}, [], None
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield server
+        server.shutdown()
+
+
+def plain(site, *names):
+    site.files.update({f"/{name}": CONTENT for name in names})
+    downloads = tuple(Download(f"{site.url}/{name}", f"raw/{name}", MD5) for name in names)
+    return DatasetInfo((1,), 2, "idx", tuple(d.path for d in downloads), downloads)
+
+
+def archived(site, name, body):
+    site.files[f"/{name}"] = body
+    download = Download(f"{site.url}/{name}", name, unpacks_to="set")
+    return DatasetInfo((1,), 2, "idx", ("set/a",), (download,))
+
+
+def zipped(files):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for name, body in files.items():
+            archive.writestr(name, body)
+    return buffer.getvalue()
+
+
+def tarred(files):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        for name, body in files.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(body)
+            archive.addfile(member, io.BytesIO(body))
+    return buffer.getvalue()
+
+
+def contents(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock")
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def test_only_what_is_missing_is_downloaded(site, tmp_path, capsys):
+    info = plain(site, "a", "b")
+    fill_folder("set", info, tmp_path)
+    assert f"downloading {site.url}/a" in capsys.readouterr().err
+    (tmp_path / "raw/b").unlink()
+    for _ in range(2):
+        fill_folder("set", info, tmp_path)
+    assert contents(tmp_path) == {"raw/a": CONTENT, "raw/b": CONTENT}
+    assert site.asked == ["/a", "/b", "/b"]
+
+
+def test_a_terminal_gets_a_progress_bar(site, tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    fill_folder("set", plain(site, "a"), tmp_path)
+    assert "100%" in capsys.readouterr().err
+
+
+def test_a_filled_folder_is_not_written_to(site, tmp_path):
+    (tmp_path / "raw").mkdir()
+    (tmp_path / "raw/a").write_bytes(b"the user's own")
+    fill_folder("set", plain(site, "a"), tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["raw"]
+    assert site.asked == []
+
+
+def test_devices_that_start_together_download_once(site, tmp_path):
+    info = plain(site, "a", "b")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: fill_folder("set", info, tmp_path), range(4)))
+    assert site.asked == ["/a", "/b"]
+
+
+@pytest.mark.parametrize(
+    ("body", "claimed", "message"),
+    [
+        (None, None, "Not Found"),
+        (b"<html>Sign in to this network</html>", None, f"MD5 [0-9a-f]+, not {MD5}"),
+        (CONTENT[:1000], len(CONTENT), "broke off after 1000 of 256000 bytes"),
+        (b"x", 5 << 30, "larger than 4 GiB"),
+    ],
+    ids=["missing", "other content", "cut short", "too large"],
+)
+def test_a_failed_download_leaves_nothing_and_can_be_tried_again(
+    site, tmp_path, body, claimed, message
+):
+    info = plain(site, "a")
+    site.files["/a"], site.claimed = body, claimed
+    with pytest.raises(InputError, match=message):
+        fill_folder("set", info, tmp_path)
+    assert contents(tmp_path) == {}
+    site.files["/a"], site.claimed = CONTENT, None
+    fill_folder("set", info, tmp_path)
+    assert contents(tmp_path) == {"raw/a": CONTENT}
+
+
+def test_what_a_killed_download_left_is_cleared(site, tmp_path):
+    (tmp_path / ".set.partial").mkdir()
+    (tmp_path / ".set.partial/a").write_bytes(CONTENT[:10])
+    fill_folder("set", plain(site, "a"), tmp_path)
+    assert contents(tmp_path) == {"raw/a": CONTENT}
+
+
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("set.zip", zipped({"set/a": CONTENT, "__MACOSX/a": b""})),
+        ("set.tar.gz", tarred({"set/a": CONTENT})),
+        ("wrapper.zip", zipped({"set.zip": zipped({"set/a": CONTENT}), "set.names": b""})),
+    ],
+    ids=["zip", "tar", "zip in a zip"],
+)
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_archive_is_unpacked(site, tmp_path, name, body, by_hand):
+    saved = {name: body} if by_hand else {}
+    if by_hand:
+        (tmp_path / name).write_bytes(body)
+    fill_folder("set", archived(site, name, body), tmp_path)
+    assert contents(tmp_path) == {"set/a": CONTENT} | saved
+    assert len(site.asked) == (not by_hand)
+
+
+@pytest.mark.parametrize(
+    ("name", "body", "message"),
+    [
+        ("set.zip", b"<html>", "not a zip file"),
+        ("set.zip", zipped({"other/a": b""}), "no folder 'set'"),
+        ("set.tar.gz", tarred({"set/a": CONTENT})[:200], "cannot unpack"),
+        ("set.tar.gz", tarred({"set/a": b"", "../../outside": b""}), "outside the destination"),
+    ],
+    ids=["no archive", "other folder", "cut short", "escaping"],
+)
+def test_a_bad_archive_leaves_nothing(site, tmp_path, name, body, message):
+    with pytest.raises(InputError, match=message):
+        fill_folder("set", archived(site, name, body), tmp_path / "data")
+    assert contents(tmp_path) == {}
+
+
+def test_a_folder_that_lacks_a_file_is_not_overwritten(site, tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/notes").write_bytes(b"mine")
+    with pytest.raises(InputError, match=r"set/a is missing: restore it, or delete .*set to"):
+        fill_folder("set", archived(site, "set.zip", zipped({"set/a": CONTENT})), tmp_path)
+    assert contents(tmp_path) == {"set/notes": b"mine"}
+
+
+@pytest.mark.parametrize("name", [name for name, info in DATASETS.items() if info.downloads])
+def test_offline_the_error_says_which_file_to_put_where(name, tmp_path):
+    with socket.socket() as deaf:  # Bound and not listening, so it refuses.
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        downloads = tuple(replace(d, url=f"{url}/{d.path}") for d in DATASETS[name].downloads)
+        with pytest.raises(InputError, match=f"cannot download {name} .*refused") as error:
+            fill_folder(name, replace(DATASETS[name], downloads=downloads), tmp_path)
+    for download in downloads:
+        assert f"get {download.url}\n  and save it as {tmp_path / download.path}" in str(
+            error.value
+        )
