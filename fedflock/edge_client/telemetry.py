@@ -10,6 +10,11 @@ import psutil
 # Thermal zones that follow the processor: on a Pi or an Orin, on older Jetsons, and on PCs.
 # Others mislead: a Jetson Nano's PMIC-Die always reads 100 C.
 _PROCESSOR_ZONES = ("cpu", "soc", "x86_pkg_temp")
+# A cgroup's limit, its usage and its idle file cache: in v2, and in v1.
+_MEMORY_NAMES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
 
 @dataclass(frozen=True)
@@ -45,9 +50,11 @@ def usable_cores(root: Path = Path("/")) -> int:
     """The cores that this process may run on, or fewer if its cgroup's quota says so."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
-    for group in _cgroups(root):
+    for group in _cgroups(root, "cpu"):
         quota, _, period = _text(group / "cpu.max").partition(" ")
-        if quota.isdigit():
+        if not quota:
+            quota, period = _text(group / "cpu.cfs_quota_us"), _text(group / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
             limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
 
@@ -67,22 +74,27 @@ def _number(path: Path) -> int | None:
         return None
 
 
-def _cgroups(root: Path) -> list[Path]:
-    """This process's cgroup (v2) and those above it, since a limit on any of them binds."""
-    lines = _text(root / "proc/self/cgroup").splitlines()
-    own = Path(next((line.removeprefix("0::/") for line in lines if line.startswith("0::/")), ""))
-    return [root / "sys/fs/cgroup" / group for group in (own, *own.parents)]
+def _cgroups(root: Path, controller: str) -> list[Path]:
+    """This process's cgroups (v1 or v2) and those above them, since a limit on any one binds."""
+    groups = []
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            groups += [root / "sys/fs/cgroup" / controllers / g for g in (own, *own.parents)]
+    return groups
 
 
 def _available_memory(root: Path) -> int:
     """psutil sees the host's memory; a container or a service may be allowed less."""
     available = [psutil.virtual_memory().available]
-    for group in _cgroups(root):
-        if (limit := _number(group / "memory.max")) is not None:
-            stat = dict(line.split() for line in _text(group / "memory.stat").splitlines())
-            # Files read once are charged to the group, but the kernel drops them on demand.
-            used = (_number(group / "memory.current") or 0) - int(stat.get("inactive_file", 0))
-            available.append(max(limit - used, 0))
+    for group in _cgroups(root, "memory"):
+        for limit_file, usage_file, cache in _MEMORY_NAMES:
+            if (limit := _number(group / limit_file)) is not None:
+                stat = dict(line.split() for line in _text(group / "memory.stat").splitlines())
+                # Files read once are charged to the group, but the kernel drops them on demand.
+                used = (_number(group / usage_file) or 0) - int(stat.get(cache, 0))
+                available.append(max(limit - used, 0))
     return min(available)
 
 
