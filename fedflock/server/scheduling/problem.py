@@ -84,10 +84,9 @@ def makespan(plan: list[Slot]) -> float:
 def waiting_tasks(problem: Problem, situation: Situation) -> Flags:
     """The tasks yet to start, less those that no cluster can run and their descendants."""
     waiting = np.zeros(len(problem.parents), dtype=np.bool_)
-    runnable = np.isfinite(problem.seconds).any(axis=1)
     begun = situation.done | situation.running.keys()
     for task, parents in enumerate(problem.parents):
-        if runnable[task] and task not in begun:
+        if task not in begun and np.isfinite(problem.seconds[task]).any():
             waiting[task] = all(waiting[parent] or parent in begun for parent in parents)
     return waiting
 

@@ -22,7 +22,6 @@ STEPS_PER_UPDATE = 16 * EPISODES
 WIDTH = 32
 LEARNING_RATE = 5e-3
 ENTROPY_WEIGHT = 0.05
-PPO = dict(batch_size=512, n_epochs=3, gae_lambda=0.9)
 
 
 def train_policy(problem: Problem, seed: int, steps: int | None = None) -> Policy:
@@ -55,10 +54,12 @@ def build_model(problem: Problem, seed: int) -> MaskablePPO:
         env,
         learning_rate=LEARNING_RATE,
         n_steps=STEPS_PER_UPDATE // EPISODES,
+        batch_size=512,
+        n_epochs=3,
         gamma=1.0,
+        gae_lambda=0.9,
         policy_kwargs={"net_arch": [problem.seconds.size, offers, context], "ortho_init": False},
         device="cpu",
-        **PPO,
     )
     model.set_logger(Logger(None, []))  # The default one leaves a temporary folder behind.
     model.policy.action_net = nn.Identity()  # `forward_actor` already gives the logits.
