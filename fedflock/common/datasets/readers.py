@@ -134,7 +134,7 @@ def _read_cifar(info: DatasetInfo, paths: list[Path]) -> Parts:
             labels = np.array(batch["labels" if info.classes == 10 else "fine_labels"], np.int64)
             batches.append(_part(info, np.reshape(batch["data"], (-1, *info.shape)), labels))
     test = batches.pop()
-    inputs = np.concatenate([batch.inputs for batch in batches])
+    inputs = np.concatenate([batch.inputs for batch in batches], dtype=np.uint8)
     return {"train": Part(inputs, np.concatenate([b.labels for b in batches])), "test": test}
 
 
@@ -173,7 +173,8 @@ def _read_scikit_learn(info: DatasetInfo, paths: list[Path]) -> Parts:
     is_image = len(info.shape) == 3  # the digits, whose file alone has no header
     with _reading(paths[0]):
         table = np.loadtxt(paths[0], np.float32, delimiter=",", skiprows=0 if is_image else 1)
-        inputs = table[:, :-1].reshape(-1, *info.shape).astype(np.uint8 if is_image else np.float32)
+        values = table[:, :-1].reshape(-1, *info.shape)
+        inputs: Inputs = values.astype(np.uint8) if is_image else values.copy()
         return {"train": _part(info, inputs, table[:, -1].astype(np.int64))}
 
 

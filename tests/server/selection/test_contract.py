@@ -2,8 +2,10 @@
 
 import json
 import math
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -123,3 +125,19 @@ def test_options_are_documented_and_misspellings_refused(name):
 def test_importing_loads_neither_torch_nor_scipy():
     code = "import sys, fedflock.server.selection; print({'torch', 'scipy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+MANUAL = Path(__file__).parents[3] / "docs" / "methods.md"
+
+
+@pytest.mark.parametrize("name", SELECTORS)
+def test_the_manual_names_every_option(name):
+    options = SELECTORS[name].model_fields.keys() - {"memory"}
+    assert {name, *options} <= set(re.findall(r"`([\w-]+)`", MANUAL.read_text()))
+
+
+def test_the_manuals_selector_with_a_memory():
+    defined = {"__name__": "manual"}
+    exec(re.search(r"```python(.*?)```", MANUAL.read_text(), re.DOTALL)[1], defined)
+    fleet = Fleet(defined["InTurn"](), {id: device(id) for id in "abc"}, seats=2)
+    assert ["".join(fleet.play().reasons) for _ in range(3)] == ["ab", "ca", "bc"]
