@@ -88,10 +88,7 @@ class Attempt:
             return []
         transfers = task.transfer_times()
         expected = {
-            id: transfers.download_s(task.state.devices[id])
-            + self._offered[id].seconds_per_sample
-            * probe.batches
-            * task.spec.training[task.setting(id)].batch_size
+            id: transfers.download_s(task.state.devices[id]) + self._scoring_s(id, probe.batches)
             for id in probe.devices
         }
         usual_s = median(expected.values())
@@ -101,6 +98,10 @@ class Attempt:
             task.order(id, "probe", window_s if seconds <= window_s else 0, now, probe.batches)
             for id, seconds in expected.items()
         ]
+
+    def _scoring_s(self, id: str, batches: int) -> float:
+        device, training = self._offered[id], self._task.spec.training[self._task.setting(id)]
+        return device.seconds_per_sample * min(device.samples, batches * training.batch_size)
 
     def _end_probing(self, now: float) -> None:
         if any(alarm > now for alarm in self.alarms()):
@@ -208,7 +209,7 @@ class Attempt:
         results = [_participation(job, scores) for job in self._jobs]
         with guarded(task.name, task.spec.selector.name):
             self._selector.learn(self._round, results)
-            progress.selector_memory = self._selector.memory.model_dump(mode="json")
+            task.remember(self._selector)
         for result in results:
             history = progress.history.setdefault(result.id, History())
             history.times_chosen += 1

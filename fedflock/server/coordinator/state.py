@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from pydantic import ConfigDict, TypeAdapter, with_config
+from pydantic import TypeAdapter
 
 from fedflock.common.work import Holding, Transfer
 from fedflock.server.records import TaskStatus
@@ -63,8 +63,6 @@ class Progress:
         return self.status not in ("waiting", "running")
 
 
-# A selector may remember an infinity, which would otherwise come back as null.
-@with_config(ConfigDict(ser_json_inf_nan="constants"))
 @dataclass
 class State:
     clock_s: float = 0.0

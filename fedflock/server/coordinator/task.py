@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
+from pydantic_core import from_json, to_json
 
 from fedflock.common.seeds import derive_rng, derive_seed
 from fedflock.common.work import Order, Work
@@ -46,6 +47,11 @@ class TaskRun:
         if saved is None:
             return fresh.model_copy(deep=True)
         return fresh.model_copy(update={"memory": type(fresh.memory).model_validate(saved)})
+
+    def remember(self, selector: Selector) -> None:
+        memory = selector.memory.model_dump(mode="json")
+        # An infinity is saved as text: as a number it would come back as null.
+        self.progress.selector_memory = from_json(to_json(memory, inf_nan_mode="strings"))
 
     def setting(self, device: str) -> int:
         """Drawn apart from the selector's randomness, so that all methods meet the same draws."""
