@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 
 from fedflock.common.errors import PeerError
+from fedflock.common.text import printable
 
 Weights = dict[str, NDArray[Any]]
 
@@ -25,7 +26,7 @@ def decode(blob: bytes) -> Weights:
     try:
         return safetensors.numpy.load(blob)
     except (SafetensorError, KeyError, ValueError) as error:  # KeyError: a type numpy lacks
-        raise PeerError(f"not a readable set of tensors ({str(error)[:200]})") from error
+        raise PeerError(f"not a readable set of tensors ({printable(str(error), 200)})") from error
 
 
 def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]]) -> None:

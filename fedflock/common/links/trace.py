@@ -56,8 +56,11 @@ class Trace(Settings):
     @classmethod
     def _find_and_check(cls, path: Path, info: ValidationInfo) -> Path:
         folder = Path((info.context or {}).get("folder") or ".")
-        path = (folder / path.expanduser()).resolve()
-        _read(path)
+        try:
+            path = (folder / path.expanduser()).resolve()
+            _read(path)
+        except (OSError, RuntimeError):  # a name too long, an unknown ~user, a loop of links
+            raise ValueError(f"there is no trace file at {path}") from None
         return path
 
     def capacity(self, seed: int, device: str) -> Replay:
