@@ -18,6 +18,7 @@ _TIME_UNITS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), Decimal(1)),
     **dict.fromkeys(("min", "mins", "minute", "minutes"), Decimal(60)),
     **dict.fromkeys(("h", "hr", "hour", "hours"), Decimal(3600)),
+    **dict.fromkeys(("d", "day", "days"), Decimal(86400)),
 }
 
 

@@ -1,0 +1,41 @@
+# `make demo` and `make test` set up .venv on first use.
+PYTHON ?= python3
+BIN := .venv/bin
+# The oldest generator that we support: it sets the floors of grpcio and protobuf.
+PROTOC := .venv/protoc
+STUBS_OUT ?= .
+
+.PHONY: demo test test-compose lint stubs
+
+demo: .venv/has-server
+	$(BIN)/fedflock demo
+
+test: .venv/has-dev
+	$(BIN)/pytest
+
+# Builds the images and runs the testbed on a real Docker engine.
+test-compose: .venv/has-dev
+	$(BIN)/pytest tests/compose
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+
+stubs: .venv/has-dev
+	PYTHONPATH=$(PROTOC) $(BIN)/python -m grpc_tools.protoc -I proto --python_out=$(STUBS_OUT) \
+		--pyi_out=$(STUBS_OUT) --grpc_python_out=$(STUBS_OUT) proto/fedflock/v1/*.proto
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/has-server: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.[server]'
+	touch $@
+
+.venv/has-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install --no-compile -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --no-deps --upgrade --target $(PROTOC) grpcio-tools==1.66.2
+	touch $@ .venv/has-server

@@ -1,0 +1,47 @@
+"""The `fedflock` command. Each command imports what is slow only when it runs."""
+
+import sys
+
+import typer
+
+from fedflock.cli import client, compare, operator, running, shaper, testbed, validate
+from fedflock.cli.output import report_error, show_notices
+from fedflock.common.errors import FedflockError, InputError
+
+app = typer.Typer(
+    help="Federated learning on real edge devices. Start with `fedflock demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # it would print local variables, and so secrets
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_COMMANDS = {
+    "On this machine": [
+        running.demo,
+        running.run,
+        running.simulate,
+        compare.compare,
+        validate.validate,
+    ],
+    "On a fleet": [
+        running.server,
+        operator.invite,
+        client.client,
+        operator.devices,
+        operator.health,
+    ],
+    "Emulated networks": [testbed.testbed, shaper.shaper],
+}
+for _panel, _commands in _COMMANDS.items():
+    for _command in _commands:
+        app.command(rich_help_panel=_panel)(_command)
+
+
+def main() -> None:
+    show_notices()
+    try:
+        app()
+    except FedflockError as error:
+        report_error(error)
+        sys.exit(2 if isinstance(error, InputError) else 1)

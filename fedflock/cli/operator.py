@@ -1,0 +1,187 @@
+"""Commands that ask a live server: `invite`, `devices` and `health`."""
+
+import os
+import sys
+import time
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+
+from fedflock.cli.client import Join, JoinFile, Server
+from fedflock.cli.options import RUNS
+from fedflock.cli.output import figure, print_table
+from fedflock.common.errors import FedflockError, InputError
+from fedflock.common.text import count, printable
+
+if TYPE_CHECKING:
+    import grpc
+
+    from fedflock.v1.operator_pb2 import Device, Ticket
+
+T = TypeVar("T")
+
+_START_S = 15
+"""How long a server that has only just been started is waited for."""
+_CALL_S = 10
+
+RunFolder = Annotated[
+    Path | None,
+    typer.Argument(
+        metavar="[RUN]",
+        help="The server's --out, or a copy of its state/operator. By default FEDFLOCK_OPERATOR, "
+        "or the server started last in runs/.",
+    ),
+]
+OutFolder = Annotated[Path | None, typer.Option("--out", help="The same as RUN.")]
+
+
+def invite(
+    run: RunFolder = None,
+    uses: Annotated[int, typer.Option(min=1, max=10_000, help="How many devices it admits.")] = 100,
+    expires: Annotated[str, typer.Option(help="As in 30min, 24h or 7d.")] = "24h",
+    address: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST:PORT", help="How devices reach the server, if it cannot tell."),
+    ] = None,
+    out: OutFolder = None,
+    server: Server = None,
+) -> None:
+    """Print the one string that a device needs to join. It is a secret."""
+    from fedflock.common.addresses import dialable
+    from fedflock.common.links.units import parse_duration
+    from fedflock.common.ticket import write_ticket
+    from fedflock.v1.operator_pb2 import InviteRequest
+
+    try:
+        request = InviteRequest(uses=uses, valid_s=parse_duration(expires))
+    except ValueError as error:
+        raise InputError(f"--expires: {error}") from None
+    addresses = [dialable(each) for each in address or ()]
+    ticket = _operate(run or out, server, "Invite", request).ticket
+    ticket.addresses[:] = addresses or list(ticket.addresses)
+    print(write_ticket(ticket))
+    if sys.stdout.isatty():
+        print(
+            f"\nIt admits {count(uses, 'device')} within {expires}. On each: "
+            f"fedflock client --join INVITE{' --insecure' if ticket.plaintext else ''}"
+        )
+
+
+def devices(
+    run: RunFolder = None,
+    revoke: Annotated[
+        str | None, typer.Option(metavar="DEVICE", help="Shut it out, and cancel its invite.")
+    ] = None,
+    out: OutFolder = None,
+    server: Server = None,
+) -> None:
+    """List the enrolled devices, or revoke one."""
+    from fedflock.v1.operator_pb2 import ListDevicesRequest, RevokeRequest
+
+    if revoke is not None:
+        _operate(run or out, server, "Revoke", RevokeRequest(device=revoke))
+        print(f"{printable(revoke)} is revoked, and the invite that admitted it is cancelled")
+        return
+    listed = _operate(run or out, server, "ListDevices", ListDevicesRequest()).devices
+    header = ["device", "state", "last heard", "machine", "cpu", "free memory", "temperature"]
+    print_table(header, [_row(device) for device in listed])
+
+
+def health(join: Join = None, join_file: JoinFile = None, server: Server = None) -> None:
+    """Exit with 0 if an invite's server answers its health check, and with 1 if not."""
+    from fedflock.common.ticket import parse_ticket, read_ticket
+
+    if join_file and not join_file.exists():
+        raise FedflockError(f"there is no invite in {join_file} yet")
+    ticket = read_ticket(join_file) if join_file else parse_ticket(join or "")
+
+    async def check(channel: "grpc.aio.Channel") -> bytes:
+        # As bytes, since a device does not install the health service's own package.
+        answer: bytes = await channel.unary_unary("/grpc.health.v1.Health/Check")(
+            b"", timeout=_CALL_S
+        )
+        return answer
+
+    if _call(ticket, server, check) != b"\x08\x01":  # status: SERVING
+        raise FedflockError("the server answers, but is not serving")
+    print("the server is serving")
+
+
+def _row(device: "Device") -> list[str]:
+    state = "revoked" if device.revoked else "connected" if device.connected else "away"
+    if not device.HasField("readings"):
+        return [device.id, state, *"-----"]
+    readings, able = device.readings, device.capabilities
+    temperature = readings.temperature_c if readings.HasField("temperature_c") else None
+    return [
+        device.id,
+        state,
+        f"{device.silent_s:.0f} s ago",
+        f"{able.machine}, {count(able.cores, 'core')}, {able.compute}",
+        f"{readings.cpu_percent:.0f}%",
+        f"{readings.memory_available_bytes / 1e6:.0f} MB",
+        figure(temperature, ".0f"),
+    ]
+
+
+def _operate(run: Path | None, server: str | None, method: str, request: object) -> Any:
+    from fedflock.common.channels import TOKEN_KEY
+    from fedflock.v1.operator_pb2_grpc import OperatorServiceStub
+
+    ticket = _credential(run)
+    metadata = ((TOKEN_KEY, ticket.secret),)
+    return _call(
+        ticket,
+        server,
+        lambda channel: getattr(OperatorServiceStub(channel), method)(
+            request, metadata=metadata, timeout=_CALL_S
+        ),
+    )
+
+
+def _credential(run: Path | None) -> "Ticket":
+    from fedflock.common.ticket import OPERATOR_FILE, parse_ticket, read_ticket
+
+    if run is None and (text := os.environ.get("FEDFLOCK_OPERATOR")):
+        return parse_ticket(text)
+    if run and run.is_file():
+        return read_ticket(run)
+    give_up_s = time.monotonic() + _START_S
+    while True:
+        folders = [run] if run else RUNS.glob("*")
+        if found := [path for each in folders if (path := each / OPERATOR_FILE).exists()]:
+            return read_ticket(max(found, key=lambda path: path.stat().st_mtime))
+        if time.monotonic() > give_up_s:
+            raise InputError(
+                f"no server has run in {run or RUNS}; start `fedflock server`, and name its --out"
+            )
+        time.sleep(0.2)
+
+
+def _call(
+    ticket: "Ticket", server: str | None, ask: Callable[["grpc.aio.Channel"], Awaitable[T]]
+) -> T:
+    import asyncio
+
+    import grpc
+
+    from fedflock.common.addresses import dialable
+    from fedflock.common.channels import dial, explain
+
+    async def at_any_address() -> T:
+        failures = []
+        for address in [dialable(server)] if server else ticket.addresses:
+            try:
+                async with dial(ticket, address) as channel:
+                    return await ask(channel)
+            except grpc.aio.AioRpcError as error:
+                if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT):
+                    raise InputError(explain(error)) from None
+                if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+                    raise FedflockError(f"the server refused: {explain(error)}") from None
+                failures.append(f"cannot reach the server at {address}: {explain(error)}")
+        raise FedflockError("\n".join(failures))
+
+    return asyncio.run(at_any_address())

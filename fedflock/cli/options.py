@@ -1,0 +1,40 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+if TYPE_CHECKING:
+    from fedflock.server.workflow import Workflow
+
+RUNS = Path("runs")
+
+WorkflowFile = Annotated[Path, typer.Argument(metavar="WORKFLOW", help="A YAML file of tasks.")]
+Out = Annotated[
+    Path | None,
+    typer.Option(help="The run's folder; the same one resumes. By default a new one in runs/."),
+]
+Data = Annotated[
+    Path | None,
+    typer.Option(help="Where built-in datasets are, or are downloaded to.", envvar="FEDFLOCK_DATA"),
+]
+Seed = Annotated[int | None, typer.Option(help="Replaces the workflow's seed.")]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Replaces a key, as in fleet.devices=8."),
+]
+Keepalive = Annotated[
+    float,
+    typer.Option(min=0.1, max=3600, help="Seconds of silence before a ping."),
+]
+
+
+def read_workflow(path: Path, seed: int | None, assignments: list[str] | None) -> "Workflow":
+    from fedflock.common.errors import require_extra
+
+    require_extra("server", "scipy", "cryptography", "grpc_health", "sb3_contrib")
+    from fedflock.server.workflow.reading import load_workflow, parse_overrides
+
+    overrides = parse_overrides(assignments or [])
+    return load_workflow(path, overrides if seed is None else {**overrides, "seed": seed})

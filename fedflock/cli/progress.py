@@ -1,0 +1,72 @@
+"""A run on the terminal: live bars while it goes, and a table when it ends."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from fedflock.cli.output import figure, print_table
+from fedflock.common.text import printable
+from fedflock.server.records import Summary, TaskSummary
+from fedflock.server.run import Watcher
+
+
+@contextmanager
+def live_view() -> Iterator[Watcher | None]:
+    """In a pipe there is none: the notices are plain lines already."""
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        yield None
+        return
+    with Live(console=console, transient=True) as live:
+        yield lambda summary: live.update(_bars(summary))
+
+
+def _bars(summary: Summary) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_row("")
+    for name, task in summary.tasks.items():
+        target = f" of {task.target_accuracy:g}" if task.target_accuracy else ""
+        table.add_row(
+            Text(printable(name), "bold"),
+            ProgressBar(total=1, completed=_share_done(task), width=24),
+            f"round {task.rounds}" if task.rounds else "",
+            f"accuracy {figure(task.validation_accuracy)}{target}" if task.rounds else "",
+            Text(task.status.replace("_", " "), "green" if task.status == "completed" else "dim"),
+        )
+    return table
+
+
+def _share_done(task: TaskSummary) -> float:
+    of_target = (task.validation_accuracy or 0) / (task.target_accuracy or float("inf"))
+    return max(of_target, task.rounds / task.max_rounds)
+
+
+def print_result(summary: Summary, out: Path) -> None:
+    print()
+    print_table(
+        ["task", "status", "rounds", "validation", "target", "test"],
+        [
+            [
+                name,
+                task.status.replace("_", " "),
+                str(task.rounds),
+                *map(figure, (task.validation_accuracy, task.target_accuracy, task.test_accuracy)),
+            ]
+            for name, task in summary.tasks.items()
+        ],
+    )
+    clock = "virtual seconds" if summary.clock == "virtual" else "s"
+    print(
+        f"\n{summary.status.replace('_', ' ')} in {figure(summary.completion_s, '.1f')} {clock}; "
+        f"{summary.bytes_up / 1e6:.1f} MB up, {summary.bytes_down / 1e6:.1f} MB down"
+    )
+    if summary.status == "target_missed":
+        print("To go on, repeat the command with a higher max_rounds.")
+    if (out / "models").is_dir():
+        print(f"The models are in {printable(str(out / 'models'))}")

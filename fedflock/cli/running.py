@@ -1,0 +1,177 @@
+"""The four commands that run a workflow: `demo`, `run`, `simulate` and `server`."""
+
+import itertools
+import logging
+import shlex
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedflock.cli.options import RUNS, Data, Keepalive, Out, Seed, Set, WorkflowFile, read_workflow
+from fedflock.common.addresses import DEFAULT_PORT
+from fedflock.common.errors import InputError
+
+if TYPE_CHECKING:
+    from fedflock.server.records import Summary
+    from fedflock.server.rpc.serving import Server
+    from fedflock.server.run import Run, Watcher
+    from fedflock.server.workflow import Workflow
+
+log = logging.getLogger("fedflock")
+
+DEMO = Path(__file__).parents[1] / "demo.yaml"
+_INVITE_FILE_S = 24 * 3600
+
+
+def demo(out: Out = None) -> None:
+    """Train four small tasks on six local devices. It downloads nothing."""
+    run(DEMO, out)
+
+
+def run(
+    workflow: WorkflowFile, out: Out = None, data: Data = None, seed: Seed = None, set: Set = None
+) -> None:
+    """Run a workflow with a server and a process for each device, on this machine."""
+    settings = read_workflow(workflow, seed, set)
+    from fedflock.cli.stopping import until_stopped
+    from fedflock.testbed.launcher import for_local_fleet, local_fleet
+
+    settings = for_local_fleet(settings)
+
+    async def train(opened: "Run") -> "Summary":
+        async with local_fleet(opened, _data(data)) as fleet:
+            return await fleet.finish()
+
+    def play(folder: Path, watcher: "Watcher | None") -> "Summary":
+        with _opened(settings, folder, data, watcher) as opened:
+            return until_stopped(train(opened))
+
+    _present(play, out or _new_folder(workflow))
+
+
+def simulate(
+    workflow: WorkflowFile, out: Out = None, data: Data = None, seed: Seed = None, set: Set = None
+) -> None:
+    """Run a workflow with real training on a virtual clock."""
+    settings = read_workflow(workflow, seed, set)
+    from fedflock.simulation import simulator
+
+    _present(
+        lambda folder, watcher: simulator.simulate(settings, folder, _data(data), watcher),
+        out or _new_folder(workflow),
+    )
+
+
+def server(
+    workflow: WorkflowFile,
+    listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = f"0.0.0.0:{DEFAULT_PORT}",
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The run's folder; the same one resumes. By default runs/WORKFLOW."),
+    ] = None,
+    data: Data = None,
+    seed: Seed = None,
+    set: Set = None,
+    advertise: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST[:PORT]", help="What invites name, if not this machine."),
+    ] = None,
+    invite_file: Annotated[
+        Path | None, typer.Option(help="Write an invite here, good for the fleet for a day.")
+    ] = None,
+    keys: Annotated[
+        Path | None,
+        typer.Option(help="Keep the authority and the enrolled devices here, for many runs."),
+    ] = None,
+    insecure: Annotated[bool, typer.Option("--insecure", help="Serve without TLS.")] = False,
+    keepalive: Keepalive = 20,
+) -> None:
+    """Serve a workflow to real devices."""
+    settings = read_workflow(workflow, seed, set)
+    from fedflock.cli.stopping import until_stopped
+    from fedflock.server.rpc.listener import Endpoint
+    from fedflock.server.rpc.serving import serving
+
+    endpoint = Endpoint(
+        listen=listen,
+        advertise=tuple(advertise or ()),
+        keys=keys,
+        plaintext=insecure,
+        keepalive_s=keepalive,
+    )
+
+    async def serve(opened: "Run") -> "Summary":
+        async with serving(opened, endpoint) as started:
+            _open_doors(started, invite_file)
+            return await started.finish()
+
+    def play(folder: Path, watcher: "Watcher | None") -> "Summary":
+        with _opened(settings, folder, data, watcher) as opened:
+            return until_stopped(serve(opened))
+
+    # Not a new folder each time: after a crash, the same command must find its devices' keys.
+    _present(play, out or RUNS / workflow.stem)
+
+
+def _open_doors(server: "Server", invite_file: Path | None) -> None:
+    from fedflock.common.files import write_secret
+    from fedflock.common.ticket import write_ticket
+
+    run, addresses = server.driver.run, server.endpoint.addresses(server.port)
+    workflow = run.workflow
+    expected = max(workflow.fleet.devices, workflow.min_devices)
+    if invite_file:
+        invite = write_ticket(server.invite(expected, _INVITE_FILE_S))
+        try:
+            write_secret(invite_file, f"{invite}\n".encode())
+        except OSError as error:
+            raise InputError(f"cannot write {invite_file}: {error.strerror}") from error
+    log.info("listening on %s", ", ".join(addresses))
+    if server.endpoint.plaintext:
+        log.warning("TLS is off: anyone on the path can read models and credentials")
+    if run.coordinator.state.origin_s is None:
+        log.info("to add devices: fedflock invite %s", shlex.quote(str(run.store.folder)))
+        log.info(
+            "training starts with %d devices, or with %d once no other has joined for %g s",
+            *(expected, workflow.min_devices, workflow.join_wait_s),
+        )
+
+
+@contextmanager
+def _opened(
+    workflow: "Workflow", out: Path, data: Path | None, watcher: "Watcher | None"
+) -> Iterator["Run"]:
+    from fedflock.server.run import Run, load_datasets, open_store
+
+    with closing(open_store(workflow, out, "wall")) as store:
+        yield Run(workflow, store, load_datasets(workflow, _data(data)), "wall", watcher)
+
+
+def _present(play: Callable[[Path, "Watcher | None"], "Summary"], out: Path) -> None:
+    from fedflock.cli.progress import live_view, print_result
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log.info("the run is kept in %s", out)
+    try:
+        with live_view() as watcher:
+            summary = play(out, watcher)
+    except KeyboardInterrupt:
+        log.info("stopped; to go on, repeat the command with --out %s", shlex.quote(str(out)))
+        raise typer.Exit(130) from None
+    print_result(summary, out)
+    raise typer.Exit(0 if summary.status == "completed" else 1)
+
+
+def _new_folder(workflow: Path) -> Path:
+    names = (f"{workflow.stem}-{number}" for number in itertools.count(1))
+    return next(folder for name in names if not (folder := RUNS / name).exists())
+
+
+def _data(named: Path | None) -> Path:
+    from fedflock.common.datasets import default_folder
+
+    return named or default_folder()

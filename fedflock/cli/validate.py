@@ -1,0 +1,29 @@
+"""`fedflock validate`: check a workflow file, and show how it was understood."""
+
+from fedflock.cli.options import Seed, Set, WorkflowFile, read_workflow
+from fedflock.cli.output import figure, print_table
+from fedflock.common.text import count, printable
+
+
+def validate(workflow: WorkflowFile, seed: Seed = None, set: Set = None) -> None:
+    """Check a workflow file without running it."""
+    settings = read_workflow(workflow, seed, set)
+    print_table(
+        ["task", "after", "dataset", "model", "selector", "target", "max rounds"],
+        [
+            [
+                name,
+                ", ".join(task.after) or "-",
+                str(task.dataset),
+                task.model,
+                task.selector.name,
+                figure(task.target_accuracy, "g"),
+                str(task.max_rounds),
+            ]
+            for name, task in settings.tasks.items()
+        ],
+    )
+    print(
+        f"\n{printable(str(workflow))} is valid: {count(len(settings.tasks), 'task')}, "
+        f"{count(settings.fleet.devices, 'device')}, {count(settings.cluster_count, 'cluster')}"
+    )

@@ -1,0 +1,97 @@
+"""Every gRPC option, each with its reason, and what a failure to connect means."""
+
+import os
+import ssl
+import time
+
+import grpc
+
+from fedflock.common.transfer import LARGEST_WINDOW
+from fedflock.v1.operator_pb2 import Ticket
+
+# gRPC reads these when it first opens a channel.
+os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # its own resolver misses raspberrypi.local
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report failures ourselves, once
+
+SERVER_NAME = "fedflock"
+"""The name in every server's certificate. Trust rests on the pinned authority, so any address
+that reaches the server will do."""
+
+DEVICE_KEY, TOKEN_KEY = "fedflock-device-bin", "fedflock-token-bin"
+
+KEEPALIVE_S = 20.0
+"""Well under the minute after which NATs begin to forget a flow."""
+CONNECT_S = 30.0
+MAX_MESSAGE_BYTES = 4 << 20
+
+Options = list[tuple[str, int | str]]
+
+
+def _shared_options(keepalive_s: float) -> Options:
+    # Cellular links go silent for 12 s and recover, so the wait for an answer is long.
+    patience_ms = int(1500 * keepalive_s)
+    return [
+        ("grpc.keepalive_time_ms", int(1000 * keepalive_s)),
+        ("grpc.keepalive_timeout_ms", patience_ms),  # also TCP_USER_TIMEOUT
+        ("grpc.http2.ping_timeout_ms", patience_ms),
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.max_pings_without_data", 0),  # an idle device goes on pinging
+        # Left to grow its own window, gRPC buffers whole models.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", LARGEST_WINDOW),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ]
+
+
+def server_options(keepalive_s: float) -> Options:
+    return [
+        *_shared_options(keepalive_s),
+        ("grpc.so_reuseport", 0),  # else a second server would silently share the port
+        ("grpc.http2.max_ping_strikes", 0),  # else it hangs up on a device's third early ping
+        ("grpc.max_concurrent_streams", 16),  # a device needs two
+        ("grpc.server.max_pending_requests", 20_000),  # after a restart, all dial at once
+        ("grpc.server.max_pending_requests_hard_limit", 30_000),
+    ]
+
+
+def dial(ticket: Ticket, address: str, keepalive_s: float = KEEPALIVE_S) -> grpc.aio.Channel:
+    options = [
+        *_shared_options(keepalive_s),
+        ("grpc.enable_http_proxy", 0),  # http_proxy is meant for the web, not for the fleet
+        ("grpc.use_local_subchannel_pool", 1),  # else channels share a connection and its back-off
+        ("grpc.enable_retries", 0),  # it would keep a copy of what is sent
+    ]
+    target = f"dns:///{address}"  # or a host named `unix` would be taken for a scheme
+    if ticket.plaintext:
+        return grpc.aio.insecure_channel(target, options)
+    trust = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(ticket.authority).encode())
+    options.append(("grpc.ssl_target_name_override", SERVER_NAME))
+    return grpc.aio.secure_channel(target, trust, options)
+
+
+def explain(error: grpc.aio.AioRpcError) -> str:
+    """Why a call failed, in words that the owner can act on."""
+    details = error.details() or ""
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return "no answer; check the address and any firewall"
+    if error.code() != grpc.StatusCode.UNAVAILABLE:
+        return details or error.code().name
+    if "not yet valid" in details or "has expired" in details:
+        today = time.strftime("%Y-%m-%d")
+        return f"its certificate is not valid by this machine's clock ({today}); set the clock"
+    for sign, meaning in _MEANINGS.items():
+        if sign in details:
+            return meaning
+    return "the connection broke"
+
+
+_MEANINGS = {
+    "CERTIFICATE_VERIFY_FAILED": "another server than the invite's answers there; "
+    "a server with a new --out and no --keys needs new invites",
+    "WRONG_VERSION_NUMBER": "what answers there does not speak TLS",
+    "refused": "nothing listens there",
+    "resolving": "the name is not known",
+    "lookup failed": "the name is not known",
+    "unreachable": "there is no route to it",
+    "No route": "there is no route to it",
+}

@@ -1,0 +1,52 @@
+"""Invites and operators' credentials as one line of text."""
+
+import base64
+import zlib
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+
+from fedflock.common.errors import InputError
+from fedflock.v1.operator_pb2 import Ticket
+
+OPERATOR_FILE = Path("state", "operator")
+"""Where in a run's folder its server leaves the operator's credential."""
+
+_PREFIX = "ff1-"
+_MAX_BYTES = 16 << 10
+
+
+def write_ticket(ticket: Ticket) -> str:
+    body = ticket.SerializeToString()
+    return _PREFIX + base64.urlsafe_b64encode(body + _checksum(body)).decode().rstrip("=")
+
+
+def parse_ticket(text: str) -> Ticket:
+    """No message repeats `text`: it is a secret."""
+    text = "".join(text.split()).strip("'\"")  # mail and terminals wrap long lines
+    if not text.startswith(_PREFIX):
+        raise InputError(
+            f"that is no invite: one starts with {_PREFIX}, and `fedflock invite` on the server "
+            "prints it"
+        )
+    try:
+        raw = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "==")
+        if len(raw) > 4 and raw[-4:] == _checksum(raw[:-4]):
+            return Ticket.FromString(raw[:-4])
+    except (ValueError, DecodeError):
+        pass
+    raise InputError("the invite is cut short or damaged; copy the whole of it again")
+
+
+def read_ticket(path: Path) -> Ticket:
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return parse_ticket(file.read(_MAX_BYTES))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4, "big")

@@ -1,0 +1,62 @@
+"""Orders and reports, to and from their protobuf messages."""
+
+from dataclasses import asdict
+
+from fedflock.common.errors import PeerError
+from fedflock.common.training import Training
+from fedflock.common.work import Order, Report, Work
+from fedflock.v1 import work_pb2 as pb
+
+_WORKS: dict[Work, pb.Work] = {
+    "train": pb.WORK_TRAIN,
+    "probe": pb.WORK_PROBE,
+    "check link": pb.WORK_CHECK_LINK,
+}
+STATUSES = {"done": pb.STATUS_DONE, "failed": pb.STATUS_FAILED, "stopped": pb.STATUS_STOPPED}
+
+
+def write_training(training: Training) -> pb.Training:
+    return pb.Training(**training.model_dump())
+
+
+def read_training(message: pb.Training) -> Training:
+    return Training(**{name: getattr(message, name) for name in Training.model_fields})
+
+
+def write_order(order: Order, model: pb.Blob) -> pb.Order:
+    return pb.Order(
+        id=order.id,
+        work=_WORKS[order.work],
+        task=order.task,
+        round=order.round,
+        training=write_training(order.training),
+        seed=order.seed,
+        probe_batches=order.probe_batches,
+        model=model,
+    )
+
+
+def read_order(message: pb.Order) -> Order:
+    work = next((name for name, number in _WORKS.items() if number == message.work), None)
+    if work is None:
+        raise PeerError("this kind of work is unknown here; upgrade fedflock on the device")
+    return Order(
+        id=message.id,
+        work=work,
+        task=message.task,
+        round=message.round,
+        training=read_training(message.training),
+        seed=message.seed,
+        probe_batches=message.probe_batches,
+    )
+
+
+def write_report(report: Report) -> pb.Report:
+    """The server reads it with more care than this: see `server.rpc.claims`."""
+    return pb.Report(
+        order=report.order,
+        status=STATUSES[report.status],
+        reason=report.reason,
+        effort=pb.Effort(**asdict(report.effort)),
+        download=pb.Transfer(**asdict(report.download)) if report.download else None,
+    )

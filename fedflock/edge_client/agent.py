@@ -1,0 +1,191 @@
+"""The long-lived process on a device: it dials the server, and dials again whenever it must."""
+
+import asyncio
+import logging
+import random
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import Any, Protocol
+
+import grpc
+
+from fedflock.common.channels import CONNECT_S, KEEPALIVE_S, dial, explain
+from fedflock.common.errors import FedflockError, InputError
+from fedflock.common.wire import write_report
+from fedflock.common.work import HEARTBEAT_S, Holding, Report
+from fedflock.edge_client.errand import Errand, Line, Performer
+from fedflock.edge_client.identity import Identity
+from fedflock.edge_client.telemetry import Telemetry
+from fedflock.v1 import fleet_pb2 as pb
+from fedflock.v1.fleet_pb2_grpc import FleetServiceStub
+from fedflock.v1.operator_pb2 import Ticket
+from fedflock.v1.work_pb2 import Order, Readings
+
+log = logging.getLogger("fedflock")
+
+IDLE_HEARTBEAT_S = 15.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.2, 5.0
+_FINAL = (
+    grpc.StatusCode.UNAUTHENTICATED,
+    grpc.StatusCode.PERMISSION_DENIED,
+    grpc.StatusCode.ALREADY_EXISTS,
+    grpc.StatusCode.INVALID_ARGUMENT,
+)
+
+
+class Worker(Performer, Protocol):
+    """The part of a device that holds data. Its methods run one at a time, off the event loop."""
+
+    def prepare(self, tasks: pb.GetTasksResponse) -> Mapping[str, Holding]: ...
+
+    def capabilities(self) -> pb.Capabilities: ...
+
+
+class Agent:
+    def __init__(
+        self,
+        identity: Identity,
+        worker: Worker,
+        *,
+        server: str | None = None,
+        allow_plaintext: bool = False,
+        keepalive_s: float = KEEPALIVE_S,
+    ) -> None:
+        """`server` replaces the addresses in the invite."""
+        self._identity, self._worker = identity, worker
+        self._server, self._allow_plaintext, self._keepalive_s = (
+            server,
+            allow_plaintext,
+            keepalive_s,
+        )
+        self._thread = ThreadPoolExecutor(1)
+        self._telemetry = Telemetry()
+        self._tasks: pb.GetTasksResponse | None = None
+        self._holdings: Mapping[str, Holding] = {}
+        self._errand: Errand | None = None
+        self._line: asyncio.Future[Line] = asyncio.get_running_loop().create_future()
+        self._outbox: asyncio.Queue[pb.SessionRequest] | None = None
+        self._pause_s, self._misses = _FIRST_PAUSE_S, 0
+        self._said: set[str] = set()
+
+    async def serve(self) -> str:
+        """Work until the run is over, and return its status."""
+        try:
+            while True:
+                if not (ticket := self._identity.recall()):
+                    self._say_once("waiting for the invite's file")
+                elif status := await self._try(ticket):
+                    return status
+                # Spread out, since a whole fleet loses its server at the same moment.
+                await asyncio.sleep(self._pause_s * random.uniform(0.5, 1))
+                self._pause_s = min(1.5 * self._pause_s, _LONGEST_PAUSE_S)
+        finally:
+            if errand := self._errand:
+                errand.stop()
+                await asyncio.wait([errand.task])
+            self._thread.shutdown(wait=False)
+
+    async def _try(self, ticket: Ticket) -> str | None:
+        if ticket.plaintext and not self._allow_plaintext:
+            raise InputError("this invite is for a server without TLS; add --insecure to accept it")
+        address = self._server or ticket.addresses[self._misses % len(ticket.addresses)]
+        try:
+            async with dial(ticket, address, self._keepalive_s) as channel:
+                stub = FleetServiceStub(channel)
+                await self._prepare(stub)
+                return await self._attend(stub, address)
+        except grpc.aio.AioRpcError as error:
+            if error.code() not in _FINAL:
+                self._misses += 1
+                self._say_once(f"waiting for the server at {address}: {explain(error)}")
+            elif error.code() != _FINAL[0] or not self._identity.try_newer_invite():
+                raise FedflockError(f"the server refused this device: {explain(error)}") from None
+        return None
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            log.warning("%s", text)
+
+    async def _prepare(self, stub: FleetServiceStub) -> None:
+        identity = self._identity
+        if identity.device is None:
+            identity.enrolled((await stub.Enrol(identity.enrolment(), timeout=CONNECT_S)).device)
+        request = pb.GetTasksRequest()
+        tasks = await stub.GetTasks(request, metadata=identity.metadata, timeout=CONNECT_S)
+        if tasks != self._tasks:
+            if self._errand:
+                self._errand.stop()
+            loop = asyncio.get_running_loop()
+            self._holdings = await loop.run_in_executor(self._thread, self._worker.prepare, tasks)
+            self._tasks = tasks
+
+    async def _attend(self, stub: FleetServiceStub, address: str) -> str | None:
+        line = Line(stub, self._identity.metadata)
+        call = stub.Session(metadata=line.metadata)
+        join = pb.Join(
+            holdings={task: pb.Holding(**asdict(held)) for task, held in self._holdings.items()},
+            capabilities=self._worker.capabilities(),
+            order=self._errand.id if self._errand else None,
+        )
+        # A report that misses this session is not kept: the next Join sets things right.
+        self._outbox = asyncio.Queue()
+        self._outbox.put_nowait(pb.SessionRequest(join=join))
+        speaking = [asyncio.create_task(job) for job in (self._speak(call), self._beat())]
+        try:
+            while (message := await call.read()) is not grpc.aio.EOF:
+                if message.HasField("finish"):
+                    return str(message.finish.status)
+                if message.HasField("welcome"):
+                    log.info("joined %s as %s", address, self._identity.device)
+                    self._line.set_result(line)
+                    self._pause_s, self._said = _FIRST_PAUSE_S, set()
+                    self._misses -= 1  # when this connection breaks, try the same address first
+                self._obey(message)
+            return None
+        finally:
+            for task in speaking:
+                task.cancel()
+            self._outbox = None
+            if self._line.done():
+                self._line = asyncio.get_running_loop().create_future()
+
+    def _obey(self, message: pb.SessionResponse) -> None:
+        errand = self._errand
+        if message.HasField("order") and not (errand and errand.id == message.order.id):
+            if errand:
+                errand.stop()
+            self._errand = self._begin(message.order)
+        elif message.HasField("cancel") and errand and errand.id == message.cancel:
+            errand.stop()
+
+    def _begin(self, order: Order) -> Errand:
+        def end(report: Report) -> None:
+            if self._errand is errand:
+                self._errand = None
+            if self._outbox and not errand.delivered:
+                self._outbox.put_nowait(pb.SessionRequest(report=write_report(report)))
+
+        errand = Errand(order, self._worker, self._thread, lambda: asyncio.shield(self._line), end)
+        return errand
+
+    async def _speak(self, call: Any) -> None:
+        outbox = self._outbox
+        assert outbox
+        try:
+            while True:
+                await call.write(await outbox.get())
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            pass  # the reader learns why
+
+    async def _beat(self) -> None:
+        outbox, due_s = self._outbox, 0.0
+        assert outbox
+        while True:
+            if (self._errand or time.monotonic() >= due_s) and outbox.qsize() < 2:
+                due_s = time.monotonic() + IDLE_HEARTBEAT_S
+                readings = Readings(**asdict(self._telemetry.read()))
+                outbox.put_nowait(pb.SessionRequest(heartbeat=readings))
+            await asyncio.sleep(HEARTBEAT_S)

@@ -1,0 +1,40 @@
+"""A whole device, put together from its owner's options."""
+
+from contextlib import closing
+
+from fedflock.common.addresses import dialable
+from fedflock.common.errors import InputError
+from fedflock.common.ticket import parse_ticket, read_ticket
+from fedflock.edge_client.agent import Agent, Worker
+from fedflock.edge_client.identity import Identity
+from fedflock.edge_client.options import DeviceOptions
+from fedflock.v1.operator_pb2 import Ticket
+
+
+async def run_device(options: DeviceOptions, worker: Worker | None = None) -> str:
+    """Serve until the run is over, and return its status."""
+    server = dialable(options.server) if options.server else None
+
+    def read_invite() -> Ticket | None:
+        if options.join_file:
+            return read_ticket(options.join_file) if options.join_file.exists() else None
+        return parse_ticket(options.join) if options.join else None
+
+    with closing(Identity(options.state, options.name, read_invite)) as identity:
+        if not identity.recall() and not options.join_file:
+            raise InputError(
+                "this device has not joined a fleet yet: run `fedflock invite` on the server, "
+                "and give the result to --join"
+            )
+        if worker is None:
+            from fedflock.edge_client.worker import TorchWorker  # after the checks: it is slow
+
+            worker = TorchWorker(options)
+        agent = Agent(
+            identity,
+            worker,
+            server=server,
+            allow_plaintext=options.insecure,
+            keepalive_s=options.keepalive_s,
+        )
+        return await agent.serve()

@@ -1,0 +1,180 @@
+"""One order on the device: download, work, upload. It outlives any connection."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import grpc
+
+from fedflock.common.errors import PeerError
+from fedflock.common.tensors import MAX_MODEL_BYTES, Weights, decode, encode
+from fedflock.common.training import Effort
+from fedflock.common.transfer import describe, send_pieces
+from fedflock.common.wire import read_order, write_report
+from fedflock.common.work import Order, Report, Status, Transfer
+from fedflock.edge_client.identity import Metadata
+from fedflock.v1 import fleet_pb2 as pb
+from fedflock.v1 import work_pb2
+from fedflock.v1.fleet_pb2_grpc import FleetServiceStub
+
+log = logging.getLogger("fedflock")
+
+_RETRY_S = 0.2
+
+
+class Performer(Protocol):
+    def perform(
+        self, order: Order, weights: Weights, stop: threading.Event
+    ) -> tuple[Weights | None, Effort]: ...
+
+
+@dataclass(frozen=True)
+class Line:
+    """A connection on which the server has welcomed the device."""
+
+    stub: FleetServiceStub
+    metadata: Metadata
+
+
+class _Unwanted(Exception):
+    pass
+
+
+class Errand:
+    def __init__(
+        self,
+        order: work_pb2.Order,
+        performer: Performer,
+        thread: Executor,
+        line: Callable[[], Awaitable[Line]],
+        on_end: Callable[[Report], None],
+    ) -> None:
+        """`on_end` gets the report, whatever happens."""
+        self.id = order.id
+        self.delivered = False
+        """Its upload, which carries the report, has been accepted."""
+        self._order, self._performer, self._thread, self._line = order, performer, thread, line
+        self._stop = threading.Event()
+        self._model = bytearray()
+        self._downloaded, self._download_s = 0, 0.0
+        self._effort = Effort()
+        self._resume = False
+        self.task = asyncio.create_task(self._run())
+        self.task.add_done_callback(lambda _: on_end(self._outcome()))
+
+    def stop(self) -> None:
+        if not self._stop.is_set():
+            self._stop.set()
+            self.task.cancel()
+
+    async def _run(self) -> None:
+        order = read_order(self._order)
+        if self._order.model.size > MAX_MODEL_BYTES:
+            raise PeerError(f"the model is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
+        await self._persist(self._download)
+        work = asyncio.get_running_loop().run_in_executor(self._thread, self._work, order)
+        try:
+            result = await asyncio.shield(work)
+        finally:
+            await asyncio.wait([work])  # if it was stopped, for the batch and the measurements
+        if result:
+            await self._persist(partial(self._upload, *result))
+            self.delivered = True
+        if order.work == "train":
+            effort = self._effort
+            log.info(
+                "%s: round %d, %d samples in %.2f s, loss %.3f",
+                *(order.task, order.round, effort.samples_seen, effort.compute_s, effort.loss or 0),
+            )
+
+    def _work(self, order: Order) -> tuple[bytes, work_pb2.Blob] | None:
+        if describe(self._model) != self._order.model:
+            raise PeerError("the model was damaged on its way here")
+        update, self._effort = self._performer.perform(order, self._take_model(), self._stop)
+        if update is None or self._stop.is_set():
+            return None
+        blob = encode(update)
+        return blob, describe(blob)
+
+    def _take_model(self) -> Weights:
+        model, self._model = bytes(self._model), bytearray()
+        return decode(model)
+
+    async def _persist(self, transfer: Callable[[Line], Awaitable[None]]) -> None:
+        """Try until it is through, the server declines, or the errand is stopped."""
+        while True:
+            line = await self._line()
+            # A task of its own, since gRPC raises CancelledError when the channel is closed.
+            attempt = asyncio.ensure_future(transfer(line))
+            try:
+                await asyncio.wait([attempt])
+            finally:
+                attempt.cancel()
+                await asyncio.wait([attempt])
+            try:
+                return attempt.result()
+            except grpc.aio.AioRpcError as error:
+                if error.code() == grpc.StatusCode.NOT_FOUND:
+                    raise _Unwanted from None
+                if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                    raise PeerError(error.details()) from None
+            except (asyncio.CancelledError, asyncio.InvalidStateError, grpc.aio.BaseError):
+                pass  # InvalidStateError: we wrote to a call that had ended
+            await asyncio.sleep(_RETRY_S)
+
+    async def _download(self, line: Line) -> None:
+        started = time.perf_counter()
+        call = line.stub.Download(metadata=line.metadata)
+        try:
+            while len(self._model) < self._order.model.size:
+                await call.write(pb.DownloadRequest(order=self.id, received=len(self._model)))
+                if (response := await call.read()) is grpc.aio.EOF:
+                    raise PeerError("the server sent only a part of the model")
+                self._model += response.piece
+                self._downloaded = len(self._model)
+        finally:
+            call.cancel()
+            self._download_s += time.perf_counter() - started
+
+    async def _upload(self, update: bytes, described: work_pb2.Blob, line: Line) -> None:
+        resume, self._resume = self._resume, True
+        report = write_report(self._report("done"))
+        header = pb.UploadHeader(report=report, update=described, resume=resume)
+        call = line.stub.Upload(metadata=line.metadata)
+
+        async def write(piece: bytes) -> None:
+            await call.write(pb.UploadRequest(piece=piece))
+
+        async def read_received() -> int:
+            if (response := await call.read()) is grpc.aio.EOF:
+                raise _Unwanted
+            received: int = response.received
+            return received
+
+        try:
+            await call.write(pb.UploadRequest(header=header))
+            await send_pieces(update, await read_received() if resume else 0, write, read_received)
+            await call.read()  # the verdict: the end of the stream, or an error
+        finally:
+            call.cancel()
+
+    def _outcome(self) -> Report:
+        if self.task.cancelled() or isinstance(error := self.task.exception(), _Unwanted):
+            return self._report("stopped")
+        if error is None:
+            return self._report("done")
+        reason = str(error) if isinstance(error, PeerError) else f"{type(error).__name__}: {error}"
+        log.warning("%s: round %d failed: %s", self._order.task, self._order.round, reason[:500])
+        return self._report("failed", reason[:500])
+
+    def _report(self, status: Status, reason: str = "") -> Report:
+        download = Transfer(self._downloaded, self._download_s) if self._downloaded else None
+        return Report(
+            order=self.id, status=status, reason=reason, effort=self._effort, download=download
+        )

@@ -1,0 +1,137 @@
+"""A device's credential: made on its first join, and kept in its state folder."""
+
+import hashlib
+import itertools
+import os
+import secrets
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from fedflock.common.channels import DEVICE_KEY, TOKEN_KEY
+from fedflock.common.errors import InputError
+from fedflock.common.files import try_lock, write_secret
+from fedflock.common.ticket import parse_ticket, write_ticket
+from fedflock.v1.fleet_pb2 import EnrolRequest
+from fedflock.v1.operator_pb2 import Ticket
+
+FORMAT = 1
+
+Metadata = tuple[tuple[str, bytes], ...]
+ReadInvite = Callable[[], Ticket | None]
+"""Asked before each attempt, since an invite's file may appear or change. None if there is none."""
+
+
+class Credential(BaseModel):
+    format: int = FORMAT
+    ticket: str
+    """The server's addresses and authority, with this device's token as the secret."""
+    invite: str
+    """A hash of the invite that it enrols with."""
+    device: str | None = None
+    """Set once the server has answered."""
+
+
+class Identity:
+    """It owns the state folder until it is closed."""
+
+    def __init__(self, folder: Path | None, name: str, read_invite: ReadInvite) -> None:
+        self._name, self._read_invite = name, read_invite
+        self._invite: Ticket | None = None
+        self.folder, self._lock = _take_folder(folder)
+
+    def close(self) -> None:
+        self._lock.close()
+
+    @property
+    def device(self) -> str | None:
+        return self._credential.device
+
+    @property
+    def metadata(self) -> Metadata:
+        token = parse_ticket(self._credential.ticket).secret
+        return (DEVICE_KEY, (self.device or "").encode()), (TOKEN_KEY, token)
+
+    def recall(self) -> Ticket | None:
+        """The way to the invite's server or, with no invite, to the one joined last."""
+        self._invite = invite = self._read_invite()
+        if invite is None:
+            kept = list(self.folder.glob("credential-*.json"))
+            if not kept:
+                return None
+            self._load(max(kept, key=lambda path: path.stat().st_mtime))
+            return parse_ticket(self._credential.ticket)
+        # One file for each authority: joining a second fleet does not lose the first.
+        path = self.folder / f"credential-{_digest(invite.authority)}.json"
+        if path.exists():
+            self._load(path)
+            token = parse_ticket(self._credential.ticket).secret
+            self._save(path, self._credential.model_copy(update={"ticket": _with(invite, token)}))
+        else:
+            self._start_anew(path, invite)
+        return invite
+
+    def enrolment(self) -> EnrolRequest:
+        if self._invite is None:
+            raise InputError("this device has not finished joining; give it the invite again")
+        token = parse_ticket(self._credential.ticket).secret
+        return EnrolRequest(secret=self._invite.secret, token=token, name=self._name)
+
+    def enrolled(self, device: str) -> None:
+        assert self._invite  # see `enrolment`
+        news = {"device": device, "invite": _digest(self._invite.secret)}
+        self._save(self._path, self._credential.model_copy(update=news))
+
+    def try_newer_invite(self) -> bool:
+        """After a refusal. True if it was given another invite than the one that admitted it."""
+        if self._invite is None or _digest(self._invite.secret) == self._credential.invite:
+            return False
+        self._start_anew(self._path, self._invite)
+        return True
+
+    def _start_anew(self, path: Path, invite: Ticket) -> None:
+        # Saved before it is sent, so that a lost answer costs no second use of the invite.
+        ticket = _with(invite, secrets.token_bytes(32))
+        self._save(path, Credential(ticket=ticket, invite=_digest(invite.secret)))
+
+    def _load(self, path: Path) -> None:
+        try:
+            self._path, self._credential = path, Credential.model_validate_json(path.read_bytes())
+        except (OSError, ValidationError):
+            raise InputError(f"cannot read {path}; delete it and join with an invite") from None
+        if self._credential.format > FORMAT:
+            raise InputError(f"{path} is from a newer fedflock; upgrade this one")
+
+    def _save(self, path: Path, credential: Credential) -> None:
+        text = credential.model_dump_json(indent=2).encode()
+        try:
+            if not path.exists() or path.read_bytes() != text:  # spare the SD card
+                write_secret(path, text)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from error
+        self._path, self._credential = path, credential
+
+
+def _take_folder(named: Path | None) -> tuple[Path, sqlite3.Connection]:
+    """With none named, the first that is free: several clients may share a machine."""
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "fedflock"
+    for folder in [named] if named else (home / f"device-{n}" for n in itertools.count(1)):
+        try:
+            if lock := try_lock(folder):
+                return folder, lock
+        except (OSError, sqlite3.Error) as error:
+            raise InputError(f"cannot keep a device's state in {folder}: {error}") from error
+    raise InputError(f"another client is running in {named}; give each its own --state")
+
+
+def _with(invite: Ticket, token: bytes) -> str:
+    ticket = Ticket()
+    ticket.CopyFrom(invite)
+    ticket.secret = token
+    return write_ticket(ticket)
+
+
+def _digest(value: bytes) -> str:
+    return hashlib.sha256(value).hexdigest()[:16]

@@ -1,0 +1,85 @@
+"""The fleet's certificate authority. Devices pin it, so the server's certificate may change."""
+
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from fedflock.common.channels import SERVER_NAME
+from fedflock.common.errors import InputError
+from fedflock.common.files import write_secret
+
+BACKDATED = timedelta(days=2 * 365)
+"""A Raspberry Pi has no clock, and wakes up on the day when its image was made."""
+AUTHORITY_LIFE = timedelta(days=50 * 365)
+CERTIFICATE_LIFE = timedelta(days=365)
+RENEW_AFTER = timedelta(days=30)
+
+
+def _now() -> datetime:
+    return datetime.now(timezone.utc)
+
+
+class Authority:
+    def __init__(self, path: Path) -> None:
+        """Made on first use. One file holds key and certificate, so a crash cannot part them."""
+        if not path.exists():
+            key = ec.generate_private_key(ec.SECP256R1())
+            draft = _draft("fedflock authority", key, AUTHORITY_LIFE)
+            draft = draft.add_extension(x509.BasicConstraints(True, 0), critical=True)
+            certificate = draft.sign(key, hashes.SHA256())
+            write_secret(path, _pem(key) + certificate.public_bytes(Encoding.PEM))
+        try:
+            stored = serialization.load_pem_private_key(path.read_bytes(), password=None)
+            self._certificate = x509.load_pem_x509_certificate(path.read_bytes())
+            if not isinstance(stored, ec.EllipticCurvePrivateKey):
+                raise ValueError
+        except ValueError:
+            raise InputError(
+                f"{path} is damaged; restore it, or delete it and invite every device again"
+            ) from None
+        self._key = stored
+        self._issued: datetime | None = None
+
+    @property
+    def certificate(self) -> bytes:
+        return self._certificate.public_bytes(Encoding.DER)
+
+    def renewal_due(self) -> bool:
+        """Also if the clock has been set back since."""
+        return self._issued is None or abs(_now() - self._issued) > RENEW_AFTER
+
+    def issue(self) -> tuple[bytes, bytes]:
+        """A new key and certificate for the server, in PEM. They are never stored."""
+        key = ec.generate_private_key(ec.SECP256R1())
+        certificate = (
+            _draft(SERVER_NAME, key, CERTIFICATE_LIFE)
+            .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
+            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+            .sign(self._key, hashes.SHA256())
+        )
+        self._issued = _now()
+        return _pem(key), certificate.public_bytes(Encoding.PEM)
+
+
+def _draft(name: str, key: ec.EllipticCurvePrivateKey, life: timedelta) -> x509.CertificateBuilder:
+    return (
+        x509.CertificateBuilder(
+            issuer_name=x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "fedflock authority")]),
+            subject_name=x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)]),
+            public_key=key.public_key(),
+            serial_number=x509.random_serial_number(),
+        )
+        .not_valid_before(_now() - BACKDATED)
+        .not_valid_after(_now() + life)
+    )
+
+
+def _pem(key: ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(
+        Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )

@@ -1,0 +1,47 @@
+"""The folder that holds a fleet's authority, its registry and the operator's secret."""
+
+import secrets
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedflock.common.errors import InputError
+from fedflock.common.files import try_lock, write_secret
+from fedflock.server.access.authority import Authority
+from fedflock.server.access.registry import FORMAT, SCHEMA, Registry
+
+
+@dataclass(frozen=True)
+class Keys:
+    authority: Authority
+    registry: Registry
+    operator_secret: bytes
+
+
+@contextmanager
+def open_keys(folder: Path) -> Iterator[Keys]:
+    with ExitStack() as opened:
+        try:
+            keys = _open(folder, opened)
+        except (OSError, sqlite3.Error) as error:
+            raise InputError(f"cannot keep the fleet's keys in {folder}: {error}") from error
+        yield keys
+
+
+def _open(folder: Path, opened: ExitStack) -> Keys:
+    lock = try_lock(folder)
+    if lock is None:
+        raise InputError(f"another fedflock server is using the keys in {folder}")
+    opened.enter_context(closing(lock))
+    (path := folder / "registry.db").touch(mode=0o600)
+    database = opened.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
+    version = database.execute("PRAGMA user_version").fetchone()[0]
+    if version > FORMAT:
+        raise InputError(f"{path} is from a newer fedflock (format {version}); upgrade this one")
+    if version == 0:
+        database.executescript(f"BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;")
+    if not (secret := folder / "operator.secret").exists():
+        write_secret(secret, secrets.token_bytes(32))
+    return Keys(Authority(folder / "authority.pem"), Registry(database), secret.read_bytes())

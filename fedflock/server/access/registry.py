@@ -1,0 +1,114 @@
+"""Invites and enrolled devices. Only hashes of their secrets are kept."""
+
+import hashlib
+import hmac
+import itertools
+import secrets
+import sqlite3
+import threading
+import time
+from dataclasses import dataclass
+
+from fedflock.common.errors import FedflockError
+from fedflock.common.settings import unknown
+from fedflock.common.text import printable
+from fedflock.server.workflow import MAX_DEVICES
+
+FORMAT = 1
+SCHEMA = """
+CREATE TABLE invites (hash BLOB PRIMARY KEY, expires REAL NOT NULL, uses_left INTEGER NOT NULL);
+CREATE TABLE devices (
+    id TEXT PRIMARY KEY, number INTEGER NOT NULL, hash BLOB NOT NULL UNIQUE,
+    invite BLOB NOT NULL, revoked INTEGER NOT NULL
+);
+"""
+MAX_NAME = 64
+_ASK_AGAIN = "ask the operator for a new one from `fedflock invite`"
+
+
+class Refusal(FedflockError):
+    """The caller is not let in. The message goes back to it."""
+
+
+@dataclass
+class Member:
+    id: str
+    number: int
+    """In order of enrolment, from 0."""
+    hash: bytes
+    invite: bytes
+    revoked: bool = False
+
+
+class Registry:
+    """`check` and `members` read memory. The rest write to disk, and may run on any thread."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self._db, self._lock = database, threading.Lock()
+        rows = database.execute("SELECT * FROM devices ORDER BY number")
+        self.members = {row[0]: Member(*row) for row in rows}
+
+    def invite(self, uses: int, valid_s: float) -> bytes:
+        secret = secrets.token_bytes(16)
+        with self._lock, self._db:
+            row = (_hash(secret), time.time() + valid_s, uses)
+            self._db.execute("INSERT INTO invites VALUES (?, ?, ?)", row)
+        return secret
+
+    def enrol(self, secret: bytes, token: bytes, name: str) -> str:
+        if not 16 <= len(token) <= 64:
+            raise Refusal("a device's token has 16 to 64 bytes")
+        with self._lock:
+            known = self._db.execute("SELECT id FROM devices WHERE hash = ?", (_hash(token),))
+            if row := known.fetchone():  # our first answer was lost
+                return self.check(row[0], token).id
+            if sum(not member.revoked for member in self.members.values()) >= MAX_DEVICES:
+                raise Refusal(f"the fleet is at its limit of {MAX_DEVICES:,} devices; revoke some")
+            member = Member(self._free_id(name), len(self.members), _hash(token), _hash(secret))
+            with self._db:
+                self._use_invite(member.invite)
+                row = (member.id, member.number, member.hash, member.invite)
+                self._db.execute("INSERT INTO devices VALUES (?, ?, ?, ?, 0)", row)
+            self.members[member.id] = member
+            return member.id
+
+    def check(self, id: str, token: bytes) -> Member:
+        member, shown = self.members.get(id), printable(id, MAX_NAME)
+        if member is None:
+            raise Refusal(f"no device {shown!r} is enrolled here; join with an invite")
+        if not hmac.compare_digest(member.hash, _hash(token)):
+            raise Refusal(f"this is not the credential of {shown!r}; join with an invite")
+        if member.revoked:
+            raise Refusal(f"{shown} has been revoked; it needs a new invite from the operator")
+        return member
+
+    def revoke(self, id: str) -> None:
+        """Its invite goes too, or the device could simply enrol again."""
+        with self._lock:
+            if id not in self.members:
+                raise Refusal(unknown("device", id, self.members)[:500])
+            member = self.members[id]
+            with self._db:
+                self._db.execute("UPDATE devices SET revoked = 1 WHERE id = ?", (id,))
+                self._db.execute("DELETE FROM invites WHERE hash = ?", (member.invite,))
+            member.revoked = True
+
+    def _use_invite(self, hash: bytes) -> None:
+        terms = self._db.execute("SELECT expires, uses_left FROM invites WHERE hash = ?", (hash,))
+        if (row := terms.fetchone()) is None:
+            raise Refusal(f"this invite is not known here, or has been cancelled; {_ASK_AGAIN}")
+        if row[0] < time.time():
+            raise Refusal(f"this invite has expired; {_ASK_AGAIN}")
+        if row[1] < 1:
+            raise Refusal(f"this invite is used up; {_ASK_AGAIN}")
+        self._db.execute("UPDATE invites SET uses_left = uses_left - 1 WHERE hash = ?", (hash,))
+
+    def _free_id(self, name: str) -> str:
+        """Every Pi is born `raspberrypi`."""
+        wish = printable(name.strip(), MAX_NAME)[:MAX_NAME] or "device"
+        numbered = (f"{wish}-{number}" for number in itertools.count(2))
+        return next(id for id in itertools.chain([wish], numbered) if id not in self.members)
+
+
+def _hash(secret: bytes) -> bytes:
+    return hashlib.sha256(secret).digest()

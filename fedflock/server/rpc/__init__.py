@@ -1,0 +1,1 @@
+"""The coordinator on real time and real sockets."""

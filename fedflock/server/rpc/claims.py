@@ -1,0 +1,53 @@
+"""What a device says of itself, held within bounds before anything relies on it."""
+
+import math
+
+from fedflock.common.errors import PeerError
+from fedflock.common.text import printable
+from fedflock.common.training import Effort
+from fedflock.common.work import Holding, Report, Status, Transfer
+from fedflock.v1 import fleet_pb2, work_pb2
+
+MAX_SAMPLES = 10**9
+MAX_LOSS = 100.0
+"""A cross-entropy of 100 gives the right class a chance of 1e-43."""
+_SAMPLE_S = (1e-9, 3600.0)
+_STATUSES: dict[int, Status] = {work_pb2.STATUS_DONE: "done", work_pb2.STATUS_STOPPED: "stopped"}
+
+
+def read_holding(task: str, message: fleet_pb2.Holding, classes: int, settings: int) -> Holding:
+    if len(message.labels) not in (0, classes) or len(message.seconds_per_sample) != settings:
+        raise PeerError(f"what it holds for {task} does not fit the task")
+    labels = tuple(min(number, MAX_SAMPLES) for number in message.labels)
+    return Holding(
+        samples=min(message.samples, MAX_SAMPLES),
+        labels=labels if any(labels) else (),
+        seconds_per_sample=tuple(_within(each, *_SAMPLE_S) for each in message.seconds_per_sample),
+    )
+
+
+def read_report(
+    message: work_pb2.Report, model_bytes: int, elapsed_s: float, upload: Transfer | None
+) -> Report:
+    """Nothing can have taken longer than `elapsed_s`, the time since the order was sent."""
+    effort, download = message.effort, message.download
+    losses = {
+        name: _within(getattr(effort, name), 0, MAX_LOSS)
+        for name in ("loss", "rms_loss", "loss_before")
+        if effort.HasField(name)
+    }
+    seconds = _within(download.seconds, 1e-6, elapsed_s)
+    return Report(
+        order=message.order,
+        status=_STATUSES.get(message.status, "failed"),
+        reason=printable(message.reason),
+        effort=Effort(
+            min(effort.samples_seen, MAX_SAMPLES), _within(effort.compute_s, 0, elapsed_s), **losses
+        ),
+        download=Transfer(min(download.size, model_bytes), seconds) if download.size else None,
+        upload=upload,
+    )
+
+
+def _within(value: float, least: float, most: float) -> float:
+    return most if math.isnan(value) else min(max(value, least), most)

@@ -1,0 +1,168 @@
+"""Feeds the coordinator with real time, and carries out its commands off the event loop."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from fedflock.common.transfer import describe
+from fedflock.common.wire import write_order
+from fedflock.common.work import Order, Report
+from fedflock.server.coordinator import commands, events
+from fedflock.server.records import Summary
+from fedflock.server.rpc.peers import Errand, Peer
+from fedflock.server.rpc.planner import Planner
+from fedflock.server.rpc.spool import Spool
+from fedflock.server.run import Run, announce
+from fedflock.server.scheduling import Problem
+from fedflock.v1.fleet_pb2 import Finish, SessionResponse
+
+
+class Driver:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.peers: dict[str, Peer] = {}
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[Summary] = self._loop.create_future()
+        self.summary: Summary | None = None
+        """Set once the end is on disk."""
+        self._zero_s = time.monotonic() - run.coordinator.state.clock_s
+        self._described = {name: describe(model.blob) for name, model in run.models.items()}
+        self._updates: dict[str, dict[str, Spool]] = defaultdict(dict)
+        """Checked, and waiting for their round to close. By task, then by device."""
+        self._alarm: asyncio.TimerHandle | None = None
+        self._chores: set[asyncio.Future[None]] = set()
+        self._disk = ThreadPoolExecutor(1)  # one thread, so commits keep their order
+        self._written: asyncio.Future[None] | None = None
+        self._planner: Planner | None = None
+        self.tell(events.TimePassed())  # the folder may hold a finished run
+        plans = run.workflow.scheduler == "ppo" and run.workflow.cluster_count > 1
+        if plans and self.running and not run.store.settings():
+            self._planner = Planner(run.store.state_folder)
+
+    @property
+    def running(self) -> bool:
+        return self.run.coordinator.summary().status == "running"
+
+    def tell(self, event: events.Event) -> None:
+        if self.ended.done():
+            return
+        try:
+            issued = self.run.coordinator.handle(event, time.monotonic() - self._zero_s)
+            for command in issued:
+                self._obey(command)
+            if issued or not isinstance(event, events.Heard):  # a sign of life only puts it off
+                self._set_alarm()
+        except Exception as error:
+            self.fail(error)
+
+    def hear(self, device: str, bytes_up: int = 0, bytes_down: int = 0) -> None:
+        self.peers[device].heard_s = time.monotonic()
+        self.tell(events.Heard(device, bytes_up, bytes_down))
+
+    def conclude(self, device: str, errand: Errand, report: Report) -> None:
+        """End an errand that has been taken from its device."""
+        if errand.spool and errand.order.work == "train" and report.status == "done":
+            self._updates[errand.order.task][device] = errand.spool
+        self.tell(events.Reported(device, report))
+
+    def fail(self, error: BaseException) -> None:
+        if not self.ended.done():
+            self.ended.set_exception(error)
+
+    def close(self) -> None:
+        """Commits that are under way are finished first."""
+        self.ended.cancel()
+        for pending in (self._alarm, *self._chores):
+            if pending:
+                pending.cancel()
+        if self._planner:
+            self._planner.close()
+        self._disk.shutdown()
+
+    def _set_alarm(self) -> None:
+        if self._alarm:
+            self._alarm.cancel()
+        if (wake_s := self.run.coordinator.wake_s) is not None:
+            wait_s = wake_s + self._zero_s - time.monotonic()
+            self._alarm = self._loop.call_later(wait_s, self.tell, events.TimePassed())
+
+    def _obey(self, command: commands.Command) -> None:
+        match command:
+            case commands.Send(device, order):
+                self._send(self.peers[device], order)
+            case commands.Cancel(device, order):
+                self._cancel(self.peers[device], order)
+            case commands.Aggregate():
+                self._begin(self._aggregate(command, self._updates.pop(command.task)))
+            case commands.Commit():
+                self._write(self.run.prepare_commit(command))
+            case commands.TrainPolicy(problem):
+                self._begin(self._train_policy(problem))
+            case commands.Notice():
+                announce(command)
+            case commands.Finish(summary):
+                self._begin(self._finish(summary))
+
+    def _send(self, peer: Peer, order: Order) -> None:
+        model = self.run.models[order.task]
+        peer.take_errand()
+        peer.errand = Errand(order, model.blob, model.weights)
+        peer.send(SessionResponse(order=write_order(order, self._described[order.task])))
+
+    def _cancel(self, peer: Peer, order: int) -> None:
+        peer.send(SessionResponse(cancel=order))
+        if peer.errand and peer.errand.order.id == order:
+            peer.errand.wanted = False  # it is kept for the report of how far it came
+            peer.errand.stop_transfer()
+            if not peer.outbox:
+                peer.take_errand()
+
+    def _begin(self, work: Awaitable[None]) -> None:
+        chore = asyncio.ensure_future(work)
+        self._chores.add(chore)
+        chore.add_done_callback(self._settle)
+
+    def _settle(self, chore: asyncio.Future[None]) -> None:
+        self._chores.discard(chore)
+        if not chore.cancelled() and (error := chore.exception()):
+            self.fail(error)
+
+    def _write(self, write: Callable[[], None]) -> None:
+        self._written = self._loop.run_in_executor(self._disk, write)
+        self._written.add_done_callback(self._settle)
+
+    async def _all_written(self) -> None:
+        if self._written:
+            await asyncio.shield(self._written)
+
+    async def _aggregate(self, command: commands.Aggregate, spools: dict[str, Spool]) -> None:
+        model = self.run.models[command.task]
+        by_order = {part.order: spools[part.device] for part in command.contributions}
+
+        def aggregate() -> events.Evaluated:
+            scores = model.aggregate(command, lambda order: by_order[order].read())
+            self._described[command.task] = describe(model.blob)
+            return scores
+
+        scores = await asyncio.to_thread(aggregate)
+        await self._all_written()  # on a slow disk, rounds wait rather than pile up in memory
+        self.tell(scores)
+
+    async def _train_policy(self, problem: Problem) -> None:
+        stored = partial(self.run.stored_policy, problem)
+        policy = await self._loop.run_in_executor(self._disk, stored)
+        if policy is None:
+            self._planner = self._planner or Planner(self.run.store.state_folder)
+            policy = await self._planner.train(problem, self.run.workflow.seed)
+            self._write(partial(self.run.store_policy, problem, policy))
+        self.tell(events.PolicyTrained(policy))
+
+    async def _finish(self, summary: Summary) -> None:
+        await self._all_written()
+        for peer in self.peers.values():
+            peer.send(SessionResponse(finish=Finish(status=summary.status)))
+        self.summary = summary
+        self.ended.set_result(summary)

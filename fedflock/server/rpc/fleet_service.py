@@ -1,0 +1,158 @@
+"""What devices call. See proto/fedflock/v1/fleet.proto."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import replace
+
+import grpc
+
+from fedflock.common.datasets import DATASETS
+from fedflock.common.errors import PeerError
+from fedflock.common.wire import write_training
+from fedflock.common.work import Holding
+from fedflock.server.access.registry import Refusal, Registry
+from fedflock.server.coordinator import events
+from fedflock.server.rpc.claims import read_holding
+from fedflock.server.rpc.driver import Driver
+from fedflock.server.rpc.gate import Context, Gate, caller
+from fedflock.server.rpc.peers import Hangup, Outbox, Peer
+from fedflock.server.rpc.transfers import Transfers
+from fedflock.v1 import fleet_pb2 as pb
+from fedflock.v1.work_pb2 import Report
+
+log = logging.getLogger("fedflock")
+
+_MAX_CAPABILITIES_BYTES = 1024
+_REPLACED = Hangup(
+    grpc.StatusCode.ALREADY_EXISTS,
+    "another client has joined with this device's credential; give each its own --state",
+)
+
+
+class FleetService:
+    def __init__(self, driver: Driver, gate: Gate, registry: Registry) -> None:
+        self._driver, self._gate, self._registry = driver, gate, registry
+        self._workflow = driver.run.workflow
+        self._transfers = Transfers(driver)
+
+    async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
+        await self._gate.enrolment(context)
+        try:
+            arguments = (request.secret, request.token, request.name)
+            return pb.EnrolResponse(
+                device=await asyncio.to_thread(self._registry.enrol, *arguments)
+            )
+        except Refusal as refusal:
+            self._gate.enrolment_failed(context)
+            log.warning("refused a device at %s: %s", caller(context), refusal)
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+
+    async def GetTasks(self, _: pb.GetTasksRequest, context: Context) -> pb.GetTasksResponse:
+        member, fleet = await self._gate.device(context), self._workflow.fleet
+        tasks = [
+            pb.Task(
+                name=name,
+                dataset=task.dataset,
+                model=task.model,
+                training=map(write_training, task.training),
+            )
+            for name, task in self._workflow.tasks.items()
+        ]
+        share = pb.Share(
+            seed=self._workflow.seed,
+            partition=fleet.partition.kind,
+            alpha=fleet.partition.alpha,
+            parts=fleet.devices,
+            part=member.number % fleet.devices,
+        )
+        return pb.GetTasksResponse(tasks=tasks, share=share)
+
+    async def Download(self, _: object, context: Context) -> None:
+        await self._transfers.download((await self._gate.device(context)).id, context)
+
+    async def Upload(self, _: object, context: Context) -> None:
+        await self._transfers.upload((await self._gate.device(context)).id, context)
+
+    async def Session(self, _: object, context: Context) -> None:
+        await self._gate.device(context)
+        first = await context.read()
+        id = (await self._gate.device(context)).id  # it may have been revoked while we waited
+        try:
+            if first is grpc.aio.EOF or not first.HasField("join"):
+                raise PeerError("a session starts with a Join")
+            outbox = self._join(id, first.join)
+        except PeerError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        listening = asyncio.create_task(self._listen(id, outbox, context))
+        try:
+            with suppress(grpc.aio.BaseError):  # the connection broke
+                while not isinstance(message := await outbox.get(), Hangup):
+                    await context.write(message)
+        finally:
+            listening.cancel()
+            self._leave(id, outbox)
+        if isinstance(message, Hangup):
+            await context.abort(message.code, message.reason)
+
+    def expel(self, id: str) -> None:
+        """At once, even if the device has stopped reading."""
+        if peer := self._driver.peers.get(id):
+            reason = f"{id} has been revoked; it needs a new invite from the operator"
+            peer.send(Hangup(grpc.StatusCode.UNAUTHENTICATED, reason))
+            peer.take_errand()
+            self._leave(id, peer.outbox)
+
+    def _join(self, id: str, join: pb.Join) -> Outbox:
+        holdings = self._holdings(join)
+        peer = self._driver.peers.setdefault(id, Peer())
+        peer.send(_REPLACED)
+        peer.outbox = outbox = asyncio.Queue()
+        if join.capabilities.ByteSize() <= _MAX_CAPABILITIES_BYTES:
+            peer.capabilities = pb.Capabilities.FromString(join.capabilities.SerializeToString())
+        peer.send(pb.SessionResponse(welcome=pb.Welcome()))
+        if summary := self._driver.summary:
+            peer.send(pb.SessionResponse(finish=pb.Finish(status=summary.status)))
+        order = join.order if join.HasField("order") else None
+        self._driver.tell(events.Joined(id, holdings, order))
+        self._driver.hear(id)
+        return outbox
+
+    def _holdings(self, join: pb.Join) -> dict[str, Holding]:
+        return {
+            name: read_holding(name, held, DATASETS[task.dataset].classes, len(task.training))
+            for name, task in self._workflow.tasks.items()
+            if (held := join.holdings.get(name)) and held.samples
+        }
+
+    async def _listen(self, id: str, outbox: Outbox, context: Context) -> None:
+        peer = self._driver.peers[id]
+        try:
+            while (message := await context.read()) is not grpc.aio.EOF and peer.outbox is outbox:
+                self._driver.hear(id)
+                if message.HasField("heartbeat"):
+                    message.heartbeat.DiscardUnknownFields()
+                    peer.readings = message.heartbeat
+                elif message.HasField("report"):
+                    self._report(id, peer, message.report)
+        except Exception as error:
+            log.debug("the session of %s broke: %r", id, error)
+        outbox.put_nowait(Hangup(grpc.StatusCode.UNAVAILABLE, "the session has ended"))
+
+    def _report(self, id: str, peer: Peer, message: Report) -> None:
+        errand = peer.errand
+        if errand is None or errand.order.id != message.order:
+            return  # a duplicate, or from before a restart
+        peer.take_errand()
+        report = errand.read(message)
+        if report.status == "done" and errand.order.work != "probe":
+            report = replace(report, status="failed", reason="it sent no update")
+        self._driver.conclude(id, errand, report)
+
+    def _leave(self, id: str, outbox: Outbox | None) -> None:
+        peer = self._driver.peers[id]
+        if outbox and peer.outbox is outbox:
+            peer.outbox = None
+            if peer.errand and not peer.errand.wanted:
+                peer.take_errand()
+            self._driver.tell(events.Left(id))

@@ -1,0 +1,62 @@
+"""Who is calling. Every call but Enrol and the health check passes here."""
+
+import hmac
+import time
+from collections import Counter
+from typing import Any
+
+import grpc
+
+from fedflock.common.channels import DEVICE_KEY, TOKEN_KEY
+from fedflock.server.access.keys import Keys
+from fedflock.server.access.registry import Member, Refusal
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+FAILED_ENROLMENTS_A_MINUTE = 20
+"""From one IP address."""
+
+
+class Gate:
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+        self._failures: Counter[str] = Counter()
+        self._counted_from_s = time.monotonic()
+
+    async def device(self, context: Context) -> Member:
+        id = _metadata(context, DEVICE_KEY).decode(errors="replace")
+        try:
+            return self._keys.registry.check(id, _metadata(context, TOKEN_KEY))
+        except Refusal as refusal:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+
+    async def operator(self, context: Context) -> None:
+        if not hmac.compare_digest(_metadata(context, TOKEN_KEY), self._keys.operator_secret):
+            await context.abort(
+                grpc.StatusCode.PERMISSION_DENIED,
+                "this call needs the operator's credential, which is state/operator in the "
+                "run's folder; an invite or a device's credential will not do",
+            )
+
+    async def enrolment(self, context: Context) -> None:
+        if time.monotonic() > self._counted_from_s + 60:
+            self._failures.clear()
+            self._counted_from_s = time.monotonic()
+        if self._failures[caller(context)] >= FAILED_ENROLMENTS_A_MINUTE:
+            await context.abort(
+                grpc.StatusCode.RESOURCE_EXHAUSTED,
+                "too many enrolments from this address have failed; wait a minute",
+            )
+
+    def enrolment_failed(self, context: Context) -> None:
+        self._failures[caller(context)] += 1
+
+
+def caller(context: Context) -> str:
+    """The IP address in gRPC's `ipv4:10.0.0.7:51234`."""
+    return context.peer().partition(":")[2].rpartition(":")[0]
+
+
+def _metadata(context: Context, key: str) -> bytes:
+    found = (value for name, value in context.invocation_metadata() or () if name == key)
+    return next((value for value in found if isinstance(value, bytes)), b"")

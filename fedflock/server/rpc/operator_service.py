@@ -1,0 +1,71 @@
+"""What the fleet's owner calls. See proto/fedflock/v1/operator.proto."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+import grpc
+
+from fedflock.server.access.registry import Member, Refusal, Registry
+from fedflock.server.rpc.driver import Driver
+from fedflock.server.rpc.gate import Context, Gate
+from fedflock.server.workflow import MAX_DEVICES
+from fedflock.v1 import operator_pb2 as pb
+
+log = logging.getLogger("fedflock")
+
+LONGEST_INVITE_S = 366 * 24 * 3600
+
+
+class OperatorService:
+    def __init__(
+        self,
+        driver: Driver,
+        gate: Gate,
+        registry: Registry,
+        invite: Callable[[int, float], pb.Ticket],
+        expel: Callable[[str], None],
+    ) -> None:
+        self._driver, self._gate, self._registry = driver, gate, registry
+        self._invite, self._expel = invite, expel
+
+    async def Invite(self, request: pb.InviteRequest, context: Context) -> pb.InviteResponse:
+        await self._gate.operator(context)
+        if not (1 <= request.uses <= MAX_DEVICES and 0 < request.valid_s <= LONGEST_INVITE_S):
+            await context.abort(
+                grpc.StatusCode.INVALID_ARGUMENT,
+                f"an invite has 1 to {MAX_DEVICES:,} uses, and lasts up to a year",
+            )
+        ticket = await asyncio.to_thread(self._invite, request.uses, request.valid_s)
+        return pb.InviteResponse(ticket=ticket)
+
+    async def ListDevices(
+        self, _: pb.ListDevicesRequest, context: Context
+    ) -> pb.ListDevicesResponse:
+        await self._gate.operator(context)
+        members = list(self._registry.members.values())
+        return pb.ListDevicesResponse(devices=map(self._describe, members))
+
+    async def Revoke(self, request: pb.RevokeRequest, context: Context) -> pb.RevokeResponse:
+        await self._gate.operator(context)
+        try:
+            await asyncio.to_thread(self._registry.revoke, request.device)
+        except Refusal as refusal:
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(refusal))
+        log.warning("%s has been revoked", request.device)
+        self._expel(request.device)
+        return pb.RevokeResponse()
+
+    def _describe(self, member: Member) -> pb.Device:
+        peer = self._driver.peers.get(member.id)
+        if peer is None:
+            return pb.Device(id=member.id, revoked=bool(member.revoked))
+        return pb.Device(
+            id=member.id,
+            revoked=bool(member.revoked),
+            connected=peer.outbox is not None,
+            silent_s=time.monotonic() - peer.heard_s,
+            capabilities=peer.capabilities,
+            readings=peer.readings,
+        )

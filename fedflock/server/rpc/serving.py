@@ -1,0 +1,82 @@
+"""A run on the network: everything that `fedflock server` starts, and stops again in order."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+
+from fedflock.common.channels import server_options
+from fedflock.common.files import write_secret
+from fedflock.common.ticket import OPERATOR_FILE, write_ticket
+from fedflock.server.access.keys import Keys, open_keys
+from fedflock.server.records import Summary
+from fedflock.server.rpc.driver import Driver
+from fedflock.server.rpc.fleet_service import FleetService
+from fedflock.server.rpc.gate import Gate
+from fedflock.server.rpc.listener import Endpoint, bind
+from fedflock.server.rpc.operator_service import OperatorService
+from fedflock.server.run import Run
+from fedflock.server.store import write_failure
+from fedflock.v1 import fleet_pb2_grpc, operator_pb2_grpc
+from fedflock.v1.operator_pb2 import Ticket
+
+_FAREWELL_S = 5.0
+
+
+@dataclass(frozen=True)
+class Server:
+    driver: Driver
+    endpoint: Endpoint
+    port: int
+    keys: Keys
+
+    def invite(self, uses: int, valid_s: float) -> Ticket:
+        secret = self.keys.registry.invite(uses, valid_s)
+        return self.ticket(self.endpoint.addresses(self.port), secret)
+
+    def ticket(self, addresses: list[str], secret: bytes) -> Ticket:
+        return Ticket(
+            addresses=addresses,
+            authority=self.keys.authority.certificate,
+            secret=secret,
+            plaintext=self.endpoint.plaintext,
+        )
+
+    async def finish(self) -> Summary:
+        """Wait for the run to end, and then a little for the devices to hear of it."""
+        summary = await asyncio.shield(self.driver.ended)
+        leave_s = time.monotonic() + _FAREWELL_S
+        while time.monotonic() < leave_s and any(p.outbox for p in self.driver.peers.values()):
+            await asyncio.sleep(0.02)
+        return summary
+
+
+@asynccontextmanager
+async def serving(run: Run, endpoint: Endpoint) -> AsyncIterator[Server]:
+    async with AsyncExitStack() as stack:
+        keys = stack.enter_context(open_keys(endpoint.keys or run.store.state_folder / "keys"))
+        network = grpc.aio.server(options=server_options(endpoint.keepalive_s))
+        port = bind(network, endpoint, keys.authority)
+        stack.push_async_callback(network.stop, None)
+        driver = Driver(run)
+        stack.callback(driver.close)  # first, so that it takes the hang-ups for no loss
+        server, gate = Server(driver, endpoint, port, keys), Gate(keys)
+
+        fleet = FleetService(driver, gate, keys.registry)
+        operator = OperatorService(driver, gate, keys.registry, server.invite, fleet.expel)
+        fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, network)
+        operator_pb2_grpc.add_OperatorServiceServicer_to_server(operator, network)
+        health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), network)
+        await network.start()
+
+        addresses = dict.fromkeys([endpoint.local_address(port), *endpoint.addresses(port)])
+        credential = write_ticket(server.ticket(list(addresses), keys.operator_secret))
+        try:
+            write_secret(run.store.folder / OPERATOR_FILE, f"{credential}\n".encode())
+        except OSError as error:
+            raise write_failure(run.store.folder, error) from error
+        yield server

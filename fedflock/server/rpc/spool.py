@@ -1,0 +1,66 @@
+"""An update on its way in. A large one waits on disk, so memory does not grow with the cohort."""
+
+import hashlib
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import SpooledTemporaryFile
+
+from fedflock.common.errors import PeerError
+from fedflock.common.tensors import Weights, check_like, decode
+from fedflock.common.transfer import SMALL_MODEL_BYTES
+from fedflock.common.work import Transfer
+from fedflock.server.store import write_failure
+from fedflock.v1.work_pb2 import Blob
+
+
+class Spool:
+    """Its file has no name, so it goes when the last reference does, or the process."""
+
+    def __init__(self, announced: Blob, folder: Path) -> None:
+        self.announced, self.received = announced, 0
+        self._folder = folder
+        self._file = SpooledTemporaryFile(SMALL_MODEL_BYTES, dir=folder, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._hash = hashlib.sha256()
+        self._lock = threading.Lock()  # a thread may outlive the stream that started it
+        self._seconds = 0.0
+
+    @property
+    def measured(self) -> Transfer | None:
+        return Transfer(self.received, self._seconds) if self.received else None
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._seconds += time.perf_counter() - started
+
+    def add(self, offset: int, piece: bytes) -> None:
+        if not piece or offset + len(piece) > self.announced.size:
+            raise PeerError("its pieces do not add up to the size that it announced")
+        with self._lock:
+            fresh = memoryview(piece)[self.received - offset :]
+            self._hash.update(fresh)
+            try:
+                while fresh:
+                    written = self._file.write(fresh)
+                    self.received += written
+                    fresh = fresh[written:]
+            except OSError as error:
+                raise write_failure(self._folder, error) from error
+
+    def check(self, like: Weights) -> None:
+        if self._hash.digest() != self.announced.sha256:
+            raise PeerError("its digest is not the one announced")
+        check_like(self.read(), like)
+
+    def read(self) -> Weights:
+        with self._lock:
+            self._file.seek(0)
+            return decode(self._file.read())

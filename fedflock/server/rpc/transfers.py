@@ -1,0 +1,126 @@
+"""Models out and updates in. A device has one transfer at a time, and a new one ends the old."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from typing import NoReturn
+
+import grpc
+
+from fedflock.common.errors import FedflockError, PeerError
+from fedflock.common.transfer import off_loop, send_pieces
+from fedflock.server.rpc.driver import Driver
+from fedflock.server.rpc.gate import Context
+from fedflock.server.rpc.peers import Errand
+from fedflock.server.rpc.spool import Spool
+from fedflock.v1.fleet_pb2 import DownloadResponse, UploadHeader, UploadResponse
+
+MAX_TRANSFERS = 256
+"""At once. More wait their turn."""
+_HEADER_ALLOWANCE = 64 << 10
+
+
+class Transfers:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._turns = asyncio.Semaphore(MAX_TRANSFERS)
+        self._checks = asyncio.Semaphore(1)  # each holds a whole update in memory
+
+    async def download(self, device: str, context: Context) -> None:
+        if (first := await context.read()) is not grpc.aio.EOF:
+            errand = await self._errand(device, first.order, context)
+            send = partial(self._send, device, errand.model, first.received, context)
+            await self._alone(errand, send, context)
+
+    async def upload(self, device: str, context: Context) -> None:
+        if (first := await context.read()) is grpc.aio.EOF:
+            return
+        errand = await self._errand(device, first.header.report.order, context)
+        verdict = {"status": "done", "reason": ""}
+        try:
+            receive = partial(self._receive, device, errand, first.header, context)
+            await self._alone(errand, receive, context)
+        except PeerError as error:
+            verdict = {"status": "rejected", "reason": f"its update was refused: {error}"}
+        except FedflockError as error:  # our own disk
+            self._driver.fail(error)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
+        await self._errand(device, errand.order.id, context)  # it may have ended meanwhile
+        self._driver.peers[device].take_errand()
+        report = replace(errand.read(first.header.report), **verdict)  # type: ignore[arg-type]
+        self._driver.conclude(device, errand, report)
+        if report.status == "rejected":
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, report.reason)
+
+    async def _errand(self, device: str, order: int, context: Context) -> Errand:
+        peer = self._driver.peers.get(device)
+        if peer and peer.errand and peer.errand.order.id == order and peer.errand.wanted:
+            return peer.errand
+        await context.abort(grpc.StatusCode.NOT_FOUND, "this order has ended")
+
+    async def _alone(
+        self, errand: Errand, move: Callable[[], Awaitable[None]], context: Context
+    ) -> None:
+        """An earlier transfer may linger on a connection that has died unnoticed."""
+
+        async def in_turn() -> None:
+            async with self._turns:
+                await move()
+
+        errand.stop_transfer()
+        errand.transfer = transfer = asyncio.create_task(in_turn())
+        try:
+            await asyncio.wait([transfer])
+        finally:
+            transfer.cancel()
+        current = errand.transfer is transfer
+        if current:
+            errand.transfer = None
+        if transfer.cancelled() or isinstance(transfer.exception(), _BROKEN) or not current:
+            await context.abort(grpc.StatusCode.ABORTED, "this transfer was broken off")
+        transfer.result()
+
+    async def _send(self, device: str, model: bytes, offset: int, context: Context) -> None:
+        async def write(piece: bytes) -> None:
+            await context.write(DownloadResponse(piece=piece))
+            self._driver.hear(device, bytes_down=len(piece))
+
+        async def read_received() -> int:
+            request = await context.read()
+            received: int = _hung_up() if request is grpc.aio.EOF else request.received
+            self._driver.hear(device)
+            return received
+
+        await send_pieces(model, offset, write, read_received)
+
+    async def _receive(
+        self, device: str, errand: Errand, header: UploadHeader, context: Context
+    ) -> None:
+        size = header.update.size
+        if errand.order.work == "probe":
+            raise PeerError("it was asked only for a loss")
+        if size > len(errand.model) + _HEADER_ALLOWANCE:
+            raise PeerError(f"it has {size:,} bytes, and the model only {len(errand.model):,}")
+        if not (header.resume and errand.spool and errand.spool.announced == header.update):
+            errand.spool = Spool(header.update, self._driver.run.store.state_folder)
+        spool, offset = errand.spool, errand.spool.received
+        if header.resume:
+            await context.write(UploadResponse(received=offset))
+        with spool.timed():
+            while offset < size:
+                request = await context.read()
+                piece: bytes = _hung_up() if request is grpc.aio.EOF else request.piece
+                self._driver.hear(device, bytes_up=len(piece))
+                await off_loop(size, partial(spool.add, offset, piece))
+                offset += len(piece)
+                await context.write(UploadResponse(received=offset))
+        async with self._checks:
+            await off_loop(size, partial(spool.check, errand.weights))
+
+
+_BROKEN = (ConnectionError, grpc.aio.BaseError)
+
+
+def _hung_up() -> NoReturn:
+    raise ConnectionError

@@ -1,0 +1,95 @@
+"""`fedflock run`: a server, a process for each device, and a relay for each link, on loopback."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedflock.common.errors import FedflockError, InputError
+from fedflock.common.ticket import write_ticket
+from fedflock.edge_client.options import DeviceOptions
+from fedflock.edge_client.telemetry import usable_cores
+from fedflock.server.records import Summary
+from fedflock.server.rpc.listener import Endpoint
+from fedflock.server.rpc.serving import Server, serving
+from fedflock.server.run import Run
+from fedflock.server.workflow import Workflow
+from fedflock.testbed.device_host import DeviceHost
+from fedflock.testbed.relay import Relay
+
+log = logging.getLogger("fedflock")
+
+MAX_LOCAL_DEVICES = 128
+_INVITE_S = 3600
+
+
+@dataclass(frozen=True)
+class LocalFleet:
+    server: Server
+    relays: dict[str, Relay]
+    """By device, for those that have a link."""
+
+    async def finish(self) -> Summary:
+        return await self.server.finish()
+
+
+def for_local_fleet(workflow: Workflow) -> Workflow:
+    """Every device is on its way, so the run waits for them all."""
+    devices = workflow.fleet.devices
+    if devices > MAX_LOCAL_DEVICES:
+        raise InputError(
+            f"fleet.devices is {devices}, and `run` starts at most {MAX_LOCAL_DEVICES} processes; "
+            "use `fedflock simulate`"
+        )
+    if workflow.min_devices > devices:
+        raise InputError(f"min_devices is {workflow.min_devices}, but fleet.devices only {devices}")
+    return workflow.model_copy(update={"min_devices": devices})
+
+
+@asynccontextmanager
+async def local_fleet(run: Run, data: Path) -> AsyncIterator[LocalFleet]:
+    async with AsyncExitStack() as stack:
+        # The server stops before these, or it would report each of them as lost.
+        outer = await stack.enter_async_context(AsyncExitStack())
+        server = await stack.enter_async_context(serving(run, Endpoint()))
+        fleet = LocalFleet(server, {})
+        if server.driver.running:
+            host = outer.enter_context(closing(DeviceHost(run.store.state_folder)))
+            invite = write_ticket(server.invite(run.workflow.fleet.devices, _INVITE_S))
+            for index, id in enumerate(run.workflow.fleet.ids):
+                if link := run.workflow.fleet.link(index):
+                    relay = Relay(f"127.0.0.1:{server.port}", link.channel(run.workflow.seed, id))
+                    fleet.relays[id] = outer.enter_context(relay)
+            host.start(_devices(run, data, invite, fleet.relays))
+            stack.callback(asyncio.create_task(_watch(host, server)).cancel)
+        yield fleet
+
+
+def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> list[DeviceOptions]:
+    fleet = run.workflow.fleet
+    return [
+        DeviceOptions(
+            join=invite,
+            state=(run.store.state_folder / "devices" / id).resolve(),
+            name=id,
+            server=relays[id].address if id in relays else None,
+            data_folder=data.resolve(),
+            shard=index + 1,
+            speed=fleet.speed(index),
+            threads=max(1, usable_cores() // fleet.devices),
+        )
+        for index, id in enumerate(fleet.ids)
+    ]
+
+
+async def _watch(host: DeviceHost, server: Server) -> None:
+    """The run goes on without a dead device, unless it is waiting for it or has no other."""
+    driver = server.driver
+    while death := await asyncio.to_thread(host.next_death):
+        log.warning("%s", death)
+        if driver.run.coordinator.state.origin_s is None:
+            break
+    if driver.running:
+        driver.fail(FedflockError(f"the run cannot go on: {death or 'every device has ended'}"))

@@ -1,0 +1,172 @@
+from fedflock.v1 import work_pb2 as _work_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class EnrolRequest(_message.Message):
+    __slots__ = ("secret", "token", "name")
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    secret: bytes
+    token: bytes
+    name: str
+    def __init__(self, secret: _Optional[bytes] = ..., token: _Optional[bytes] = ..., name: _Optional[str] = ...) -> None: ...
+
+class EnrolResponse(_message.Message):
+    __slots__ = ("device",)
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    def __init__(self, device: _Optional[str] = ...) -> None: ...
+
+class GetTasksRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetTasksResponse(_message.Message):
+    __slots__ = ("tasks", "share")
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    SHARE_FIELD_NUMBER: _ClassVar[int]
+    tasks: _containers.RepeatedCompositeFieldContainer[Task]
+    share: Share
+    def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
+
+class Task(_message.Message):
+    __slots__ = ("name", "dataset", "model", "training")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dataset: str
+    model: str
+    training: _containers.RepeatedCompositeFieldContainer[_work_pb2.Training]
+    def __init__(self, name: _Optional[str] = ..., dataset: _Optional[str] = ..., model: _Optional[str] = ..., training: _Optional[_Iterable[_Union[_work_pb2.Training, _Mapping]]] = ...) -> None: ...
+
+class Share(_message.Message):
+    __slots__ = ("seed", "partition", "alpha", "parts", "part")
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    PARTITION_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
+    seed: int
+    partition: str
+    alpha: float
+    parts: int
+    part: int
+    def __init__(self, seed: _Optional[int] = ..., partition: _Optional[str] = ..., alpha: _Optional[float] = ..., parts: _Optional[int] = ..., part: _Optional[int] = ...) -> None: ...
+
+class SessionRequest(_message.Message):
+    __slots__ = ("join", "heartbeat", "report")
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    join: Join
+    heartbeat: _work_pb2.Readings
+    report: _work_pb2.Report
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., heartbeat: _Optional[_Union[_work_pb2.Readings, _Mapping]] = ..., report: _Optional[_Union[_work_pb2.Report, _Mapping]] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("holdings", "capabilities", "order")
+    class HoldingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Holding
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Holding, _Mapping]] = ...) -> None: ...
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    holdings: _containers.MessageMap[str, Holding]
+    capabilities: Capabilities
+    order: int
+    def __init__(self, holdings: _Optional[_Mapping[str, Holding]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., order: _Optional[int] = ...) -> None: ...
+
+class Holding(_message.Message):
+    __slots__ = ("samples", "labels", "seconds_per_sample")
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_PER_SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    samples: int
+    labels: _containers.RepeatedScalarFieldContainer[int]
+    seconds_per_sample: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, samples: _Optional[int] = ..., labels: _Optional[_Iterable[int]] = ..., seconds_per_sample: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class Capabilities(_message.Message):
+    __slots__ = ("machine", "cores", "compute", "fedflock_version", "torch_version")
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_FIELD_NUMBER: _ClassVar[int]
+    FEDFLOCK_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TORCH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    machine: str
+    cores: int
+    compute: str
+    fedflock_version: str
+    torch_version: str
+    def __init__(self, machine: _Optional[str] = ..., cores: _Optional[int] = ..., compute: _Optional[str] = ..., fedflock_version: _Optional[str] = ..., torch_version: _Optional[str] = ...) -> None: ...
+
+class SessionResponse(_message.Message):
+    __slots__ = ("welcome", "order", "cancel", "finish")
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    welcome: Welcome
+    order: _work_pb2.Order
+    cancel: int
+    finish: Finish
+    def __init__(self, welcome: _Optional[_Union[Welcome, _Mapping]] = ..., order: _Optional[_Union[_work_pb2.Order, _Mapping]] = ..., cancel: _Optional[int] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Finish(_message.Message):
+    __slots__ = ("status",)
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    status: str
+    def __init__(self, status: _Optional[str] = ...) -> None: ...
+
+class DownloadRequest(_message.Message):
+    __slots__ = ("order", "received")
+    ORDER_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    order: int
+    received: int
+    def __init__(self, order: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
+
+class DownloadResponse(_message.Message):
+    __slots__ = ("piece",)
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    piece: bytes
+    def __init__(self, piece: _Optional[bytes] = ...) -> None: ...
+
+class UploadRequest(_message.Message):
+    __slots__ = ("header", "piece")
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    header: UploadHeader
+    piece: bytes
+    def __init__(self, header: _Optional[_Union[UploadHeader, _Mapping]] = ..., piece: _Optional[bytes] = ...) -> None: ...
+
+class UploadHeader(_message.Message):
+    __slots__ = ("report", "update", "resume")
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    report: _work_pb2.Report
+    update: _work_pb2.Blob
+    resume: bool
+    def __init__(self, report: _Optional[_Union[_work_pb2.Report, _Mapping]] = ..., update: _Optional[_Union[_work_pb2.Blob, _Mapping]] = ..., resume: bool = ...) -> None: ...
+
+class UploadResponse(_message.Message):
+    __slots__ = ("received",)
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    received: int
+    def __init__(self, received: _Optional[int] = ...) -> None: ...

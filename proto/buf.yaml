@@ -1,0 +1,5 @@
+version: v2
+lint:
+  use: [STANDARD, COMMENT_MESSAGE, COMMENT_SERVICE, COMMENT_RPC, COMMENT_ENUM]
+breaking:
+  use: [WIRE]
