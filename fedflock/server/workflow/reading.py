@@ -33,10 +33,7 @@ def load_settings(kind: type[S], path: Path, overrides: Mapping[str, Any] | None
         required = (name for name, field in kind.model_fields.items() if field.is_required())
         raise InputError(f"{path}: expected a YAML mapping with `{'` and `'.join(required)}`")
     overrides = overrides or {}
-    for key, value in overrides.items():
-        if key.count(".") >= MAX_DEPTH:
-            raise InputError(f"--set {key:.60}: nested deeper than the limit of {MAX_DEPTH}")
-        _override(document.data, key.split("."), value, key)
+    apply_overrides(document.data, overrides)
     try:
         return kind.model_validate(document.data, context={"folder": path.parent.resolve()})
     except ValidationError as error:
@@ -58,6 +55,8 @@ def parse_overrides(assignments: Sequence[str]) -> dict[str, Any]:
 
 def apply_overrides(data: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     for key, value in overrides.items():
+        if key.count(".") >= MAX_DEPTH:
+            raise InputError(f"--set {key:.60}: nested deeper than the limit of {MAX_DEPTH}")
         _override(data, key.split("."), value, key)
 
 
@@ -88,6 +87,8 @@ def _explain(problem: ErrorDetails, path: Path, document: Document, flags: Itera
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "missing":
         message = "is required"
+    elif problem["input"] is None and problem["type"] != "value_error":
+        message = "has no value"
     elif problem["type"] in ("model_type", "dict_type"):
         message = f"expected a mapping of keys to values, not {problem['input']!r:.60}"
     elif problem["type"] != "value_error":

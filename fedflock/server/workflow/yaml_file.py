@@ -53,6 +53,11 @@ def parse_yaml(text: bytes | str, source: str) -> Document:
 def _describe(error: yaml.MarkedYAMLError) -> str:
     if "'\\t'" in str(error.problem):
         return "found a tab; use spaces"
+    if (mark := error.problem_mark) and isinstance(mark.buffer, str):
+        # They come with text pasted from a web page, and the error often shows a line later.
+        near = mark.buffer.splitlines()[max(mark.line - 1, 0) : mark.line + 1]
+        if any("\xa0" in line.partition("#")[0] for line in near):
+            return "found a no-break space in this line or the one before; use plain spaces"
     if error.context and error.context_mark:
         return f"{error.context} from line {error.context_mark.line + 1}: {error.problem}"
     return str(error.problem)
