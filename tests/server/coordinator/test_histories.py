@@ -7,7 +7,8 @@ from fedflock.server.coordinator.commands import TrainPolicy
 from tests.server.coordinator.world import World, workflow
 
 HISTORIES = 1000
-SELECTORS = ["random", "fedmix", "fedmix", "powd", "oort", {"name": "fedcsga", "solver": "sweep"}]
+SELECTORS = ["random", "fedmix", "fedmix", "powd"]
+SELECTORS += [{"name": "oort", "overselect": 2}, {"name": "fedcsga", "solver": "sweep"}]
 FAULTS = ["cut", "kill", "freeze", "fail", "slow", "reconnect", "restart", "overflow"]
 
 

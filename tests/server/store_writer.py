@@ -1,0 +1,88 @@
+"""Commits rounds to a folder, for tests that kill it or fill its disk. It imports no torch.
+
+As a program it forks a writer for each fault, so that the imports are paid for once.
+"""
+
+import itertools
+import os
+import signal
+import sys
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from fedflock.common import files
+from fedflock.common.errors import FedflockError
+from fedflock.common.tensors import encode
+from fedflock.server import store as store_module
+from fedflock.server.store import Store
+from tests.server.coordinator.world import World, workflow
+
+ROUNDS = 2
+_READERS = {"_first", "get", "settings", "state", "_checkpoint_path", "_writing"}
+"""These change no file, so a kill in them is like one just before."""
+
+
+@cache
+def commits(rounds=ROUNDS):
+    world = World(workflow({"a": {"max_rounds": rounds}}, devices=1)).start().run()
+    return world.commits[:rounds]
+
+
+def model(round):
+    return encode({"weight": np.full(5000, round, np.float32)})
+
+
+def write(folder, rounds=ROUNDS, committed=lambda round: None):
+    """Goes on from whatever the folder holds, as a run does."""
+    with closing(Store(folder)) as store:
+        store.put("settings", b'{"seed": 0}')
+        done = sum(task.rounds for task in store.state().tasks.values())
+        if done:
+            store.republish(commits(rounds)[done - 1].summary)
+        for commit in commits(rounds)[done:]:
+            store.commit(commit, model(commit.round.round))
+            committed(commit.round.round)
+
+
+def _die_at(step):
+    """Before that line of the store's own code, counting each line every time that it runs."""
+    steps = itertools.count()
+
+    def trace(frame, event, argument):
+        if frame.f_code.co_filename not in (store_module.__file__, files.__file__):
+            return None
+        if frame.f_code.co_name in _READERS:
+            return None
+        if event == "line" and next(steps) == step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return trace
+
+    sys.settrace(trace)
+
+
+def kill_at_every_step(parent):
+    """Leaves a folder for each step, with a file `told-N` for each commit that returned."""
+    commits()
+    for step in itertools.count():
+        folder = parent / f"{step:04}"
+        if (child := os.fork()) == 0:
+            _die_at(step)
+            write(folder, committed=lambda round, at=folder: (at / f"told-{round}").touch())
+            os._exit(0)
+        if os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) != -signal.SIGKILL:
+            return
+
+
+def fill(folder):
+    """Prints each round that commits, and then the error."""
+    try:
+        write(folder, 30, print)
+    except FedflockError as error:
+        print(error)
+
+
+if __name__ == "__main__":
+    {"kill": kill_at_every_step, "fill": fill}[sys.argv[1]](Path(sys.argv[2]))

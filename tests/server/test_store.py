@@ -1,0 +1,159 @@
+import json
+import resource
+import shutil
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from fedflock.common.errors import FedflockError, InputError
+from fedflock.server.store import FORMAT, Store
+from tests.server.store_writer import ROUNDS, commits, model, write
+
+WRITER = [sys.executable, "-m", "tests.server.store_writer"]
+
+
+def execute(*command, **options):
+    root = Path(__file__).parents[2]
+    return subprocess.run(command, cwd=root, capture_output=True, text=True, check=True, **options)
+
+
+def rounds_held(folder):
+    with closing(Store(folder)) as store:
+        rounds = sum(task.rounds for task in store.state().tasks.values())
+        assert store.checkpoint("a", rounds) == (model(rounds) if rounds else None)
+    return rounds
+
+
+def assert_complete(folder, rounds=ROUNDS):
+    lines = (folder / "rounds.jsonl").read_text().splitlines()
+    assert [json.loads(line)["round"] for line in lines] == list(range(1, rounds + 1))
+    assert json.loads((folder / "summary.json").read_text())["status"] == "completed"
+    assert (folder / "models" / "a.safetensors").read_bytes() == model(rounds)
+    assert len(list((folder / "state" / "checkpoints").iterdir())) == 1
+    assert list(folder.rglob("*.draft")) == []
+
+
+def test_a_run_leaves_its_log_summary_and_model_and_only_its_last_checkpoint(tmp_path):
+    write(tmp_path, 5)
+    assert_complete(tmp_path, 5)
+    assert rounds_held(tmp_path) == 5
+
+
+def test_the_users_files_come_back_from_the_database(tmp_path):
+    write(tmp_path)
+    shutil.rmtree(tmp_path / "models")
+    (tmp_path / "summary.json").unlink()
+    (tmp_path / "rounds.jsonl").write_text('{"task": "a", "rou')
+    write(tmp_path)
+    assert_complete(tmp_path)
+
+
+def test_a_second_opener_is_refused_until_the_first_closes(tmp_path):
+    with closing(Store(tmp_path)):
+        with pytest.raises(InputError, match="another fedflock is running in"):
+            Store(tmp_path)
+        assert "another fedflock is running in" in execute(*WRITER, "fill", tmp_path).stdout
+    assert rounds_held(tmp_path) == 0
+
+
+def test_a_newer_format_is_refused_and_left_alone(tmp_path):
+    write(tmp_path)
+    database = tmp_path / "state" / "run.db"
+    with closing(sqlite3.connect(database)) as db:
+        db.execute(f"PRAGMA user_version = {FORMAT + 1}")
+    before = database.read_bytes()
+    with pytest.raises(InputError, match=f"has format {FORMAT + 1}.*upgrade fedflock"):
+        Store(tmp_path)
+    assert database.read_bytes() == before
+
+
+def _garble_state(state):
+    with closing(sqlite3.connect(state / "run.db")) as db, db:
+        db.execute("UPDATE run SET value = '[' WHERE key = 'state'")
+
+
+def _garble_tables(state):
+    whole = (state / "run.db").read_bytes()
+    (state / "run.db").write_bytes(whole[:4096].ljust(len(whole), b"x"))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda state: (state / "run.db").write_text("x" * 999), "not a database"),
+        (_garble_state, r"run\.db is damaged"),
+        (_garble_tables, r"run\.db is damaged"),
+        (lambda state: next(state.glob("*/*")).unlink(), "cannot resume without .*safetensors"),
+        (lambda state: next(state.glob("*/*")).write_text("x"), "cannot resume without"),
+    ],
+)
+def test_damage_is_named(tmp_path, damage, message):
+    write(tmp_path)
+    damage(tmp_path / "state")
+    with pytest.raises(InputError, match=message):
+        rounds_held(tmp_path)
+
+
+def test_a_file_in_place_of_the_folder_is_named(tmp_path):
+    (tmp_path / "out").touch()
+    with pytest.raises(InputError, match=r"cannot keep a run in .*out"):
+        Store(tmp_path / "out")
+
+
+def test_after_a_failed_commit_no_later_one_is_taken(tmp_path):
+    first, second = commits()
+    with closing(Store(tmp_path)) as store:
+        store.put("settings", b'{"seed": 0}')
+        (tmp_path / "state" / "checkpoints").rmdir()
+        with pytest.raises(FedflockError, match="No such file"):
+            store.commit(first, model(1))
+        (tmp_path / "state" / "checkpoints").mkdir()
+        with pytest.raises(FedflockError, match="No such file"):
+            store.commit(second, model(2))
+    assert rounds_held(tmp_path) == 0
+
+
+def test_a_kill_before_any_line_of_the_store_loses_and_repeats_no_round(tmp_path):
+    execute(*WRITER, "kill", tmp_path)
+    found = []
+    for folder in sorted(tmp_path.iterdir()):
+        found.append(rounds_held(folder))
+        assert found[-1] - len(list(folder.glob("told-*"))) in (0, 1), folder
+        write(folder)
+        assert_complete(folder)
+    assert found == sorted(found)
+    assert all(found.count(rounds) > 20 for rounds in range(ROUNDS + 1))
+
+
+def assert_stopped_safely(output, folder):
+    *told, message = output.splitlines()
+    assert "Every committed round is safe: make room" in message
+    assert told
+    assert rounds_held(folder) - len(told) in (0, 1)
+    write(folder, 30)
+    assert_complete(folder, 30)
+
+
+def test_a_limit_on_file_size_stops_the_run_and_loses_nothing(tmp_path):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    assert_stopped_safely(execute(*WRITER, "fill", tmp_path, preexec_fn=limit).stdout, tmp_path)
+
+
+def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path):
+    (disk := tmp_path / "disk").mkdir()
+    mount = 'mount -t tmpfs -o size=256k small "$0"'
+    in_private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
+    try:
+        execute(*in_private, mount, disk)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("this user may not mount a tmpfs in a namespace")
+    script = f'{mount} && "$@" fill "$0" && cp -r "$0" "$0-copy"'
+    output = execute(*in_private, script, disk, *WRITER).stdout
+    assert "No space left" in output or "disk is full" in output
+    assert_stopped_safely(output, tmp_path / "disk-copy")
