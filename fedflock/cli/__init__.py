@@ -1,6 +1,7 @@
 """The `fedflock` command. Each command imports what is slow only when it runs."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -16,7 +17,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_COMMANDS = {
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
     "On this machine": [
         running.demo,
         running.run,

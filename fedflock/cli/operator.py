@@ -99,9 +99,8 @@ def health(join: Join = None, join_file: JoinFile = None, server: Server = None)
 
     async def check(channel: "grpc.aio.Channel") -> bytes:
         # As bytes, since a device does not install the health service's own package.
-        answer: bytes = await channel.unary_unary("/grpc.health.v1.Health/Check")(
-            b"", timeout=_CALL_S
-        )
+        method: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
+        answer: bytes = await method(b"", timeout=_CALL_S)
         return answer
 
     if _call(ticket, server, check) != b"\x08\x01":  # status: SERVING

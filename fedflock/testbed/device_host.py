@@ -59,12 +59,16 @@ class DeviceHost:
         self._process.wait()
 
 
+def _end_with_host() -> None:
+    if host := multiprocessing.parent_process():
+        host.join()
+        os._exit(1)
+
+
 def _device(options: DeviceOptions) -> None:
     from fedflock.edge_client.device import run_device
 
-    parent = multiprocessing.parent_process()
-    assert parent
-    threading.Thread(target=lambda: (parent.join(), os._exit(1)), daemon=True).start()
+    threading.Thread(target=_end_with_host, daemon=True).start()
     os.dup2(2, 1)  # the host's own output is a channel to the launcher
     logging.getLogger("fedflock").addHandler(logging.NullHandler())  # the server reports for it
     try:

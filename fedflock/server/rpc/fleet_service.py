@@ -107,7 +107,7 @@ class FleetService:
         holdings = self._holdings(join)
         peer = self._driver.peers.setdefault(id, Peer())
         peer.send(_REPLACED)
-        peer.outbox = outbox = asyncio.Queue()
+        peer.outbox = outbox = Outbox()
         if join.capabilities.ByteSize() <= _MAX_CAPABILITIES_BYTES:
             peer.capabilities = pb.Capabilities.FromString(join.capabilities.SerializeToString())
         peer.send(pb.SessionResponse(welcome=pb.Welcome()))

@@ -23,7 +23,7 @@ class Spool:
     def __init__(self, announced: Blob, folder: Path) -> None:
         self.announced, self.received = announced, 0
         self._folder = folder
-        self._file = SpooledTemporaryFile(SMALL_MODEL_BYTES, dir=folder, buffering=0)  # noqa: SIM115
+        self._file = SpooledTemporaryFile(SMALL_MODEL_BYTES, dir=str(folder), buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._hash = hashlib.sha256()
         self._lock = threading.Lock()  # a thread may outlive the stream that started it

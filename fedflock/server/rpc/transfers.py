@@ -55,9 +55,10 @@ class Transfers:
 
     async def _errand(self, device: str, order: int, context: Context) -> Errand:
         peer = self._driver.peers.get(device)
-        if peer and peer.errand and peer.errand.order.id == order and peer.errand.wanted:
-            return peer.errand
-        await context.abort(grpc.StatusCode.NOT_FOUND, "this order has ended")
+        errand = peer.errand if peer else None
+        if not (errand and errand.order.id == order and errand.wanted):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "this order has ended")
+        return errand
 
     async def _alone(
         self, errand: Errand, move: Callable[[], Awaitable[None]], context: Context
