@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from fedflock.common.errors import InputError
 from fedflock.common.settings import Settings, unknown
@@ -21,7 +21,7 @@ from fedflock.server.workflow.yaml_file import parse_yaml
 MAX_SEEDS = 1000
 MAX_RUNS = 10_000
 
-Changes = dict[str, Any]
+Changes = Annotated[dict[str, Any], BeforeValidator(lambda changes: changes or {})]
 """Dotted keys of the workflow and their values, as `--set` takes them."""
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -39,21 +39,33 @@ class Study(Settings):
     reach: float | None = Field(None, gt=0, le=1)
     """Also count the rounds until validation accuracy first reaches this."""
 
-    @field_validator("methods", "settings", mode="before")
+    @model_validator(mode="before")
     @classmethod
-    def _spell_out(cls, value: Any) -> Any:
+    def _no_workflow(cls, data: Any) -> Any:
+        if isinstance(data, dict) and "tasks" in data:
+            raise ValueError("this is a workflow; a study names it as `workflow`, beside `methods`")
+        return data
+
+    @field_validator("methods", mode="before")
+    @classmethod
+    def _name_selectors(cls, value: Any) -> Any:
         """A list names selectors, and so does a text in place of changes."""
         if isinstance(value, list) and all(isinstance(name, str) for name in value):
             value = {name: name for name in value}
         if not isinstance(value, dict):
             return value
-        for name in value:
-            if not (name.isprintable() and 0 < len(name) <= 100):
-                raise ValueError(f"a name has 1 to 100 printable characters, unlike {name!r:.60}")
         return {
-            name: {"tasks.*.selector": changes} if isinstance(changes, str) else changes or {}
+            name: {"tasks.*.selector": changes} if isinstance(changes, str) else changes
             for name, changes in value.items()
         }
+
+    @field_validator("methods", "settings")
+    @classmethod
+    def _check_names(cls, named: dict[str, Changes]) -> dict[str, Changes]:
+        for name in named:
+            if not (name.isprintable() and 0 < len(name) <= 100):
+                raise ValueError(f"a name has 1 to 100 printable characters, unlike {name!r:.60}")
+        return named
 
     @field_validator("seeds", mode="before")
     @classmethod

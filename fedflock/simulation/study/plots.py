@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Sequence
+from typing import Final
 
 import matplotlib
 import numpy as np
@@ -18,7 +19,7 @@ from fedflock.simulation.study.tables import ByMethod
 Floats = NDArray[np.float64]
 
 _POINTS = 400
-_DASHES = ("-", "--", ":", "-.")
+_DASHES: Final = ("-", "--", ":", "-.")
 
 
 def mean_curve(tasks: Sequence[TaskResult], by_time: bool) -> tuple[Floats, Floats, Floats]:
@@ -60,7 +61,9 @@ def plot(title: str, methods: ByMethod) -> bytes:
         by_round.xaxis.set_major_locator(MaxNLocator(integer=True))
         by_time.set(xlabel="simulated seconds since the task began")
     figure.suptitle(title)
-    figure.legend(list(keys.values()), list(keys), loc="outside right", title="method (seeds)")
+    figure.legend(
+        list(keys.values()), list(keys), loc="outside right upper", title="method (seeds)"
+    )
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=90)
     return image.getvalue()

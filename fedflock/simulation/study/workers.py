@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import tempfile
 import threading
 from collections.abc import Generator, Sequence
@@ -12,6 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from fedflock.common.datasets.loading import default_folder
 from fedflock.common.errors import FedflockError, InputError, require_extra
@@ -70,8 +72,10 @@ def on_ray(trials: Sequence[Trial], address: str, data: Path | None) -> Outcomes
     import ray
 
     try:
+        if address != "auto":
+            _knock(address)
         ray.init(address, logging_level=logging.ERROR)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"--ray {address}: cannot join that cluster: {error}") from None
     try:
         remote = ray.remote(num_cpus=1)(_run_on_node)
@@ -85,6 +89,14 @@ def on_ray(trials: Sequence[Trial], address: str, data: Path | None) -> Outcomes
             yield pending.pop(done), outcome
     finally:
         ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray would retry a wrong address for minutes."""
+    place = urlsplit(address if "://" in address else f"//{address}")
+    if not (place.hostname and place.port):
+        raise ValueError("write HOST:PORT, as `ray start --head` prints it, or auto")
+    socket.create_connection((place.hostname, place.port), timeout=10).close()
 
 
 def _run_on_node(trial: Trial, data: Path | None) -> Outcome:
