@@ -33,14 +33,11 @@ BACK_ENDS = ("tc", "relay")
 DIRECTIONS = ("up", "down")
 RATES_MBIT = (0.25, 1, 5, 20, 100)
 ROUND_TRIPS_MS = (20, 50, 150, 600)
-GOODPUT_S = 5
+WARM_UP_S = 2
+GOODPUT_S = 10
 MODEL_BYTES = 200_000
 TRACE_S = 120
-SHAPER = [
-    sys.executable,
-    "-c",
-    "import typer; from fedflock.cli.shaper import shaper; typer.run(shaper)",
-]
+SHAPER = [sys.executable, "-m", "fedflock", "shaper"]
 
 
 @dataclass
@@ -154,15 +151,16 @@ def flood_with_cost(connection, back_end, direction, name, seconds):
 
 
 def goodput(back_end, direction, name, link):
-    # The first second is left out: it holds TCP's slow start, which `model_transfer` covers.
+    # The warm-up holds TCP's slow start, which `model_transfer` covers. Its losses hold back
+    # bytes that have crossed already, and counting those later would overstate the rate.
     with connect(back_end, link) as connection:
-        reads, cost = flood_with_cost(connection, back_end, direction, name, 1 + GOODPUT_S)
-    reads = [read for read in reads if read[0] >= reads[0][0] + 1]
+        reads, cost = flood_with_cost(connection, back_end, direction, name, WARM_UP_S + GOODPUT_S)
+    reads = [read for read in reads if read[0] >= reads[0][0] + WARM_UP_S]
     (start_s, before), (end_s, after) = reads[0], reads[-1]
     measured = 8 * (after - before) / (end_s - start_s) / 1e6
     expected = Link.model_validate(link).channel(0, "device").rate(direction, start_s, end_s) / 1e6
     row = Row("goodput", back_end, direction, name, "Mbit/s", expected, measured, 10)
-    return [row, *cost] if expected > 50 else [row]
+    return [row, *cost] if expected > 2 else [row]
 
 
 def model_transfer(back_end, direction, mbit):

@@ -11,7 +11,8 @@ from fedflock.common.links import Channel, Direction
 SEGMENT_BYTES = 1460
 MAX_PIECE_BYTES = 256 * 1024
 # A piece arrives all at once, so it is worth no more than this much of the link's time.
-PIECE_S = 0.01
+# Smaller pieces cost more wake-ups: at 10 ms a busy relay takes 3% of a core.
+PIECE_S = 0.025
 # Senders stop when this much waits for the link, as at a modem's buffer, and go on at REFILL_S.
 # What is queued keeps the link busy while the relay's thread waits for a processor.
 QUEUE_S = 0.12

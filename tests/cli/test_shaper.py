@@ -15,8 +15,7 @@ from fedflock.common.errors import InputError
 from tests import netns
 
 PATIENCE_S = 30
-PROGRAM = "import typer; from fedflock.cli.shaper import shaper; typer.run(shaper)"
-SHAPER = [sys.executable, "-c", PROGRAM]
+SHAPER = [sys.executable, "-m", "fedflock", "shaper"]
 
 
 class Bench:
