@@ -6,13 +6,14 @@ from typing import Annotated
 
 import typer
 
+from fedflock.cli.options import Data, Seed, Set, WorkflowFile, read_workflow
 from fedflock.common.errors import InputError
 
 _MIN_CPUS, _MAX_CPUS = 0.01, 1024
 
 
 def testbed(
-    workflow: Annotated[Path, typer.Argument(help="The workflow file.")],
+    workflow: WorkflowFile,
     file: Annotated[Path, typer.Option("--file", "-f", help="The compose file to write.")] = Path(
         "docker-compose.yml"
     ),
@@ -20,31 +21,25 @@ def testbed(
         Path | None,
         typer.Option(help="Gets a folder for each run. By default, runs/ beside the compose file."),
     ] = None,
-    data: Annotated[Path | None, typer.Option(help="Where built-in datasets are kept.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Replaces the workflow's seed.")] = None,
-    assignments: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Replaces a value of the workflow."),
-    ] = None,
+    data: Data = None,
+    seed: Seed = None,
+    set: Set = None,
     cpus: Annotated[
         list[float] | None,
-        typer.Option(help="A device's CPU limit, 0.5 by default. Several are dealt in turn."),
+        typer.Option(metavar="CORES", help="A device's limit, 0.5 by default. Several take turns."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it differs.")] = False,
 ) -> None:
     """Write a docker-compose file that runs the fleet in containers, on shaped links."""
+    settings = read_workflow(workflow, seed, set)
     from fedflock.common.datasets import DATASETS, default_folder, fetch
-    from fedflock.server.workflow.reading import load_workflow, parse_overrides
     from fedflock.testbed.compose import Testbed, user_who_can_read
 
-    assignments = [*(assignments or []), *([] if seed is None else [f"seed={seed}"])]
-    settings = load_workflow(workflow, parse_overrides(assignments))
     if not all(_MIN_CPUS <= limit <= _MAX_CPUS for limit in cpus or []):
         raise InputError(f"--cpus must be between {_MIN_CPUS} and {_MAX_CPUS}")
 
     # Fetched here, since a device's download would cross its shaped link.
-    datasets = {task.dataset for task in settings.tasks.values()}
-    downloads = sorted(name for name in datasets if DATASETS[name].downloads)
+    downloads = [t.dataset for t in settings.tasks.values() if DATASETS[t.dataset].downloads]
     data = (data or default_folder()).resolve()
     for name in downloads:
         fetch(name, data)
@@ -64,7 +59,7 @@ def testbed(
             results=results,
             source=source,
             data=data if downloads else None,
-            assignments=assignments,
+            assignments=[*(set or []), *([] if seed is None else [f"seed={seed}"])],
             cpus=cpus or Testbed.cpus,
             user=user_who_can_read(read),
         ).render()
@@ -77,7 +72,7 @@ def testbed(
             "first run `docker compose build` in a checkout",
             err=True,
         )
-    typer.echo(f"wrote {file}; run it with: {_command(file)}")
+    typer.echo(f"wrote {file}; run it with: docker compose -f {shlex.quote(str(file))} up --build")
 
 
 def _checkout() -> Path | None:
@@ -90,7 +85,3 @@ def _write(file: Path, content: bytes, force: bool) -> None:
         raise InputError(f"{file} exists and differs; choose another with --file, or add --force")
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_bytes(content)
-
-
-def _command(file: Path) -> str:
-    return shlex.join(["docker", "compose", "-f", str(file), "up", "--build"])
