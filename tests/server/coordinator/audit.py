@@ -16,14 +16,16 @@ class Audit:
         }
         self._sent = {}  # order's id -> Send
         self._busy = {}  # device -> order's id
-        self._held, self._counted = set(), set()
+        self._arrived, self._held, self._counted = set(), set(), set()
         self._averaged = {}  # task -> devices
         self._finished = False
 
     def event(self, event):
         if isinstance(event, events.Reported):
             self._release(event.device, event.report.order)
-            if event.report.status == "done":
+            # A duplicate brings no update with it.
+            if event.report.status == "done" and event.report.order not in self._arrived:
+                self._arrived.add(event.report.order)
                 self._held.add(event.report.order)
 
     def command(self, command, coordinator):

@@ -58,8 +58,11 @@ class Chaos(World):
         copies = self.rng.choice([1, 1, 2, 3])
         return [self.rng.choice([0, 0, 0.5, 12]) * self.rng.random() for _ in range(copies)]
 
-    def confirms(self):
-        return self.now >= self.calm_s or self.rng.random() < 0.5
+    def confirms(self, id):
+        if self.now >= self.calm_s or self.rng.random() < 0.8:
+            return True
+        self.after(0.01, self.strike, "reconnect", id)
+        return False
 
     def strike(self, fault, id):
         self.struck.add(fault)

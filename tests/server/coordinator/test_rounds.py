@@ -131,7 +131,7 @@ def test_a_device_that_reconnects_keeps_its_order_and_one_that_restarts_gets_it_
 
 def test_an_update_counts_once_when_the_reply_to_it_is_lost():
     world = fleet(2, max_rounds=1)
-    world.confirms = lambda: False
+    world.confirms = lambda id: False
     world.devices["d1"].sample_s = 0.05
     world.start().run(until=2)
     world.cut("d0")

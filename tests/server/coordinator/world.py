@@ -185,7 +185,7 @@ class World:
         """When the copies of a report arrive."""
         return [0.0]
 
-    def confirms(self):
+    def confirms(self, id):
         return True
 
     def tell(self, event, at_least=0.0):
@@ -258,6 +258,6 @@ class World:
 
     def _deliver(self, id, report):
         device = self.devices[id]
-        if device.unconfirmed is report and device.connected and self.confirms():
+        if device.unconfirmed is report and device.connected and self.confirms(id):
             device.unconfirmed = None
         self.tell(events.Reported(id, report))
