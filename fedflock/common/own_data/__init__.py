@@ -1,0 +1,15 @@
+"""Users' own data, from their files to samples that mean the same on every device.
+
+Each device opens a `Source` and sends its `Description`. From these the server makes one `Layout`,
+with which each source yields `Samples`. Importing this package needs only the base install, and
+imports no torch.
+"""
+
+from fedflock.common.own_data.agreement import agree
+from fedflock.common.own_data.builtin import builtin_layout
+from fedflock.common.own_data.description import Description
+from fedflock.common.own_data.layout import Layout
+from fedflock.common.own_data.source import Source, open_source
+from fedflock.common.own_data.spec import OwnData
+
+__all__ = ["Description", "Layout", "OwnData", "Source", "agree", "builtin_layout", "open_source"]

@@ -1,0 +1,204 @@
+"""Samples that are arrays already, as in an .npz file."""
+
+import tokenize
+import zipfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedflock.common.datasets.readers import DAMAGE
+from fedflock.common.datasets.samples import Indices, Inputs, LazyInputs
+from fedflock.common.errors import InputError
+from fedflock.common.own_data import limits
+from fedflock.common.own_data.cells import Column, parse_column
+from fedflock.common.own_data.description import (
+    KIND_NAMES,
+    Description,
+    Kind,
+    Moments,
+    is_image_shape,
+    spell_shape,
+)
+from fedflock.common.own_data.layout import Layout
+from fedflock.common.own_data.names import check_distinct, listing, name_key, positions, tidy
+from fedflock.common.own_data.spec import OwnData
+from fedflock.common.own_data.table import Table
+
+Array = NDArray[Any]
+
+INPUT_NAMES = ("x", "inputs", "data", "features", "images", "signals")
+LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class")
+CLASS_NAMES = ("classes", "class_names", "target_names")
+_COLUMN_NAMES = ("columns", "feature_names")
+
+# A scaling is measured on evenly spaced samples, as many as these allow.
+_MEASURED_VALUES = 1 << 22
+_MEASURED_LAZILY = 128
+
+
+@dataclass(frozen=True, eq=False)
+class Arrays:
+    origin: str
+    kind: Kind
+    inputs: Inputs | LazyInputs
+
+    def take(self, indices: Indices) -> "Arrays":
+        return replace(self, inputs=self.inputs[indices])
+
+    def describe(self, spec: OwnData) -> Description:
+        return describe_inputs(self.kind, self.inputs)
+
+    def arrange(self, layout: Layout) -> Inputs | LazyInputs:
+        if (self.kind, self.inputs.shape[1:]) != (layout.kind, layout.shape):
+            raise InputError(
+                f"{self.origin} holds {KIND_NAMES[self.kind]} of size "
+                f"{spell_shape(self.inputs.shape[1:])}, but the task takes "
+                f"{KIND_NAMES[layout.kind]} of size {spell_shape(layout.shape)}"
+            )
+        return self.inputs
+
+
+def describe_inputs(kind: Kind, inputs: Inputs | LazyInputs) -> Description:
+    total, *shape = inputs.shape
+    most = _MEASURED_VALUES // prod(shape) + 1
+    if isinstance(inputs, LazyInputs):
+        most = min(most, _MEASURED_LAZILY)
+    spaced = inputs[np.linspace(0, total - 1, min(total, most)).astype(np.int64)]
+    values = spaced.read() if isinstance(spaced, LazyInputs) else spaced
+    channels = tuple(Moments.of(values[:, channel], total) for channel in range(shape[0]))
+    return Description(kind=kind, samples=total, shape=tuple(shape), channels=channels)
+
+
+def load_arrays(path: Path) -> dict[str, Array]:
+    """The arrays of an .npz, or the one of an .npy, by name. Nothing is unpickled."""
+    try:
+        size = path.stat().st_size
+        if zipped := zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                size = sum(member.file_size for member in archive.infolist())
+        if size > limits.MAX_ARRAY_BYTES:
+            raise ValueError(f"its content is larger than {limits.MAX_ARRAY_BYTES >> 30} GiB")
+        with path.open("rb") as file:
+            if not zipped:
+                return {INPUT_NAMES[0]: np.lib.format.read_array(file, allow_pickle=False)}
+            with np.load(file, allow_pickle=False) as arrays:
+                return {name: np.asarray(arrays[name]) for name in arrays.files}
+    # RuntimeError is zipfile's word for a password or an unknown compression.
+    except (*DAMAGE, MemoryError, RuntimeError, SyntaxError, tokenize.TokenError) as error:
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{path} holds Python objects, which are never loaded; "
+                "save numbers, and names as array.astype(str)"
+            ) from None
+        raise InputError(f"cannot read {path} as numpy arrays: {error}") from error
+
+
+def find_array(arrays: Mapping[str, Array], names: Sequence[str]) -> str | None:
+    spelt = {name_key(name): name for name in arrays}
+    return next((spelt[key] for key in map(name_key, names) if key in spelt), None)
+
+
+def find_inputs(origin: str, arrays: Mapping[str, Array]) -> Array:
+    """The array with a usual name, or else the only one of several dimensions."""
+    wide = [name for name, array in arrays.items() if array.ndim > 1]
+    name = find_array(arrays, INPUT_NAMES) or (wide[0] if len(wide) == 1 else None)
+    if name is None:
+        raise InputError(f"{origin}: name the array of samples x; it has {listing(arrays)}")
+    return arrays[name]
+
+
+def checked_numbers(origin: str, array: Array) -> Inputs:
+    """As uint8 or float32. NaN is a missing value; infinity is a fault."""
+    if array.dtype == np.uint8:
+        return array
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{origin} holds values of type {array.dtype}, not numbers")
+    with np.errstate(over="ignore"):
+        numbers = array.astype(np.float32, copy=False)
+    faulty = (numbers > limits.MAX_MAGNITUDE) | (numbers < -limits.MAX_MAGNITUDE)
+    if faulty.any():
+        place = [int(n) for n in np.unravel_index(faulty.argmax(), faulty.shape)]
+        raise InputError(f"{origin}: {array[tuple(place)]} at {place} is no usable number")
+    return numbers
+
+
+def folded(origin: str, array: Array, shape: tuple[int, ...] | None) -> Array:
+    """Samples with channels first, in `shape` if one is given."""
+    if array.ndim == 1:
+        array = array[:, None]
+    own = array.shape[1:]
+    if own != shape and len(own) == 3 and own[2] in (1, 3) and own[0] not in (1, 3):
+        array = array.transpose(0, 3, 1, 2)
+    elif shape and len(shape) == 2 and own != shape and own == shape[::-1]:
+        array = array.transpose(0, 2, 1)
+    if shape is None:
+        return array
+    # Only a flat sample is folded: reshaping any other would shuffle its values.
+    sides = [side for side in array.shape[1:] if side > 1]
+    if sides not in ([prod(shape)], [side for side in shape if side > 1]):
+        raise InputError(
+            f"{origin} holds samples of size {spell_shape(own)}, "
+            f"but the task takes {spell_shape(shape)}"
+        )
+    return array.reshape(-1, *shape)
+
+
+def named_table(origin: str, arrays: Mapping[str, Array], inputs: Array) -> Table | None:
+    """An .npz that names its columns is a table like any other."""
+    found = find_array(arrays, _COLUMN_NAMES)
+    if found is None or inputs.ndim != 2:
+        return None
+    names = tuple(map(tidy, _texts(arrays[found])))
+    if not len(names) == inputs.shape[1] <= limits.MAX_COLUMNS:
+        raise InputError(f"{origin}: {found} names {len(names)} of {inputs.shape[1]} columns")
+    try:
+        check_distinct(names)
+    except ValueError as error:
+        raise InputError(f"{origin}: in {found}, {error}") from None
+    numbers = checked_numbers(origin, inputs)
+    columns = [Column(name, numbers[:, n].astype(np.float64)) for n, name in enumerate(names)]
+    return Table(origin, dict(zip(positions(names), columns, strict=True)), np.arange(len(inputs)))
+
+
+def as_arrays(origin: str, array: Array, shape: tuple[int, ...] | None) -> Arrays:
+    inputs = folded(origin, checked_numbers(origin, array), shape)
+    is_images = inputs.dtype == np.uint8 and is_image_shape(inputs.shape[1:])
+    return Arrays(origin, "images" if is_images else "array", inputs)
+
+
+def label_column(origin: str, name: str, labels: Array, classes: Array | None = None) -> Column:
+    """One label a sample, from numbers, names, one-hot rows or positions in `classes`."""
+    if labels.ndim == 2 and labels.shape[1] == 1:
+        labels = labels[:, 0]
+    elif labels.ndim == 2 and labels.dtype.kind in "biuf" and _is_one_hot(labels):
+        labels = labels.argmax(1)
+    if labels.ndim != 1 or labels.dtype.kind not in "biufUS":
+        raise InputError(f"{origin}: {name} must hold one number or name for each sample")
+    if labels.dtype.kind in "bUS":
+        return parse_column(name, _texts(labels))
+    if classes is None:
+        checked_numbers(f"{origin}: {name}", labels)
+        return Column(name, labels.astype(np.float64))
+    names = _texts(classes)
+    if len(strange := np.setdiff1d(labels, np.arange(len(names)))):
+        raise InputError(
+            f"{origin}: label {strange[0]} is no position among its {len(names)} class names, "
+            "which count from 0"
+        )
+    return Column.of_words(name, names).take(labels.astype(np.int64))
+
+
+def _is_one_hot(labels: Array) -> bool:
+    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
+
+
+def _texts(array: Array) -> list[str]:
+    return [
+        value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+        for value in array.ravel().tolist()
+    ]

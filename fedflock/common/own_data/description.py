@@ -1,0 +1,85 @@
+"""What a source tells the server about itself: names and sums, and no single sample."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from fedflock.common.own_data import limits
+from fedflock.common.own_data.limits import Number, Shape
+from fedflock.common.own_data.names import Name, Names, check_distinct
+
+Kind = Literal["table", "array", "images"]
+Content = Literal["numbers", "categories", "text", "nothing"]
+
+KIND_NAMES: dict[Kind, str] = {
+    "table": "a table with named columns",
+    "array": "arrays without column names",
+    "images": "images",
+}
+
+
+def spell_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+class Claim(BaseModel):
+    """Checked as it is built, since it may come from a peer or a file."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Moments(Claim):
+    count: int = Field(0, ge=0, le=limits.MAX_SAMPLES)
+    """The samples that these stand for."""
+    mean: Number = 0.0
+    deviation: Number = Field(0.0, ge=0)
+
+    @classmethod
+    def of(cls, values: NDArray[Any], count: int | None = None) -> "Moments":
+        """Of the values that are not NaN."""
+        known = values[~np.isnan(values)].astype(np.float64)
+        if not known.size:
+            return cls()
+        return cls(count=count or known.size, mean=known.mean(), deviation=known.std())
+
+
+class ColumnSummary(Claim):
+    name: Name
+    content: Content
+    moments: Moments = Moments()
+    categories: Names = Field((), max_length=limits.MAX_CATEGORIES)
+
+
+class Description(Claim):
+    kind: Kind
+    samples: int = Field(ge=0, le=limits.MAX_SAMPLES)
+    shape: Shape | None = None
+    """Of one array or image."""
+    channels: tuple[Moments, ...] = Field((), max_length=limits.MAX_COLUMNS)
+    """Along the first axis of `shape`."""
+    columns: tuple[ColumnSummary, ...] = Field((), max_length=limits.MAX_COLUMNS)
+    """Of a table, in the file's order, without the label."""
+    classes: Names = Field((), max_length=limits.MAX_CLASSES)
+    label: Moments = Moments()
+    """For regression."""
+
+    @model_validator(mode="after")
+    def _check(self) -> "Description":
+        check_distinct(tuple(column.name for column in self.columns))
+        if self.kind == "table":
+            if self.shape or self.channels:
+                raise ValueError("a table has columns, not a shape")
+        elif not self.shape or len(self.channels) != self.shape[0] or self.columns:
+            raise ValueError("arrays and images have a shape, and moments for each channel")
+        if self.kind == "images" and not is_image_shape(self.shape or ()):
+            raise ValueError("an image has 1 or 3 channels, a height and a width")
+        if sum(len(column.categories) for column in self.columns) > limits.MAX_COLUMNS:
+            raise ValueError(f"the columns hold over {limits.MAX_COLUMNS:,} categories in all")
+        return self
+
+
+def is_image_shape(shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3)

@@ -1,0 +1,181 @@
+"""Image files, decoded only when a batch needs them."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedflock.common.datasets.samples import Indices, Inputs, LazyInputs
+from fedflock.common.errors import InputError, require_extra
+from fedflock.common.own_data.arrays import describe_inputs
+from fedflock.common.own_data.description import KIND_NAMES, Description
+from fedflock.common.own_data.layout import Layout
+from fedflock.common.own_data.limits import MAX_PIXELS, MAX_SAMPLES
+from fedflock.common.own_data.names import listing, name_key, tidy
+from fedflock.common.own_data.spec import OwnData
+from fedflock.common.text import count, printable
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+log = logging.getLogger("fedflock")
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".webp", ".ppm", ".pgm"),
+)
+# Named, since Pillow would hand some other formats to outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_LITTER = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "__pycache__")
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+# Decoding a photo costs more than training on it, so the first that fit stay in memory.
+_CACHE_BYTES = 16 << 20
+
+
+@contextmanager
+def _opened(path: str) -> Iterator["Image"]:
+    require_extra("datasets", "PIL")
+    from PIL import Image
+
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
+            yield image
+    except Exception as error:  # Pillow's decoders raise nearly anything on a damaged file
+        reason = "it is damaged or no image" if "cannot identify" in str(error) else error
+        raise InputError(printable(f"cannot read the image {path}: {reason}")) from error
+
+
+def read_image(path: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Upright, on white where it is transparent, and stretched to `shape`."""
+    channels, height, width = shape
+    with _opened(path) as image:
+        from PIL import Image, ImageOps
+
+        # A JPEG decodes several times faster at a fraction of its size.
+        image.draft(None, (4 * max(height, width),) * 2)
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith("I"):  # 16 bits, which convert() would clip
+            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        image = image.convert("RGB" if channels == 3 else "L")
+        pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
+    return pixels.reshape(height, width, channels).transpose(2, 0, 1)
+
+
+def _is_litter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _LITTER
+
+
+def list_images(folder: Path) -> list[str]:
+    """The image files at any depth, in an order that is the same on every system."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    images, others, seen = [], [], set()
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(parent)) in seen:  # a link that leads back
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not _is_litter(name))
+        for name in sorted(files, key=lambda name: (name.casefold(), name)):
+            if not _is_litter(name):
+                path = Path(parent, name)
+                is_image = name.lower().endswith(IMAGE_SUFFIXES) and path.is_file()
+                (images if is_image else others).append(str(path))
+        if len(images) + len(others) > MAX_SAMPLES:
+            raise InputError(f"{folder} holds more than {MAX_SAMPLES:,} files")
+    strangers = listing((Path(path).name for path in others), 3)
+    if not images:
+        found = f", only {strangers}" if others else ""
+        raise InputError(f"{folder} holds no JPEG, PNG, BMP, GIF, TIFF, WebP or PPM images{found}")
+    if others:
+        log.warning("%s: left out what is no image of a known format: %s", folder, strangers)
+    return images
+
+
+def read_folder(folder: Path) -> tuple["Images", list[str]]:
+    """The images of a folder that holds a folder for each class, and each image's class."""
+    require_extra("datasets", "PIL")
+    found, loose = [], 0
+    for path in list_images(folder):
+        top, *below = Path(path).relative_to(folder).parts
+        if not below:
+            loose += 1
+        elif _has_sound_header(path):
+            found.append((tidy(os.fsencode(top).decode(errors="replace")), path))
+    if not found:
+        raise InputError(
+            f"{folder} needs a folder of readable images for each class, such as {folder / 'cat'}"
+        )
+    if loose:
+        log.warning("%s: left out %s outside the classes' folders", folder, count(loose, "image"))
+    keys = {name: name_key(name) for name in {name for name, _ in found}}
+    if set(keys.values()) <= _SPLITS and any(Path(p).parent.parent != folder for _, p in found):
+        raise InputError(
+            f"{folder} holds {listing(sorted(keys))}, which are no classes; name one of those"
+        )
+    found.sort(key=lambda pair: keys[pair[0]])
+    images = Images(str(folder), [path for _, path in found], np.arange(len(found)))
+    return images, [name for name, _ in found]
+
+
+def _has_sound_header(path: str) -> bool:
+    try:
+        with _opened(path):
+            return True
+    except InputError as error:
+        log.warning("%s; it is left out", error)
+        return False
+
+
+@dataclass(frozen=True, eq=False)
+class Images:
+    origin: str
+    paths: Sequence[str]
+    positions: Indices
+
+    def take(self, indices: Indices) -> "Images":
+        return replace(self, positions=self.positions[indices])
+
+    def describe(self, spec: OwnData) -> Description:
+        return describe_inputs("images", self._lazily(spec.image_shape))
+
+    def arrange(self, layout: Layout) -> LazyInputs:
+        if layout.kind != "images":
+            raise InputError(
+                f"{self.origin} holds images, but the task takes {KIND_NAMES[layout.kind]}"
+            )
+        return self._lazily(layout.shape)
+
+    def _lazily(self, shape: tuple[int, ...]) -> LazyInputs:
+        cache: dict[int, Inputs] = {}
+        room = _CACHE_BYTES // (prod(shape) + 500)  # an entry's overhead matters for small images
+
+        def load(position: int) -> Inputs:
+            if position in cache:
+                return cache[position]
+            try:
+                pixels = read_image(self.paths[position], shape)
+            except InputError as error:
+                # One photo cut short by a power cut must not fail every round of its device.
+                log.warning("%s; it counts as a blank image", error)
+                cache[position] = np.broadcast_to(np.float32("nan"), shape)
+                return cache[position]
+            if len(cache) < room:
+                cache[position] = pixels
+            return pixels
+
+        return LazyInputs(load, self.positions, shape)

@@ -1,0 +1,33 @@
+"""How much data is accepted, from a user's file or in a peer's claim."""
+
+from math import prod
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+MAX_TABLE_BYTES = 1 << 30
+MAX_ARRAY_BYTES = 4 << 30  # decompressed
+MAX_SAMPLES = 10_000_000
+MAX_COLUMNS = 10_000  # also a sample's channels, and a table's inputs once categories are spread
+MAX_CELLS = 200_000_000
+MAX_CLASSES = 1000
+MAX_CATEGORIES = 100  # in one column
+MAX_NAME = 200
+MAX_PIXELS = 80_000_000  # of an image file
+MAX_SIDE = 1024  # of an image as a model sees it
+MAX_VALUES = 1 << 22  # in one sample
+MAX_MAGNITUDE = 1e30  # so that differences stay within float32
+
+
+def _check_size(shape: tuple[int, ...]) -> tuple[int, ...]:
+    if prod(shape) > MAX_VALUES or shape[0] > MAX_COLUMNS:
+        raise ValueError(f"a sample may hold {MAX_VALUES:,} values in {MAX_COLUMNS:,} channels")
+    return shape
+
+
+Shape = Annotated[
+    tuple[Annotated[int, Field(ge=1)], ...],
+    Field(min_length=1, max_length=4),
+    AfterValidator(_check_size),
+]
+Number = Annotated[float, Field(ge=-2 * MAX_MAGNITUDE, le=2 * MAX_MAGNITUDE)]

@@ -1,0 +1,244 @@
+"""Labelled data of any format, behind one interface."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from fedflock.common.datasets.samples import Indices, Samples
+from fedflock.common.errors import InputError
+from fedflock.common.own_data import arrays as npz
+from fedflock.common.own_data.arrays import Arrays
+from fedflock.common.own_data.cells import Column, parse_column
+from fedflock.common.own_data.csv_file import read_labelled
+from fedflock.common.own_data.description import Description, Moments
+from fedflock.common.own_data.images import IMAGE_SUFFIXES, Images, read_folder
+from fedflock.common.own_data.layout import Layout
+from fedflock.common.own_data.limits import MAX_CLASSES, MAX_NAME, MAX_SAMPLES
+from fedflock.common.own_data.names import listing, name_key
+from fedflock.common.own_data.spec import OwnData
+from fedflock.common.own_data.table import Table
+from fedflock.common.own_data.torch_dataset import read_dataset
+from fedflock.common.text import count
+
+log = logging.getLogger("fedflock")
+
+_STRATA = 10  # of a regression's labels
+_NOT_TEXT = (
+    *(".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".json", ".jsonl", ".h5"),
+    *(".zip", ".gz", ".tar", ".pt", ".pth", ".pkl", ".py", ".heic", *IMAGE_SUFFIXES),
+)
+
+
+class Source(Protocol):
+    """A table, an .npz, a folder of images by class, or a function that returns a Dataset."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def strata(self) -> NDArray[np.int64]:
+        """Each sample's class, numbered by sorted name. For regression, its label's decile."""
+
+    @property
+    def subjects(self) -> NDArray[np.int64] | None:
+        """Whom each sample came from, if the workflow names a `subject` and the data has it."""
+
+    def take(self, indices: Indices) -> "Source": ...
+
+    def describe(self) -> Description: ...
+
+    def samples(self, layout: Layout) -> Samples:
+        """Raises InputError if the data does not fit. Samples of unknown classes are left out."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Labelled:
+    inputs: Table | Arrays | Images
+    labels: Column
+    subjects: NDArray[np.int64] | None
+    spec: OwnData
+    regression: bool
+
+    def __len__(self) -> int:
+        return len(self.labels.numbers)
+
+    @cached_property
+    def strata(self) -> NDArray[np.int64]:
+        if not self.regression or not len(self):
+            return self.labels.as_names()[1]
+        edges = np.quantile(self.labels.numbers, np.arange(1, _STRATA) / _STRATA)
+        return np.searchsorted(edges, self.labels.numbers).astype(np.int64)
+
+    def take(self, indices: Indices) -> "_Labelled":
+        indices = np.asarray(indices, np.int64)
+        return replace(
+            self,
+            inputs=self.inputs.take(indices),
+            labels=self.labels.take(indices),
+            subjects=None if self.subjects is None else self.subjects[indices],
+        )
+
+    def describe(self) -> Description:
+        with explained(self.inputs.origin):
+            fields = dict(self.inputs.describe(self.spec))
+            if self.regression:
+                return Description(**fields | {"label": Moments.of(self.labels.numbers)})
+            return Description(**fields | {"classes": self.labels.as_names()[0]})
+
+    def samples(self, layout: Layout) -> Samples:
+        inputs = self.inputs.arrange(layout)
+        if self.regression:
+            values = (self.labels.numbers - layout.label_mean) / layout.label_deviation
+            return Samples(inputs, values.astype(np.float32), layout.scaling)
+        labels, strange = self.labels.matched(layout.classes)
+        samples = Samples(inputs, labels, layout.scaling)
+        if not strange:
+            return samples
+        known = np.flatnonzero(labels >= 0)
+        if not len(known):
+            raise InputError(
+                f"{self.inputs.origin} holds only the classes {listing(strange)}, "
+                f"but the task's are {listing(layout.classes)}"
+            )
+        log.warning(
+            "%s: left out %s of classes that the task does not have: %s",
+            *(self.inputs.origin, count(len(self) - len(known), "sample"), listing(strange)),
+        )
+        return samples.subset(known)
+
+
+@contextmanager
+def explained(origin: str) -> Iterator[None]:
+    """Turn a file that cannot be opened, or data past a limit, into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {error.filename or origin}: {error.strerror}") from error
+    except ValidationError as error:
+        raise InputError(f"{origin}: {first_fault(error)}") from None
+
+
+def first_fault(error: ValidationError) -> str:
+    fault = error.errors()[0]
+    place = ".".join(map(str, fault["loc"]))
+    return f"{place}: {fault['msg'].removeprefix('Value error, ')}".removeprefix(": ")
+
+
+def check_table_path(path: Path) -> None:
+    if path.suffix.lower() in _NOT_TEXT:
+        raise InputError(
+            f"{path} is no CSV, TSV or .npz file, folder of images or file.py:function; "
+            "save a table as CSV"
+        )
+    if path.stat() and not path.is_file():
+        raise InputError(f"{path} is no plain file")
+
+
+def open_source(reference: str, folder: Path, spec: OwnData, regression: bool) -> Source:
+    """Read what `reference` names, relative to `folder`. Raises InputError."""
+    path = folder / Path(reference).expanduser()
+    inputs: Table | Arrays | Images
+    subjects = None
+    with explained(str(path)):
+        if re.search(r"\.py:\w+$", reference):
+            inputs, labels = read_dataset(reference, folder, spec.shape)
+        elif path.is_dir():
+            inputs, names = read_folder(path)
+            labels = (parse_column if regression else Column.of_words)("folder", names)
+        elif path.suffix.lower() in (".npz", ".npy"):
+            inputs, labels, subjects = _read_npz(path, spec)
+        else:
+            inputs, labels, subjects = _read_table(path, spec)
+    people = None if subjects is None else subjects.as_names()[1]
+    source = _with_labels_only(_Labelled(inputs, labels, people, spec, regression))
+    if not regression:
+        _check_classes(source)
+    return source
+
+
+def _read_table(path: Path, spec: OwnData) -> tuple[Table, Column, Column | None]:
+    check_table_path(path)
+    names = [spec.label] if spec.label else ["label", "class", "target"]
+    ignore = [name for name in spec.ignore if name_key(name) != name_key(spec.subject or "")]
+    table = read_labelled(path, names, spec.encoding, ignore)
+    labels = table.column(next(name for name in names if name_key(name) in table.columns))
+    # One person's own file needs no column that says who they are.
+    subjects = table.columns.get(name_key(spec.subject or ""))
+    return table.without(labels.name, spec.subject), labels, subjects
+
+
+def _read_npz(path: Path, spec: OwnData) -> tuple[Table | Arrays, Column, Column | None]:
+    origin, arrays = str(path), npz.load_arrays(path)
+    # The workflow's `label` may be meant for other devices' tables.
+    label = npz.find_array(arrays, [spec.label or "y", *npz.LABEL_NAMES])
+    if label is None:
+        raise InputError(
+            f"{path} has no array of labels {spec.label or 'y'!r}; it has {listing(arrays)}. "
+            "Save it as numpy.savez(file, x=samples, y=labels)"
+        )
+    classes = npz.find_array(arrays, npz.CLASS_NAMES)
+    names = arrays[classes] if classes and classes != label else None
+    labels = npz.label_column(origin, label, arrays.pop(label), names)
+    subject = npz.find_array(arrays, [spec.subject] if spec.subject else [])
+    subjects = npz.label_column(origin, subject, arrays.pop(subject)) if subject else None
+    array = np.atleast_1d(npz.find_inputs(origin, arrays))
+    if not array.size or len(array) > MAX_SAMPLES:
+        raise InputError(f"{path} must hold from 1 to {MAX_SAMPLES:,} samples")
+    for column in (labels, subjects):
+        if column and len(column.numbers) != len(array):
+            raise InputError(
+                f"{path} has {count(len(array), 'sample')}, "
+                f"but {len(column.numbers)} values in {column.name}"
+            )
+    if table := npz.named_table(origin, arrays, array):
+        return table.without(*spec.ignore), labels, subjects
+    return npz.as_arrays(origin, array, spec.shape), labels, subjects
+
+
+def _with_labels_only(source: _Labelled) -> _Labelled:
+    labels, origin = source.labels, source.inputs.origin
+    text = labels.text_rows()
+    if source.regression and len(text):
+        advice = "a regression needs a number as every label"
+        if isinstance(source.inputs, Table):
+            source.inputs.numbers(labels, advice)
+        raise InputError(f"{origin}: {labels.word(text[0])!r} is no number; {advice}")
+    has_label = ~np.isnan(labels.numbers)
+    if not source.regression and labels.codes is not None:
+        if labels.holds_numbers():
+            has_label[text] = True
+        else:
+            has_label |= labels.codes >= 0
+    if not has_label.any():
+        raise InputError(f"{origin}: no sample has a value in {labels.name!r}")
+    if has_label.all():
+        return source
+    log.warning("%s: left out %s without a label", origin, count((~has_label).sum(), "sample"))
+    return source.take(np.flatnonzero(has_label))
+
+
+def _check_classes(source: _Labelled) -> None:
+    labels = source.labels
+    where = f"{source.inputs.origin}: {labels.name!r}"
+    values = np.unique(labels.numbers[~np.isnan(labels.numbers)])
+    is_measured = len(values) > (MAX_CLASSES if (values % 1 == 0).all() else 10)
+    if isinstance(source.inputs, Table):  # whole numbers too, such as prices
+        is_measured |= len(values) > min(200, max(20, len(source) // 2))
+    if is_measured and (len(values) > MAX_CLASSES or not source.spec.classes):
+        raise InputError(
+            f"{where} holds {len(values):,} different numbers. To predict a number, give the "
+            "task `loss: mse`; if they are classes, list them under `classes`"
+        )
+    names = labels.as_names()[0]
+    if len(names) > MAX_CLASSES:
+        raise InputError(f"{where} holds more than {MAX_CLASSES:,} classes; is it the label?")
+    if long := [name for name in names if len(name) > MAX_NAME]:
+        raise InputError(f"{where} holds {listing(long, 1)}, of over {MAX_NAME} characters")

@@ -1,0 +1,87 @@
+"""A workflow's `dataset:` mapping."""
+
+import codecs
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
+
+from fedflock.common.own_data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_SIDE, Shape
+from fedflock.common.own_data.names import Name, Names, listing, name_key, positions
+from fedflock.common.settings import Settings, refusal
+
+_Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+_DEFAULT_SIDE = 32
+
+
+def _check_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, "ignore")
+    except (LookupError, ValueError):
+        raise ValueError(f"unknown encoding {name!r}; examples are cp1251 and shift_jis") from None
+    return codecs.lookup(name).name
+
+
+Encoding = Annotated[str, Field(max_length=40), AfterValidator(_check_encoding)]
+
+
+class OwnData(Settings):
+    """Where a task's data is, and the rules by which every device reads its own."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    path: str | None = None
+    """One source, which `run` and `simulate` deal over the fleet. Real devices use --data."""
+    validation: str | None = None
+    """A source on the server. Without it, devices hold samples back."""
+    test: str | None = None
+    """A source on the server, for the final score."""
+    label: Name | None = None
+    """The column, or the array of an .npz, to predict."""
+    subject: Name | None = None
+    """The column or array that says whom a sample came from, for `partition: natural`."""
+    classes: Names = Field((), max_length=MAX_CLASSES)
+    """The classes, in this order. By default, all that the fleet holds."""
+    columns: Names = Field((), max_length=MAX_COLUMNS)
+    """The columns to learn from, in this order. By default, all but ids, times and free text."""
+    ignore: Names = Field((), max_length=MAX_COLUMNS)
+    """Columns to leave out."""
+    categories: Names = Field((), max_length=MAX_COLUMNS)
+    """Columns whose values are names, even where they look like numbers."""
+    shape: Shape | None = None
+    """Folds each row or array into this shape, channels first."""
+    image_size: tuple[_Side, _Side] | None = None
+    """The height and width that images are resized to, or one number for both. By default 32."""
+    channels: Literal[1, 3] | None = None
+    """1 reads images as grey. By default they are read as colour."""
+    encoding: Encoding = "cp1252"
+    """The code page of tables that are neither UTF-8 nor UTF-16."""
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        if self.shape and len(self.shape) == 3 and self.shape[0] in (1, 3):
+            return self.shape
+        return (self.channels or 3, *(self.image_size or (_DEFAULT_SIDE, _DEFAULT_SIDE)))
+
+    @field_validator("classes", "columns", "ignore", "categories", mode="before")
+    @classmethod
+    def _as_names(cls, value: Any) -> Any:
+        names = [value] if isinstance(value, str) else value
+        if not isinstance(names, list | tuple):
+            return value
+        return [str(name).lower() if isinstance(name, bool) else name for name in names]
+
+    @field_validator("image_size", mode="before")
+    @classmethod
+    def _as_square(cls, value: Any) -> Any:
+        return (value, value) if type(value) is int else value
+
+    @model_validator(mode="after")
+    def _refuse_conflicts(self) -> "OwnData":
+        barred = positions(name for name in (self.label, self.subject, *self.ignore) if name)
+        if both := [name for name in self.columns if name_key(name) in barred]:
+            raise refusal(f"{listing(both)} is also the label, the subject or ignored", "columns")
+        if self.shape and (self.image_size or self.channels):
+            raise refusal("give either shape, or image_size and channels", "shape")
+        if len(self.classes) == 1:
+            raise refusal("name at least two classes", "classes")
+        return self

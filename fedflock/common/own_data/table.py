@@ -1,0 +1,132 @@
+"""Named columns: what they hold, and how they become a model's inputs."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedflock.common.datasets.samples import Indices, Inputs
+from fedflock.common.errors import InputError
+from fedflock.common.own_data.cells import Column
+from fedflock.common.own_data.description import KIND_NAMES, ColumnSummary, Description, Moments
+from fedflock.common.own_data.layout import Feature, Layout
+from fedflock.common.own_data.limits import MAX_CATEGORIES, MAX_CELLS, MAX_NAME
+from fedflock.common.own_data.names import listing, name_key, positions
+from fedflock.common.own_data.spec import OwnData
+
+log = logging.getLogger("fedflock")
+
+_ID_OR_TIME = re.compile(
+    r"(.* )?(id|uuid|guid|timestamp|time stamp|date|datetime|date time)"
+    r"|timestamp .*|(created|updated|recorded) at|(unix|epoch|utc) time|time (utc|s|ms)"
+    r"|time|ts|index|idx|row|unnamed 0|"
+)
+_DATE_OR_TIME = re.compile(
+    r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[^\W\d]{3,9})[-/. ]\d{2,4}\b|\d\d?:\d\d"
+)
+
+
+def is_id_or_time(name: str) -> bool:
+    """By the column's name alone, so that every device judges alike."""
+    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    return bool(_ID_OR_TIME.fullmatch(" ".join(words).casefold()))
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    origin: str
+    columns: Mapping[str, Column]
+    """By `name_key`, in the file's order."""
+    rows: Indices
+    """Each row's number, as an editor shows it."""
+
+    def take(self, indices: Indices) -> "Table":
+        columns = {key: column.take(indices) for key, column in self.columns.items()}
+        return Table(self.origin, columns, self.rows[indices])
+
+    def without(self, *names: str | None) -> "Table":
+        gone = positions(name for name in names if name)
+        return replace(self, columns={k: c for k, c in self.columns.items() if k not in gone})
+
+    def column(self, name: str) -> Column:
+        self._require([name])
+        return self.columns[name_key(name)]
+
+    def numbers(self, column: Column, advice: str) -> NDArray[np.float64]:
+        """The column's numbers, if it holds nothing else."""
+        if len(text := column.text_rows()):
+            raise InputError(
+                f"{self.origin}, row {self.rows[text[0]]}, column {column.name!r}: "
+                f"{column.word(text[0])!r} is no usable number; {advice}"
+            )
+        return column.numbers
+
+    def describe(self, spec: OwnData) -> Description:
+        chosen, named = positions(spec.columns), positions(spec.categories)
+        summaries = tuple(
+            _summarise(column, is_category=key in named)
+            for key, column in self.columns.items()
+            if key in chosen or (not chosen and (key in named or not is_id_or_time(column.name)))
+        )
+        return Description(kind="table", samples=len(self.rows), columns=summaries)
+
+    def arrange(self, layout: Layout) -> Inputs:
+        if layout.kind != "table":
+            raise InputError(
+                f"{self.origin} is a table, but the task takes {KIND_NAMES[layout.kind]}"
+            )
+        self._require([feature.name for feature in layout.columns])
+        width = len(layout.inputs)
+        if len(self.rows) * width > MAX_CELLS:
+            raise InputError(f"{self.origin} makes more than {MAX_CELLS:,} input values")
+        inputs = np.empty((len(self.rows), width), np.float32)
+        start = 0
+        for feature in layout.columns:
+            end = start + len(feature.inputs)
+            inputs[:, start:end] = self._encode(feature)
+            start = end
+        return inputs.reshape(-1, *layout.shape)
+
+    def _encode(self, feature: Feature) -> NDArray[np.float64] | NDArray[np.bool_]:
+        column = self.columns[name_key(feature.name)]
+        if not feature.categories:
+            advice = "correct or empty the cell, or list the column under `categories` or `ignore`"
+            numbers = self.numbers(column, advice)
+            if len(numbers) > 1 and np.isnan(numbers).all():
+                log.warning("%s: column %r is empty, so its mean is used", self.origin, column.name)
+            return numbers[:, None]
+        found, strange = column.matched(feature.categories)
+        if strange:
+            log.warning(
+                "%s, column %r: the model does not know %s, and reads that as an empty cell",
+                *(self.origin, column.name, listing(strange)),
+            )
+        is_category: NDArray[np.bool_] = found[:, None] == np.arange(len(feature.categories))
+        return is_category
+
+    def _require(self, names: list[str]) -> None:
+        if missing := [name for name in names if name_key(name) not in self.columns]:
+            present = listing(column.name for column in self.columns.values())
+            raise InputError(f"{self.origin} has no column {listing(missing)}; it has {present}")
+
+
+def _summarise(column: Column, is_category: bool) -> ColumnSummary:
+    if not is_category:
+        if column.holds_numbers():
+            moments = Moments.of(column.numbers)
+            return ColumnSummary(name=column.name, content="numbers", moments=moments)
+        if not len(column.text_rows()):
+            return ColumnSummary(name=column.name, content="nothing")
+    names, rows = column.as_names()
+    # Values that hardly repeat are ids or notes. They teach nothing, and must stay on the device.
+    repeats = 2 * len(names) <= np.count_nonzero(rows >= 0)
+    if (
+        len(names) <= MAX_CATEGORIES
+        and all(len(name) <= MAX_NAME for name in names)
+        and (is_category or (repeats and not all(map(_DATE_OR_TIME.match, names))))
+    ):
+        return ColumnSummary(name=column.name, content="categories", categories=tuple(names))
+    return ColumnSummary(name=column.name, content="text")

@@ -1,0 +1,127 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DataKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DATA_KIND_UNSPECIFIED: _ClassVar[DataKind]
+    DATA_KIND_TABLE: _ClassVar[DataKind]
+    DATA_KIND_ARRAY: _ClassVar[DataKind]
+    DATA_KIND_IMAGES: _ClassVar[DataKind]
+
+class Content(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CONTENT_UNSPECIFIED: _ClassVar[Content]
+    CONTENT_NUMBERS: _ClassVar[Content]
+    CONTENT_CATEGORIES: _ClassVar[Content]
+    CONTENT_TEXT: _ClassVar[Content]
+    CONTENT_NOTHING: _ClassVar[Content]
+DATA_KIND_UNSPECIFIED: DataKind
+DATA_KIND_TABLE: DataKind
+DATA_KIND_ARRAY: DataKind
+DATA_KIND_IMAGES: DataKind
+CONTENT_UNSPECIFIED: Content
+CONTENT_NUMBERS: Content
+CONTENT_CATEGORIES: Content
+CONTENT_TEXT: Content
+CONTENT_NOTHING: Content
+
+class DataRules(_message.Message):
+    __slots__ = ("label", "subject", "classes", "columns", "ignore", "categories", "shape", "image_size", "channels", "encoding")
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    SUBJECT_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    IGNORE_FIELD_NUMBER: _ClassVar[int]
+    CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    label: str
+    subject: str
+    classes: _containers.RepeatedScalarFieldContainer[str]
+    columns: _containers.RepeatedScalarFieldContainer[str]
+    ignore: _containers.RepeatedScalarFieldContainer[str]
+    categories: _containers.RepeatedScalarFieldContainer[str]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    image_size: _containers.RepeatedScalarFieldContainer[int]
+    channels: int
+    encoding: str
+    def __init__(self, label: _Optional[str] = ..., subject: _Optional[str] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[str]] = ..., ignore: _Optional[_Iterable[str]] = ..., categories: _Optional[_Iterable[str]] = ..., shape: _Optional[_Iterable[int]] = ..., image_size: _Optional[_Iterable[int]] = ..., channels: _Optional[int] = ..., encoding: _Optional[str] = ...) -> None: ...
+
+class Moments(_message.Message):
+    __slots__ = ("count", "mean", "deviation")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    mean: float
+    deviation: float
+    def __init__(self, count: _Optional[int] = ..., mean: _Optional[float] = ..., deviation: _Optional[float] = ...) -> None: ...
+
+class ColumnSummary(_message.Message):
+    __slots__ = ("name", "content", "moments", "categories")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    MOMENTS_FIELD_NUMBER: _ClassVar[int]
+    CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    content: Content
+    moments: Moments
+    categories: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., content: _Optional[_Union[Content, str]] = ..., moments: _Optional[_Union[Moments, _Mapping]] = ..., categories: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("kind", "samples", "shape", "channels", "columns", "classes", "label")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CHANNELS_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    kind: DataKind
+    samples: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    channels: _containers.RepeatedCompositeFieldContainer[Moments]
+    columns: _containers.RepeatedCompositeFieldContainer[ColumnSummary]
+    classes: _containers.RepeatedScalarFieldContainer[str]
+    label: Moments
+    def __init__(self, kind: _Optional[_Union[DataKind, str]] = ..., samples: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., channels: _Optional[_Iterable[_Union[Moments, _Mapping]]] = ..., columns: _Optional[_Iterable[_Union[ColumnSummary, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., label: _Optional[_Union[Moments, _Mapping]] = ...) -> None: ...
+
+class Feature(_message.Message):
+    __slots__ = ("name", "categories")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CATEGORIES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    categories: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., categories: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Layout(_message.Message):
+    __slots__ = ("kind", "shape", "classes", "columns", "mean", "deviation", "label", "label_mean", "label_deviation", "encoding")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    CLASSES_FIELD_NUMBER: _ClassVar[int]
+    COLUMNS_FIELD_NUMBER: _ClassVar[int]
+    MEAN_FIELD_NUMBER: _ClassVar[int]
+    DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    LABEL_MEAN_FIELD_NUMBER: _ClassVar[int]
+    LABEL_DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    ENCODING_FIELD_NUMBER: _ClassVar[int]
+    kind: DataKind
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    classes: _containers.RepeatedScalarFieldContainer[str]
+    columns: _containers.RepeatedCompositeFieldContainer[Feature]
+    mean: _containers.RepeatedScalarFieldContainer[float]
+    deviation: _containers.RepeatedScalarFieldContainer[float]
+    label: str
+    label_mean: float
+    label_deviation: float
+    encoding: str
+    def __init__(self, kind: _Optional[_Union[DataKind, str]] = ..., shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., mean: _Optional[_Iterable[float]] = ..., deviation: _Optional[_Iterable[float]] = ..., label: _Optional[str] = ..., label_mean: _Optional[float] = ..., label_deviation: _Optional[float] = ..., encoding: _Optional[str] = ...) -> None: ...
