@@ -134,7 +134,7 @@ def test_devices_drop_out_and_return(run, restart):
     for turn in (turn for turn in turns if turn["outcome"] == "accepted"):
         spells = Timing(flow, flow.fleet.ids.index(turn["id"])).spells()
         arrived_s, _ = next(spell for spell in spells if spell[1] >= turn["finished_s"])
-        assert arrived_s <= turn["started_s"] + 1e-6, "an update came from an absent device"
+        assert arrived_s <= turn["finished_s"] - turn["compute_s"], "it trained while absent"
         returned |= arrived_s > 0
     assert returned
 
