@@ -19,6 +19,8 @@ SMALL_MODEL_BYTES = 1 << 20
 """Up to here, hashing and copying take less time than handing them to a thread."""
 
 _PIECES_A_WINDOW = 8
+_FIRST_PIECE = 16 << 10
+"""Each piece is a sign of life, so on a slow link it must not take long: 2 s at 64 kbit/s."""
 _MEMORY_S = 2.0
 
 T = TypeVar("T")
@@ -43,9 +45,11 @@ async def send_pieces(
     sent = received = offset
     marks = deque([(time.monotonic(), received)])
     while received < len(model):
-        window = min(SMALLEST_WINDOW + received - marks[0][1], LARGEST_WINDOW)
+        lately = received - marks[0][1]
+        window = min(SMALLEST_WINDOW + lately, LARGEST_WINDOW)
         if sent < len(model) and sent - received < window:
-            piece = model[sent : sent + window // _PIECES_A_WINDOW]
+            size = min(window // _PIECES_A_WINDOW, max(lately // 2, _FIRST_PIECE))
+            piece = model[sent : sent + size]
             await write(piece)
             sent += len(piece)
             continue
