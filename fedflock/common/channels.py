@@ -85,9 +85,13 @@ def explain(error: grpc.aio.AioRpcError) -> str:
     return "the connection broke"
 
 
+_ANOTHER_SERVER = (
+    "another server than the invite's answers there; "
+    "a server with a new --out and no --keys needs new invites"
+)
 _MEANINGS = {
-    "CERTIFICATE_VERIFY_FAILED": "another server than the invite's answers there; "
-    "a server with a new --out and no --keys needs new invites",
+    "CERTIFICATE_VERIFY_FAILED": _ANOTHER_SERVER,
+    "certificate signature failure": _ANOTHER_SERVER,  # every authority has the same name
     "WRONG_VERSION_NUMBER": "what answers there does not speak TLS",
     "refused": "nothing listens there",
     "resolving": "the name is not known",
