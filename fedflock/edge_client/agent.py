@@ -115,6 +115,7 @@ class Agent:
             identity.enrolled((await stub.Enrol(identity.enrolment(), timeout=CONNECT_S)).device)
         request = pb.GetTasksRequest()
         tasks = await stub.GetTasks(request, metadata=identity.metadata, timeout=CONNECT_S)
+        identity.accepted()
         if tasks != self._tasks:
             if self._errand:
                 self._errand.stop()

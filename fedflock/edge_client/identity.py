@@ -84,8 +84,13 @@ class Identity:
         news = {"device": device, "invite": _digest(self._invite.secret)}
         self._save(self._path, self._credential.model_copy(update=news))
 
+    def accepted(self) -> None:
+        """The invite in hand is then no newer one, and cannot undo a later revocation."""
+        if self._invite and self.device:
+            self.enrolled(self.device)
+
     def try_newer_invite(self) -> bool:
-        """After a refusal. True if it was given another invite than the one that admitted it."""
+        """After a refusal. True if it has been given another invite since it was last let in."""
         if self._invite is None or _digest(self._invite.secret) == self._credential.invite:
             return False
         self._start_anew(self._path, self._invite)
