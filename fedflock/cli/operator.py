@@ -178,7 +178,7 @@ def _call(
             except grpc.aio.AioRpcError as error:
                 if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT):
                     raise InputError(explain(error)) from None
-                if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+                if error.code().name in ("PERMISSION_DENIED", "RESOURCE_EXHAUSTED"):
                     raise FedflockError(f"the server refused: {explain(error)}") from None
                 failures.append(f"cannot reach the server at {address}: {explain(error)}")
         raise FedflockError("\n".join(failures))

@@ -7,6 +7,8 @@ import secrets
 import sqlite3
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fedflock.common.errors import FedflockError
@@ -50,7 +52,7 @@ class Registry:
 
     def invite(self, uses: int, valid_s: float) -> bytes:
         secret = secrets.token_bytes(16)
-        with self._lock, self._db:
+        with self._lock, self._writing():
             row = (_hash(secret), time.time() + valid_s, uses)
             self._db.execute("INSERT INTO invites VALUES (?, ?, ?)", row)
         return secret
@@ -65,7 +67,7 @@ class Registry:
             if sum(not member.revoked for member in self.members.values()) >= MAX_DEVICES:
                 raise Refusal(f"the fleet is at its limit of {MAX_DEVICES:,} devices; revoke some")
             member = Member(self._free_id(name), len(self.members), _hash(token), _hash(secret))
-            with self._db:
+            with self._writing():
                 self._use_invite(member.invite)
                 row = (member.id, member.number, member.hash, member.invite)
                 self._db.execute("INSERT INTO devices VALUES (?, ?, ?, ?, 0)", row)
@@ -88,10 +90,18 @@ class Registry:
             if id not in self.members:
                 raise Refusal(unknown("device", id, self.members)[:500])
             member = self.members[id]
-            with self._db:
+            with self._writing():
                 self._db.execute("UPDATE devices SET revoked = 1 WHERE id = ?", (id,))
                 self._db.execute("DELETE FROM invites WHERE hash = ?", (member.invite,))
             member.revoked = True
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with self._db:
+                yield
+        except sqlite3.Error as error:
+            raise FedflockError(f"cannot write the fleet's keys: {error}; make room") from error
 
     def _use_invite(self, hash: bytes) -> None:
         terms = self._db.execute("SELECT expires, uses_left FROM invites WHERE hash = ?", (hash,))

@@ -9,8 +9,6 @@ from fedflock.common.work import Holding, Report, Status, Transfer
 from fedflock.v1 import fleet_pb2, work_pb2
 
 MAX_SAMPLES = 10**9
-MAX_LOSS = 100.0
-"""A cross-entropy of 100 gives the right class a chance of 1e-43."""
 _SAMPLE_S = (1e-9, 3600.0)
 _STATUSES: dict[int, Status] = {work_pb2.STATUS_DONE: "done", work_pb2.STATUS_STOPPED: "stopped"}
 
@@ -31,19 +29,18 @@ def read_report(
 ) -> Report:
     """Nothing can have taken longer than `elapsed_s`, the time since the order was sent."""
     effort, download = message.effort, message.download
-    losses = {
-        name: _within(getattr(effort, name), 0, MAX_LOSS)
+    losses = {  # the coordinator bounds these
+        name: getattr(effort, name)
         for name in ("loss", "rms_loss", "loss_before")
         if effort.HasField(name)
     }
+    seen = min(effort.samples_seen, MAX_SAMPLES)
     seconds = _within(download.seconds, 1e-6, elapsed_s)
     return Report(
         order=message.order,
         status=_STATUSES.get(message.status, "failed"),
         reason=printable(message.reason),
-        effort=Effort(
-            min(effort.samples_seen, MAX_SAMPLES), _within(effort.compute_s, 0, elapsed_s), **losses
-        ),
+        effort=Effort(seen, _within(effort.compute_s, seen * _SAMPLE_S[0], elapsed_s), **losses),
         download=Transfer(min(download.size, model_bytes), seconds) if download.size else None,
         upload=upload,
     )

@@ -8,7 +8,7 @@ from dataclasses import replace
 import grpc
 
 from fedflock.common.datasets import DATASETS
-from fedflock.common.errors import PeerError
+from fedflock.common.errors import FedflockError, PeerError
 from fedflock.common.wire import write_training
 from fedflock.common.work import Holding
 from fedflock.server.access.registry import Refusal, Registry
@@ -35,8 +35,13 @@ class FleetService:
         self._driver, self._gate, self._registry = driver, gate, registry
         self._workflow = driver.run.workflow
         self._transfers = Transfers(driver)
+        self._enrolling = asyncio.Lock()
 
     async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
+        async with self._enrolling:  # or attempts made at once would all pass the limit
+            return await self._enrol(request, context)
+
+    async def _enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
         await self._gate.enrolment(context)
         try:
             arguments = (request.secret, request.token, request.name)
@@ -47,6 +52,9 @@ class FleetService:
             self._gate.enrolment_failed(context)
             log.warning("refused a device at %s: %s", caller(context), refusal)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+        except FedflockError as error:  # our own disk
+            self._driver.fail(error)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
 
     async def GetTasks(self, _: pb.GetTasksRequest, context: Context) -> pb.GetTasksResponse:
         member, fleet = await self._gate.device(context), self._workflow.fleet

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import grpc
 
+from fedflock.common.errors import FedflockError
 from fedflock.server.access.registry import Member, Refusal, Registry
 from fedflock.server.rpc.driver import Driver
 from fedflock.server.rpc.gate import Context, Gate
@@ -37,7 +38,10 @@ class OperatorService:
                 grpc.StatusCode.INVALID_ARGUMENT,
                 f"an invite has 1 to {MAX_DEVICES:,} uses, and lasts up to a year",
             )
-        ticket = await asyncio.to_thread(self._invite, request.uses, request.valid_s)
+        try:
+            ticket = await asyncio.to_thread(self._invite, request.uses, request.valid_s)
+        except FedflockError as error:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         return pb.InviteResponse(ticket=ticket)
 
     async def ListDevices(
@@ -53,6 +57,8 @@ class OperatorService:
             await asyncio.to_thread(self._registry.revoke, request.device)
         except Refusal as refusal:
             await context.abort(grpc.StatusCode.NOT_FOUND, str(refusal))
+        except FedflockError as error:
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         log.warning("%s has been revoked", request.device)
         self._expel(request.device)
         return pb.RevokeResponse()

@@ -2,8 +2,11 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +21,7 @@ class Planner:
 
     def __init__(self, folder: Path) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-m", __name__, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -39,7 +42,15 @@ class Planner:
         self._process.wait()
 
 
+def _end_with(server: int) -> None:
+    while os.getppid() == server:
+        time.sleep(0.2)
+    os._exit(1)
+
+
 def _main() -> None:
+    if os.name == "posix":  # elsewhere an orphan keeps its parent's id
+        threading.Thread(target=_end_with, args=(int(sys.argv[1]),), daemon=True).start()
     from fedflock.server.scheduling.training import train_policy
 
     if request := sys.stdin.read():  # empty if the server has died

@@ -6,8 +6,10 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
-from tempfile import SpooledTemporaryFile
+from tempfile import TemporaryFile
+from typing import IO
 
 from fedflock.common.errors import PeerError
 from fedflock.common.tensors import Weights, check_like, decode
@@ -23,7 +25,13 @@ class Spool:
     def __init__(self, announced: Blob, folder: Path) -> None:
         self.announced, self.received = announced, 0
         self._folder = folder
-        self._file = SpooledTemporaryFile(SMALL_MODEL_BYTES, dir=str(folder), buffering=0)  # noqa: SIM115
+        # Not a SpooledTemporaryFile: on a full disk it would lose bytes as it rolls over.
+        self._file: IO[bytes] = BytesIO()
+        if announced.size > SMALL_MODEL_BYTES:
+            try:
+                self._file = TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
+            except OSError as error:
+                raise write_failure(folder, error) from error
         weakref.finalize(self, self._file.close)
         self._hash = hashlib.sha256()
         self._lock = threading.Lock()  # a thread may outlive the stream that started it
