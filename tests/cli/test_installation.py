@@ -1,0 +1,72 @@
+"""What is shipped, and what it needs."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+SERVER_ONLY = ["scipy", "cryptography", "grpc_health", "sb3_contrib", "stable_baselines3"]
+TASK = {"dataset": "iris", "model": "mlp", "max_rounds": 1}
+
+
+def without(modules, *arguments, cwd=None):
+    """Run the command as if `modules` were not installed."""
+    program = (
+        f"import sys; sys.modules.update(dict.fromkeys({modules})); "
+        "from fedflock.cli import main; main()"
+    )
+    command = [sys.executable, "-c", program, *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("command", ["", "run", "client"])
+def test_help_needs_no_torch(command):
+    result = without(["torch", "numpy", "grpc"], *command.split(), "--help")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert "Usage" in result.stdout
+
+
+def test_a_missing_extra_gets_one_line_with_the_install_command(tmp_path):
+    result = without(SERVER_ONLY, "demo", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (2, "")
+    (line,) = result.stderr.splitlines()
+    assert "pip install 'fedflock[server]'" in line
+
+
+def test_a_device_needs_no_server_extra(terminals):
+    terminals.workflow({"fleet": {"devices": 1}, "tasks": {"t": TASK}})
+    server = terminals.server()
+    options = ("--join-file", "invite", "--state", "pi")
+    result = without(SERVER_ONLY, "client", *options, cwd=terminals.folder)
+    assert (result.returncode, result.stderr, server.wait()) == (0, "", 0)
+
+
+def test_the_committed_stubs_are_what_the_protos_give(tmp_path):
+    generator = ROOT / ".venv" / "protoc"
+    if not generator.is_dir():
+        skip = pytest.fail if os.environ.get("CI") else pytest.skip
+        skip("the pinned generator is missing; `make test` installs it")
+    protos = sorted((ROOT / "proto").rglob("*.proto"))
+    outputs = [f"--{kind}_out={tmp_path}" for kind in ("python", "pyi", "grpc_python")]
+    command = [sys.executable, "-m", "grpc_tools.protoc", "-I", ROOT / "proto", *outputs, *protos]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(generator)}, check=True)
+
+    def stubs(folder):
+        return {path.name: path.read_text() for path in folder.glob("fedflock/v1/*_pb2*")}
+
+    assert len(stubs(tmp_path)) == 3 * len(protos)
+    assert stubs(ROOT) == stubs(tmp_path), "run `make stubs`"
+
+
+def test_the_wheel_holds_the_whole_package_with_the_demo_and_nothing_else(tmp_path):
+    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT]
+    subprocess.run(command, check=True, capture_output=True)
+    with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
+        packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+    files = (path for path in (ROOT / "fedflock").rglob("*") if "__pycache__" not in path.parts)
+    assert packed == {str(path.relative_to(ROOT)) for path in files if path.is_file()}
+    assert "fedflock/demo.yaml" in packed

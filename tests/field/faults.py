@@ -1,0 +1,36 @@
+"""Faults to plant in a server's process before it starts."""
+
+import os
+import signal
+
+from fedflock.server.store import Store
+
+ROUND = 3
+
+
+def _die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_between_checkpoint_and_row():
+    from fedflock.server import store
+
+    write = store.write_atomically
+
+    def write_and_die(path, *arguments, **options):
+        write(path, *arguments, **options)
+        if path.name.endswith(f"-{ROUND}.safetensors"):
+            _die()
+
+    store.write_atomically = write_and_die
+
+
+def die_between_row_and_summary():
+    publish = Store._publish
+
+    def die_or_publish(self, summary):
+        if summary.tasks["task"].rounds == ROUND + 1:
+            _die()
+        publish(self, summary)
+
+    Store._publish = die_or_publish

@@ -1,0 +1,152 @@
+"""Scenarios 1 to 5 and 7: links that idle, crawl, fall silent and break."""
+
+import asyncio
+import time
+from collections import deque
+
+import pytest
+
+from tests.field.harness import (
+    LARGE,
+    MEDIUM,
+    ScriptedWorker,
+    assert_moved,
+    channel,
+    outcomes,
+    until,
+    workflow,
+)
+
+FAST = "10Gbit"
+
+
+def crossed(device, direction):
+    return getattr(device.relay, f"bytes_{direction}")
+
+
+async def test_01_an_idle_device_keeps_its_connection_and_its_nat_entry(field):
+    await field.serve(workflow(devices=2))
+    idle = field.device("idle", link=FAST, idle_timeout_s=4, keepalive_s=1)
+    await until(lambda: field.connected("idle"))
+    for _ in range(6):  # pings; by default a server hangs up on the third early one
+        seen = idle.relay.bytes_down
+        await until(lambda seen=seen: idle.relay.bytes_down > seen)
+        await asyncio.sleep(0.2)
+    field.device("other")
+
+    (round,) = await field.finish()
+    assert outcomes(round) == {"idle": "accepted", "other": "accepted"}
+    assert idle.relay.connections == 1
+
+
+async def test_02_an_update_counts_though_the_path_forgot_the_flow_in_training(field):
+    await field.serve(workflow(deadline_s=60), keepalive_s=1.5)
+    device = field.device("pi", ScriptedWorker(free_rounds=0), link=FAST, idle_timeout_s=1)
+    await until(lambda: device.worker.received)
+    await asyncio.sleep(3)
+    device.worker.release()
+
+    (round,) = await field.finish()
+    assert outcomes(round) == {"pi": "accepted"}
+    assert device.relay.connections > 1
+    assert len(device.worker.received) == 1
+
+
+async def test_03_an_upload_at_64_kbit_outlasts_every_liveness_timeout(field):
+    await field.serve(workflow(model="lenet"), keepalive_s=4)
+    device = field.device("pi", link={"uplink": "64kbit"})
+
+    (round,) = await field.finish()
+    assert outcomes(round) == {"pi": "accepted"}
+    assert round["devices"][0]["upload_s"] > 10  # the deadline, and 2.5 keepalives
+    assert (device.relay.connections, len(device.worker.received)) == (1, 1)
+
+
+@pytest.mark.parametrize("direction", ["down", "up"])
+async def test_04_both_ends_notice_a_black_hole_in_mid_transfer(field, caplog, direction):
+    await field.serve(workflow(**MEDIUM, deadline_s=60), keepalive_s=1)
+    device = field.device("pi", link={f"{direction}link": "2Mbit"})
+    await until(lambda: crossed(device, direction) > 100_000)
+
+    device.relay.black_hole(True)
+    started = time.monotonic()
+    await until(lambda: not field.connected("pi") and "waiting for the server" in caplog.text)
+    assert time.monotonic() - started < 15  # the bound is 2.5 s; gRPC's own would be a minute
+
+    device.relay.set_channel(channel(FAST))
+    device.relay.black_hole(False)
+    (round,) = await field.finish()
+    assert outcomes(round) == {"pi": "accepted"}
+    assert len(device.worker.received) == 1
+
+
+async def test_05_a_link_cut_while_waiting(field, caplog):
+    await field.serve(workflow(devices=2))
+    device = field.device("pi", link=FAST)
+    await until(lambda: field.connected("pi"))
+    device.relay.cut()
+    await until(lambda: caplog.text.count("pi joined") == 2)
+    field.device("other")
+
+    (round,) = await field.finish()
+    assert outcomes(round) == {"pi": "accepted", "other": "accepted"}
+
+
+@pytest.mark.parametrize("direction", ["down", "up"])
+async def test_05_a_link_cut_in_a_transfer_which_continues_from_its_offset(field, direction):
+    await field.serve(workflow(**MEDIUM, deadline_s=60))
+    device = field.device("pi", link={f"{direction}link": "4Mbit"})
+    await until(lambda: crossed(device, direction) > 0.6 * field.model_bytes)
+    device.relay.cut()
+    device.relay.set_channel(channel(FAST))
+
+    await field.finish()
+    assert device.relay.connections > 1
+    assert crossed(device, direction) < 1.4 * field.model_bytes  # from the start it would be 1.6
+    assert_moved(*device.worker.received, field.model, 0.01)
+
+
+async def test_05_a_link_cut_in_training_and_the_finished_update_waits_for_it(field):
+    await field.serve(workflow(deadline_s=60))
+    device = field.device("pi", ScriptedWorker(free_rounds=0), link=FAST)
+    await until(lambda: device.worker.received)
+    device.relay.black_hole(True)
+    device.relay.cut()
+    await until(lambda: not field.connected("pi"))
+    device.worker.release()
+    await asyncio.sleep(0.5)
+    assert not field.rounds
+    device.relay.black_hole(False)
+
+    await field.finish()
+    assert_moved(*device.worker.received, field.model, 0.01)
+    assert await device.task == "completed"
+
+
+async def test_07_a_tensor_over_4_mib_travels_both_ways_and_fills_a_long_link(field):
+    """A window caps what can cross in one round trip, however fast the link."""
+    far = {"rate": FAST, "delay": "150ms"}
+    await field.serve(workflow(**LARGE, deadline_s=120))
+    device = field.device("pi", ScriptedWorker(step=0.001, free_rounds=0), link=far)
+
+    async def a_megabyte_crosses_within_a_round_trip(direction):
+        marks = deque()
+        while crossed(device, direction) < field.model_bytes:
+            marks.append((time.monotonic(), crossed(device, direction)))
+            while marks[0][0] < marks[-1][0] - 0.29:
+                marks.popleft()
+            if marks[-1][1] - marks[0][1] > 1e6:
+                device.relay.set_channel(channel(FAST))
+                return True
+            await asyncio.sleep(0.01)
+        return False
+
+    assert await a_megabyte_crosses_within_a_round_trip("down")
+    (model,) = await until(lambda: device.worker.received)
+    device.relay.set_channel(channel(far))
+    device.worker.release()
+    assert await a_megabyte_crosses_within_a_round_trip("up")
+
+    await field.finish()
+    assert max(tensor.nbytes for tensor in model.values()) > 4 << 20
+    assert_moved(model, field.model, 0.001)
