@@ -20,6 +20,7 @@ class Content(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CONTENT_CATEGORIES: _ClassVar[Content]
     CONTENT_TEXT: _ClassVar[Content]
     CONTENT_NOTHING: _ClassVar[Content]
+    CONTENT_ID_OR_TIME: _ClassVar[Content]
 DATA_KIND_UNSPECIFIED: DataKind
 DATA_KIND_TABLE: DataKind
 DATA_KIND_ARRAY: DataKind
@@ -29,6 +30,7 @@ CONTENT_NUMBERS: Content
 CONTENT_CATEGORIES: Content
 CONTENT_TEXT: Content
 CONTENT_NOTHING: Content
+CONTENT_ID_OR_TIME: Content
 
 class DataRules(_message.Message):
     __slots__ = ("label", "subject", "classes", "columns", "ignore", "categories", "shape", "image_size", "channels", "encoding")

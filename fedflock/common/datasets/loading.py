@@ -47,7 +47,8 @@ def load(name: str, folder: Path, seed: int) -> Dataset:
         parts |= _hold_out_validation(parts["train"], rng)
     scaling = Scaling.fit(parts["train"].inputs)
     samples = {key: Samples(part.inputs, part.labels, scaling) for key, part in parts.items()}
-    return Dataset(**samples, subjects=parts["train"].subjects)
+    names = (root / info.files[0]).read_text().split() if info.layout == "tiny-imagenet" else []
+    return Dataset(**samples, subjects=parts["train"].subjects, classes=tuple(sorted(names)))
 
 
 def _scikit_learn_folder() -> Path:

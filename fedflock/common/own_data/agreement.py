@@ -109,7 +109,7 @@ def _form(
 
 
 def _keyed(table: Description) -> _Columns:
-    return {name_key(column.name): column for column in table.columns}
+    return {name_key(c.name): c for c in table.columns if c.content != "id or time"}
 
 
 def _column_keys(spec: OwnData, tables: list[Description], server: Description | None) -> list[str]:
@@ -119,6 +119,8 @@ def _column_keys(spec: OwnData, tables: list[Description], server: Description |
     orders = [(tuple(_keyed(table)), table.samples) for table in voters]
     if spec.shape:
         # Order is what folds a signal, and only the files know it.
+        if len({order for order, _ in orders}) > 1:
+            log.warning("the tables' columns differ; `shape` folds them in the commonest order")
         return list(_commonest(orders))
     held = Counter(key for keys, _ in orders for key in keys)
     keys = [key for key in held if 2 * held[key] > len(voters)]
@@ -136,17 +138,22 @@ def _features(
 ) -> tuple[list[Feature], list[Description]]:
     """The columns that the model reads, and the tables that have them all."""
     keyed = [_keyed(table) for table in tables]
+    if ids := Counter(c.name for t in tables for c in t.columns if c.content == "id or time"):
+        log.info("left out the id and time columns %s", listing(merge(ids)))
     contents, unusable = {}, []
     for key in _column_keys(spec, tables, server):
-        votes = Counter(columns[key].content for columns in keyed if key in columns)
+        held = [columns[key] for columns in keyed if key in columns]
+        votes = Counter(column.content for column in held)
+        # A word that never changes teaches nothing, and `predict` should not have to ask for it.
+        varies = len({name_key(name) for c in held for name in c.categories}) > 1
         if votes["numbers"] >= max(votes["categories"] + votes["text"], 1):
             contents[key] = "numbers"
-        elif votes["categories"] >= max(votes["text"], 1):
+        elif votes["categories"] >= max(votes["text"], 1) and (varies or spec.columns):
             contents[key] = "categories"
         else:
-            unusable.append(min((c[key].name for c in keyed if key in c), default=key))
+            unusable.append(min((column.name for column in held), default=key))
     if unusable:
-        fault = f"{listing(unusable)} (missing, empty, dates, or text that hardly repeats)"
+        fault = f"{listing(unusable)} (no values, dates, or text that always or hardly repeats)"
         if spec.columns:
             raise InputError(f"cannot learn from the `columns` {fault}")
         log.warning("left out the columns %s", fault)

@@ -74,6 +74,10 @@ def describe_inputs(kind: Kind, inputs: Inputs | LazyInputs) -> Description:
     return Description(kind=kind, samples=total, shape=tuple(shape), channels=channels)
 
 
+def as_numpy(value: Any) -> Array:
+    return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value)
+
+
 def load_arrays(path: Path) -> dict[str, Array]:
     """The arrays of an .npz, or the one of an .npy, by name. Nothing is unpickled."""
     try:

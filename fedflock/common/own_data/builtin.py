@@ -11,7 +11,9 @@ _ORGANS = (
     "lung-right; pancreas; spleen"
 )
 _CLASSES = {
-    "fashion": "T-shirt/top; Trouser; Pullover; Dress; Coat; Sandal; Shirt; Sneaker; Bag; Ankle boot",
+    "fashion": (
+        "T-shirt/top; Trouser; Pullover; Dress; Coat; Sandal; Shirt; Sneaker; Bag; Ankle boot"
+    ),
     "har": "walking; walking upstairs; walking downstairs; sitting; standing; laying",
     "cifar10": "airplane; automobile; bird; cat; deer; dog; frog; horse; ship; truck",
     "cifar100": (

@@ -138,7 +138,11 @@ class ColumnBuilder:
 
     def add(self, cells: Sequence[str]) -> None:
         numbers = self._plain_numbers(cells)
-        if numbers is None:
+        if numbers is None and _OTHER_WORDS in self._words and len(self._words) > _MAX_WORDS:
+            # A column of timestamps would otherwise take most of the time.
+            numbers = np.full(len(cells), np.nan)
+            self._codes[self._rows] = np.full(len(cells), self._words[_OTHER_WORDS], np.int32)
+        elif numbers is None:
             parsed = {cell: self._parse(cell) for cell in dict.fromkeys(cells)}
             numbers = np.array([parsed[cell][0] for cell in cells])
             self._codes[self._rows] = np.array([parsed[cell][1] for cell in cells], np.int32)

@@ -186,7 +186,7 @@ def _find_header(top: list[Row], expected: Sequence[str]) -> int:
     for at, (_, cells) in enumerate(top):
         names = [cell for cell in cells[: limits.MAX_COLUMNS + 1] if cell.strip()]
         matches = len(wanted & set(map(name_key, names)))
-        # Any one of several labels is enough, and so is any majority of the columns.
+        # A quarter of the names is enough, so that the others can be reported as missing.
         score = (min(matches, len(wanted) // 4 + 1), len(names) > 1)
         if score > best_score:
             best, best_score = at, score

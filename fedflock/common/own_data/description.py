@@ -12,7 +12,7 @@ from fedflock.common.own_data.limits import Number, Shape
 from fedflock.common.own_data.names import Name, Names, check_distinct
 
 Kind = Literal["table", "array", "images"]
-Content = Literal["numbers", "categories", "text", "nothing"]
+Content = Literal["numbers", "categories", "text", "id or time", "nothing"]
 
 KIND_NAMES: dict[Kind, str] = {
     "table": "a table with named columns",
@@ -35,7 +35,7 @@ class Moments(Claim):
     count: int = Field(0, ge=0, le=limits.MAX_SAMPLES)
     """The samples that these stand for."""
     mean: Number = 0.0
-    deviation: Number = Field(0.0, ge=0)
+    deviation: float = Field(0.0, ge=0, le=2 * limits.MAX_MAGNITUDE)
 
     @classmethod
     def of(cls, values: NDArray[Any], count: int | None = None) -> "Moments":

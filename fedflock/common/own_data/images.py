@@ -83,7 +83,9 @@ def list_images(folder: Path) -> list[str]:
     def refuse(error: OSError) -> None:
         raise error
 
-    images, others, seen = [], [], set()
+    images: list[str] = []
+    others: list[str] = []
+    seen = set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
         if (real := os.path.realpath(parent)) in seen:  # a link that leads back
             folders.clear()

@@ -23,7 +23,7 @@ from fedflock.common.own_data.description import Description, Moments
 from fedflock.common.own_data.images import IMAGE_SUFFIXES, Images, read_folder
 from fedflock.common.own_data.layout import Layout
 from fedflock.common.own_data.limits import MAX_CLASSES, MAX_NAME, MAX_SAMPLES
-from fedflock.common.own_data.names import listing, name_key
+from fedflock.common.own_data.names import listing, name_key, positions
 from fedflock.common.own_data.spec import OwnData
 from fedflock.common.own_data.table import Table
 from fedflock.common.own_data.torch_dataset import read_dataset
@@ -32,6 +32,7 @@ from fedflock.common.text import count
 log = logging.getLogger("fedflock")
 
 _STRATA = 10  # of a regression's labels
+_NO_LABEL = re.compile(r"n/?a|null|\?|#n/a|#[\w/]+[!?]", re.IGNORECASE)
 _NOT_TEXT = (
     *(".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".json", ".jsonl", ".h5"),
     *(".zip", ".gz", ".tar", ".pt", ".pth", ".pkl", ".py", ".heic", *IMAGE_SUFFIXES),
@@ -213,10 +214,9 @@ def _with_labels_only(source: _Labelled) -> _Labelled:
         raise InputError(f"{origin}: {labels.word(text[0])!r} is no number; {advice}")
     has_label = ~np.isnan(labels.numbers)
     if not source.regression and labels.codes is not None:
-        if labels.holds_numbers():
-            has_label[text] = True
-        else:
-            has_label |= labels.codes >= 0
+        named = positions(source.spec.classes)
+        is_class = [not _NO_LABEL.fullmatch(w) or name_key(w) in named for w in labels.words]
+        has_label |= np.array([*is_class, False])[labels.codes]
     if not has_label.any():
         raise InputError(f"{origin}: no sample has a value in {labels.name!r}")
     if has_label.all():

@@ -29,7 +29,7 @@ _DATE_OR_TIME = re.compile(
 )
 
 
-def is_id_or_time(name: str) -> bool:
+def _is_id_or_time(name: str) -> bool:
     """By the column's name alone, so that every device judges alike."""
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
     return bool(_ID_OR_TIME.fullmatch(" ".join(words).casefold()))
@@ -68,8 +68,10 @@ class Table:
         chosen, named = positions(spec.columns), positions(spec.categories)
         summaries = tuple(
             _summarise(column, is_category=key in named)
+            if key in chosen or key in named or not _is_id_or_time(column.name)
+            else ColumnSummary(name=column.name, content="id or time")
             for key, column in self.columns.items()
-            if key in chosen or (not chosen and (key in named or not is_id_or_time(column.name)))
+            if key in chosen or not chosen
         )
         return Description(kind="table", samples=len(self.rows), columns=summaries)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fedflock.common.datasets.samples import Inputs, LazyInputs
 from fedflock.common.errors import InputError
-from fedflock.common.own_data.arrays import Array, Arrays, as_arrays, label_column
+from fedflock.common.own_data.arrays import Array, Arrays, as_arrays, as_numpy, label_column
 from fedflock.common.own_data.cells import Column
 from fedflock.common.own_data.description import spell_shape
 from fedflock.common.own_data.limits import MAX_SAMPLES
@@ -74,13 +74,9 @@ def _pair(reference: str, dataset: Any, position: int) -> tuple[Array, Array]:
     try:
         item = dataset[position]
         if isinstance(item, tuple | list) and len(item) == 2:
-            return _as_array(item[0]), _as_array(item[1])
+            return as_numpy(item[0]), as_numpy(item[1])
     except Exception as error:
         raise InputError(
             f"{reference}, sample {position}, raised {type(error).__name__}: {error}"
         ) from error
     raise InputError(f"{reference}, sample {position}, is no (input, label) pair")
-
-
-def _as_array(value: Any) -> Array:
-    return np.asarray(value.detach().cpu().numpy() if hasattr(value, "detach") else value)

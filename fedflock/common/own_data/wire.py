@@ -28,6 +28,7 @@ _CONTENTS: dict[Content, pb.Content] = {
     "numbers": pb.CONTENT_NUMBERS,
     "categories": pb.CONTENT_CATEGORIES,
     "text": pb.CONTENT_TEXT,
+    "id or time": pb.CONTENT_ID_OR_TIME,
     "nothing": pb.CONTENT_NOTHING,
 }
 
