@@ -5,7 +5,17 @@ from collections.abc import Callable
 
 import typer
 
-from fedflock.cli import client, compare, operator, running, shaper, testbed, validate
+from fedflock.cli import (
+    client,
+    compare,
+    export,
+    operator,
+    predict,
+    running,
+    shaper,
+    testbed,
+    validate,
+)
 from fedflock.cli.output import report_error, show_notices
 from fedflock.common.errors import FedflockError, InputError
 
@@ -32,6 +42,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         operator.devices,
         operator.health,
     ],
+    "With a trained model": [predict.predict, export.export],
     "Emulated networks": [testbed.testbed, shaper.shaper],
 }
 for _panel, _commands in _COMMANDS.items():

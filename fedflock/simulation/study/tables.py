@@ -1,18 +1,16 @@
 """A study's figures, as a table to read and as CSV."""
 
-import csv
-import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
+from fedflock.common.spreadsheet import Cell, to_csv
 from fedflock.simulation.study.estimates import Estimate, Figure, difference, mean
 from fedflock.simulation.study.plan import Study
 from fedflock.simulation.study.results import Result
 
-Cell = str | float | None
 ByMethod = Mapping[str, Sequence[Result]]
 
 _KEY = """\
@@ -141,7 +139,7 @@ def summary_csv(study: Study, results: Sequence[Result]) -> str:
                 pair = metric.estimates(methods, method)
                 cells = [getattr(estimate, part, None) for estimate in pair for part in parts]
                 rows.append([setting, method, metric.name, *cells])
-    return _csv(rows)
+    return to_csv(rows)
 
 
 def runs_csv(results: Sequence[Result]) -> str:
@@ -154,17 +152,4 @@ def runs_csv(results: Sequence[Result]) -> str:
             last = [task.seconds[-1], task.accuracies[-1]] if task.seconds else [None, None]
             run = [getattr(result, key) for key in run_keys]
             rows.append([*run, name, task.status, len(task.seconds), *last, task.test_accuracy])
-    return _csv(rows)
-
-
-def _csv(rows: Iterable[Sequence[Cell]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(_inert, row) for row in rows)
-    return text.getvalue()
-
-
-def _inert(cell: Cell) -> Cell:
-    """A spreadsheet would run a text that starts like a formula."""
-    if isinstance(cell, str):
-        return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-    return round(cell, 6) if isinstance(cell, float) else cell
+    return to_csv(rows)

@@ -1,0 +1,39 @@
+"""`fedflock export`: a trained model as a PyTorch state dict or as ONNX."""
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedflock.cli.predict import Model, RunFolder, Task
+from fedflock.common.text import printable
+
+
+class Format(str, Enum):
+    torch = "torch"
+    onnx = "onnx"
+
+
+def export(
+    run: RunFolder,
+    task: Task,
+    format: Annotated[
+        Format | None,
+        typer.Option(case_sensitive=False, help="By default torch, unless FILE ends in .onnx."),
+    ] = None,
+    to: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="By default RUN/models/TASK.pt or TASK.onnx."),
+    ] = None,
+    model: Model = None,
+) -> None:
+    """Export a trained model, with its class names and preprocessing."""
+    from fedflock.trained.export import export_model
+    from fedflock.trained.model import load_model, model_path
+
+    trained = load_model(run, task, model)
+    as_onnx = format is Format.onnx if format else to is not None and to.suffix.lower() == ".onnx"
+    to = to or model_path(run, task).with_suffix(".onnx" if as_onnx else ".pt")
+    guide = export_model(trained, "onnx" if as_onnx else "torch", to)
+    print(printable(f"wrote {to}, and its classes and preprocessing to {guide}", 2000))

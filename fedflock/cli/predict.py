@@ -1,0 +1,53 @@
+"""`fedflock predict`: a trained model's answers for new rows, arrays or images, as CSV."""
+
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedflock.common.spreadsheet import Cell, to_csv
+from fedflock.common.text import printable
+
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+Task = Annotated[str, typer.Argument(metavar="TASK", help="A task that finished in it.")]
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="FILE.py:FUNCTION", help="Your own model, if its file has moved."),
+]
+
+
+def predict(
+    run: RunFolder,
+    task: Task,
+    input: Annotated[
+        Path,
+        typer.Argument(metavar="INPUT", help="A CSV, TSV, .npz, .npy, image or folder of images."),
+    ],
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column for every class.")
+    ] = False,
+    model: Model = None,
+) -> None:
+    """Predict with a trained model, and print CSV."""
+    from fedflock.trained.inputs import read_input
+    from fedflock.trained.model import load_model
+
+    out = sys.stdout
+    with redirect_stdout(sys.stderr):  # warnings, and whatever a user's model prints
+        trained = load_model(run, task, model)
+        samples = read_input(input, trained.layout)
+        shown = trained.classes if probabilities else ()
+        header = [samples.unit, "prediction", *(["probability"] if trained.classes else [])]
+        lines: list[list[Cell]] = [[*header, *(f"p({name})" for name in shown)]]
+        for each in trained.predict_each(samples):
+            item = printable(each.item, 4096) if isinstance(each.item, str) else each.item
+            if isinstance(each.value, str):
+                chances = [each.probabilities[name] for name in (each.value, *shown)]
+                lines.append([item, each.value, *chances])
+            else:
+                lines.append([item, f"{each.value:.7g}"])
+            out.buffer.write(to_csv(lines).encode())  # UTF-8, whatever the locale
+            lines.clear()
+        out.flush()

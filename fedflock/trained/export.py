@@ -1,0 +1,139 @@
+"""A trained model for use without fedflock: a PyTorch state dict, or an ONNX graph."""
+
+import copy
+import io
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedflock.common.errors import FedflockError, InputError, require_extra
+from fedflock.common.files import write_atomically
+from fedflock.common.seeds import derive_rng
+from fedflock.trained.model import Pipeline, TrainedModel
+
+Format = Literal["torch", "onnx"]
+
+_IMAGES = (
+    "turn upright by EXIF, lay transparency on white, convert to RGB (or grey, for 1 channel), "
+    "resize bilinearly without cropping; pixels from 0 to 255, channels first"
+)
+_TABLES = "`inputs` in order; name=value is 1 where the column has that value, else 0"
+_TOLERANCE = 1e-3  # of a probability, or of the label's deviation
+
+
+def export_model(model: TrainedModel, format: Format, path: Path) -> Path:
+    """Write the model to `path`, and how to feed and read it to the JSON file that is returned."""
+    guide = json.dumps(_guide(model, format), indent=2, ensure_ascii=False) + "\n"
+    if path.is_dir() or path.suffix == ".safetensors":
+        raise InputError(f"cannot export to {path}; name a file such as {model.task}.pt or .onnx")
+    content = _as_onnx(model, guide) if format == "onnx" else _as_state_dict(model)
+    beside = path.with_name(f"{path.name}.json")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+        write_atomically(beside, guide.encode())
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    return beside
+
+
+def _guide(model: TrainedModel, format: Format) -> dict[str, object]:
+    layout = model.layout
+    if format == "onnx":
+        scaling = "none: the graph scales its input, and reads NaN as the mean"
+        output = "probabilities of `classes`" if layout.classes else "the label, in its own units"
+    else:
+        scaling = "(input - mean) / deviation along a sample's first axis; a missing value is 0"
+        scaled = "(label - label_mean) / label_deviation"
+        output = "logits of `classes`" if layout.classes else scaled
+    return {
+        "task": model.task,
+        "model": Path(model.name).name,
+        "preparation": {"images": _IMAGES, "table": _TABLES, "array": "none"}[layout.kind],
+        "scaling": scaling,
+        "output": output,
+        "inputs": layout.inputs,
+        **layout.model_dump(exclude={"encoding"}),
+    }
+
+
+def _as_state_dict(model: TrainedModel) -> bytes:
+    content = io.BytesIO()
+    state = model.module.state_dict()
+    torch.save({name: tensor.cpu().contiguous() for name, tensor in state.items()}, content)
+    return content.getvalue()
+
+
+def _as_onnx(model: TrainedModel, guide: str) -> bytes:
+    require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
+    import onnx
+
+    layout = model.layout
+    noise = derive_rng(0, "export").standard_normal((3, *layout.shape), np.float32)
+    examples = noise * layout.scaling.deviation + layout.scaling.mean
+    output = "probabilities" if layout.classes else "prediction"
+    pipeline = Pipeline(copy.deepcopy(model.module), layout).cpu().eval()
+    with tempfile.TemporaryDirectory() as scratch, _quietly():
+        draft = str(Path(scratch, "model.onnx"))
+        try:
+            torch.onnx.export(
+                pipeline,
+                (torch.from_numpy(examples[:2]),),
+                draft,
+                input_names=["input"],
+                output_names=[output],
+                dynamic_axes={"input": {0: "batch"}, output: {0: "batch"}},
+            )
+        except Exception as error:  # the exporter runs the user's model, and raises many kinds
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise FedflockError(
+                f"torch cannot export {model.name} to ONNX ({cause}); --format torch still works"
+            ) from error
+        graph = onnx.load(draft)  # which gathers the weights into the one file
+    for node in graph.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    onnx.helper.set_model_props(graph, {"fedflock": guide, "classes": json.dumps(layout.classes)})
+    content: bytes = graph.SerializeToString()
+    _check_onnx(model, content, examples)
+    return content
+
+
+def _check_onnx(model: TrainedModel, content: bytes, examples: NDArray[np.float32]) -> None:
+    """Tracing can silently fix a branch or a batch size, so try other samples than it saw."""
+    import onnxruntime
+
+    tolerance = _TOLERANCE * model.layout.label_deviation
+    for inputs in (examples, examples[2:]):
+        expected = model.outputs(inputs)
+        try:
+            session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+            (outputs,) = session.run(None, {"input": inputs})
+        except Exception as error:  # onnxruntime's errors share no base
+            raise FedflockError(f"onnxruntime cannot run the export: {error}") from error
+        if outputs.shape != expected.shape or not np.allclose(outputs, expected, atol=tolerance):
+            raise FedflockError(
+                f"the ONNX export of {model.name} gives other outputs than the model, so it was "
+                "not written; does the model draw random numbers, or branch on its input?"
+            )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """The exporter reports its progress and its own deprecations, which are not the user's."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,121 @@
+"""New, unlabelled input, read exactly as the training data was."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedflock.common.datasets.samples import Inputs, LazyInputs
+from fedflock.common.errors import InputError
+from fedflock.common.own_data import arrays as npz
+from fedflock.common.own_data.cells import AmbiguousNumberError, ColumnBuilder
+from fedflock.common.own_data.csv_file import read_columns
+from fedflock.common.own_data.description import KIND_NAMES
+from fedflock.common.own_data.images import IMAGE_SUFFIXES, list_images, read_image
+from fedflock.common.own_data.layout import Layout
+from fedflock.common.own_data.names import listing, name_key
+from fedflock.common.own_data.source import check_table_path, explained
+from fedflock.common.own_data.table import Table
+
+Input = str | os.PathLike[str] | Mapping[str, object] | Sequence[Mapping[str, object]] | ArrayLike
+
+
+@dataclass(frozen=True, eq=False)
+class Unlabelled:
+    inputs: Inputs | LazyInputs
+    """Unscaled."""
+    items: Sequence[int | str]
+    """What tells the samples apart."""
+    unit: Literal["row", "file", "index"]
+
+
+def read_input(given: Input, layout: Layout) -> Unlabelled:
+    value: Any = given
+    if isinstance(value, str | os.PathLike):
+        with explained(str(value)):
+            return _read_path(Path(value).expanduser(), layout)
+    if hasattr(value, "columns") and hasattr(value, "to_dict"):  # a DataFrame has names to go by
+        value = value.to_dict("records")
+    if isinstance(value, Mapping):
+        value = [value]
+    if isinstance(value, Sequence) and value and all(isinstance(row, Mapping) for row in value):
+        return _indexed(_table(value, layout).arrange(layout))
+    try:
+        array = npz.as_numpy(value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"the input is no path, list of dicts or array: {error}") from error
+    return _indexed(_arrange("the input", array, layout))
+
+
+def _indexed(inputs: Inputs) -> Unlabelled:
+    return Unlabelled(inputs, range(len(inputs)), "index")
+
+
+def _read_path(path: Path, layout: Layout) -> Unlabelled:
+    path.stat()  # so that a missing file is reported as that
+    if path.suffix.lower() in (".npz", ".npy"):
+        arrays = npz.load_arrays(path)
+        array = npz.find_inputs(str(path), arrays)
+        if layout.columns and (table := npz.named_table(str(path), arrays, array)):
+            return _indexed(table.arrange(layout))
+        return _indexed(_arrange(str(path), array, layout))
+    if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
+        if layout.kind != "images":
+            raise InputError(f"the model takes {_wanted(layout)}, not images or a folder: {path}")
+        files = list_images(path) if path.is_dir() else [str(path)]
+        images = LazyInputs(
+            lambda position: read_image(files[position], layout.shape),
+            np.arange(len(files)),
+            layout.shape,
+        )
+        return Unlabelled(images, files, "file")
+    if layout.kind != "table":
+        raise InputError(f"the model takes {_wanted(layout)}, which {path} is not")
+    check_table_path(path)
+    rows = read_columns(path, [column.name for column in layout.columns], layout.encoding)
+    return Unlabelled(rows.arrange(layout), rows.rows.tolist(), "row")
+
+
+def _wanted(layout: Layout) -> str:
+    return KIND_NAMES[layout.kind] + (" in an .npz or .npy" if layout.kind == "array" else "")
+
+
+def _table(rows: Sequence[Mapping[Any, object]], layout: Layout) -> Table:
+    cells: dict[str, list[str]] = {name_key(column.name): [] for column in layout.columns}
+    keys = {name: name_key(str(name)) for name in {name for row in rows for name in row}}
+    for number, row in enumerate(rows):
+        for name, value in row.items():
+            if keys[name] in cells:
+                cells[keys[name]].append("" if value is None else str(value))
+        pairs = zip(layout.columns, cells.values(), strict=True)
+        if faulty := [column.name for column, held in pairs if len(held) != number + 1]:
+            raise InputError(
+                f"the input, row {number}, must name {listing(faulty)} once; it has "
+                f"{listing(map(str, row))}. Give None for an empty cell"
+            )
+    columns = {}
+    for column, (key, held) in zip(layout.columns, cells.items(), strict=True):
+        builder = ColumnBuilder(column.name, None)
+        try:
+            builder.add(held)
+        except AmbiguousNumberError as error:
+            where = f"the input, row {held.index(error.cell)}, column {column.name!r}"
+            raise InputError(f"{where}: {error}") from None
+        columns[key] = builder.finish()
+    return Table("the input", columns, np.arange(len(rows)))
+
+
+def _arrange(origin: str, array: npz.Array, layout: Layout) -> Inputs:
+    if not array.size or not array.ndim:
+        raise InputError(f"{origin} holds no samples")
+    if array.size == prod(layout.shape) and len(array) > 1:
+        array = array[None]  # one sample, without an axis for the batch
+    inputs = npz.folded(origin, npz.checked_numbers(origin, array), layout.shape)
+    if layout.kind == "images" and array.dtype.kind == "f" and 0 < array.max() <= 1:
+        raise InputError(f"{origin} has pixels from 0 to 1, but the model takes them from 0 to 255")
+    return inputs

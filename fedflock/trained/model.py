@@ -1,0 +1,163 @@
+"""A task's final model, with the names and the scaling that it was trained with."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from math import prod
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import ValidationError
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from fedflock.common.datasets.samples import LazyInputs
+from fedflock.common.errors import InputError, PeerError
+from fedflock.common.models import build_model, get_weights, set_weights
+from fedflock.common.own_data import Layout
+from fedflock.common.own_data.source import first_fault
+from fedflock.common.settings import unknown
+from fedflock.common.tensors import Weights, check_like
+from fedflock.trained.inputs import Input, Unlabelled, read_input
+
+_BATCH_SIZE = 128
+_BATCH_VALUES = 1 << 20  # fewer samples at a time where they are large
+
+
+@dataclass(frozen=True)
+class Prediction:
+    item: int | str
+    """A file's row number, an image's path, or a position in an array or list."""
+    value: str | float
+    """The likeliest class or, for regression, the number in the label's own units."""
+    probabilities: Mapping[str, float] = field(default_factory=dict)
+    """Of every class. Empty for regression."""
+
+
+class Pipeline(nn.Module):
+    """From unscaled inputs to probabilities, or to values in the label's units."""
+
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, module: nn.Module, layout: Layout) -> None:
+        super().__init__()
+        self.module = module
+        self.layout = layout
+        self.register_buffer("mean", torch.from_numpy(layout.scaling.mean))
+        self.register_buffer("deviation", torch.from_numpy(layout.scaling.deviation))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        scaled = (inputs - self.mean) / self.deviation
+        scaled = torch.where(torch.isnan(scaled), torch.zeros_like(scaled), scaled)
+        outputs: Tensor = self.module(scaled).reshape(-1, self.layout.outputs)
+        if self.layout.classes:
+            return outputs.softmax(1)
+        return outputs * self.layout.label_deviation + self.layout.label_mean
+
+
+@dataclass(frozen=True, eq=False)
+class TrainedModel:
+    task: str
+    name: str
+    """A built-in model, or `file.py:function`."""
+    module: nn.Module = field(repr=False)
+    """In evaluation mode. It takes scaled inputs, and gives logits or a scaled value."""
+    layout: Layout = field(repr=False)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """In the order of the outputs. Empty for regression."""
+        return self.layout.classes
+
+    @property
+    def columns(self) -> list[str]:
+        """What the columns of a bare array stand for, if the model takes a table."""
+        return self.layout.inputs
+
+    def predict(self, input: Input) -> list[Prediction]:
+        """Predict for a path (a table, an .npz or .npy, an image or a folder), dicts or an array.
+
+        Raises InputError if the input does not fit the model.
+        """
+        return list(self.predict_each(read_input(input, self.layout)))
+
+    def prepare(self, input: Input) -> NDArray[np.float32]:
+        """The unscaled array that `predict` makes of `input`, which is what ONNX exports take."""
+        return _read(read_input(input, self.layout), None)
+
+    def predict_each(self, samples: Unlabelled) -> Iterator[Prediction]:
+        size = min(_BATCH_SIZE, _BATCH_VALUES // prod(self.layout.shape) + 1)
+        for start in range(0, len(samples.items), size):
+            items = samples.items[start : start + size]
+            outputs = self.outputs(_read(samples, np.arange(start, start + len(items))))
+            for item, row in zip(items, outputs, strict=True):
+                if self.classes:
+                    probabilities = dict(zip(self.classes, row.tolist(), strict=True))
+                    yield Prediction(item, self.classes[row.argmax()], probabilities)
+                else:
+                    yield Prediction(item, float(row[0]))
+
+    @torch.inference_mode()
+    def outputs(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+        """For what `prepare` gives: a row of probabilities, or of one value, for each sample."""
+        device = next(self.module.parameters()).device
+        pipeline = Pipeline(self.module, self.layout).to(device).eval()
+        outputs: Tensor = pipeline(torch.tensor(inputs, device=device))
+        return outputs.cpu().numpy()
+
+
+def _read(samples: Unlabelled, indices: NDArray[np.int64] | None) -> NDArray[np.float32]:
+    inputs = samples.inputs if indices is None else samples.inputs[indices]
+    return inputs.read() if isinstance(inputs, LazyInputs) else inputs.astype(np.float32, "C")
+
+
+def load_model(run: Path | str, task: str, model: str | None = None) -> TrainedModel:
+    """The final model of `task` in a run's folder.
+
+    A model of your own is built by running the `file.py:function` that the run recorded, or
+    `model` if that file has moved. Raises InputError.
+    """
+    path = model_path(Path(run).expanduser(), task)
+    weights, recorded, layout = _read_model(path)
+    file, colon, function = (name := model or recorded).rpartition(":")
+    if colon:
+        if not Path(file).is_file():
+            raise InputError(
+                f"{task} is built by {name}, but there is no such file; "
+                "say where it is with --model FILE.py:FUNCTION"
+            )
+        name = f"{Path(file).resolve()}:{function}"
+    try:
+        module = build_model(name, layout.shape, layout.outputs, 0)
+        check_like(weights, get_weights(module))
+    except (ValueError, PeerError) as error:
+        raise InputError(f"{path} does not fit the model {name}: {error}") from error
+    set_weights(module, weights)
+    return TrainedModel(task, name, module.eval(), layout)
+
+
+def model_path(run: Path, task: str) -> Path:
+    finished = {path.stem: path for path in (run / "models").glob("*.safetensors")}
+    if task in finished:
+        return finished[task]
+    if finished:
+        raise InputError(f"{run}: {unknown('finished task', task, finished)}")
+    if (run / "summary.json").exists():
+        raise InputError(f"{run} has no model yet: a task's is written when the task finishes")
+    raise InputError(f"{run} is no run's folder; give the folder that holds summary.json")
+
+
+def _read_model(path: Path) -> tuple[Weights, str, Layout]:
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        if metadata.get("format") != "1" or not {"model", "layout"} <= metadata.keys():
+            raise InputError(f"{path} was not written by this version of fedflock")
+        return weights, metadata["model"], Layout.model_validate_json(metadata["layout"])
+    except ValidationError as error:
+        raise InputError(f"{path} has a damaged layout: {first_fault(error)}") from None
+    except (OSError, SafetensorError, TypeError) as error:  # TypeError: a type that numpy lacks
+        raise InputError(f"cannot read {path}: {error}") from error
