@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from fedflock.common.errors import FedflockError, InputError
 
 if TYPE_CHECKING:
+    from fedflock.api import Result, join, run, simulate
     from fedflock.server.selection.base import (
         Candidate,
         Choice,
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
         Round,
         Selector,
     )
+    from fedflock.trained import TrainedModel, load_model
 
 __all__ = [
     "Candidate",
@@ -24,13 +26,28 @@ __all__ = [
     "Memory",
     "Participation",
     "Probe",
+    "Result",
     "Round",
     "Selector",
+    "TrainedModel",
+    "join",
+    "load_model",
+    "run",
+    "simulate",
 ]
+
+_HOMES = {
+    "trained": ("TrainedModel", "load_model"),
+    "api": ("Result", "join", "run", "simulate"),
+    "server.selection.base": (
+        *("Candidate", "Choice", "Memory", "Participation", "Probe", "Round", "Selector"),
+    ),
+}
 
 
 def __getattr__(name: str) -> object:
     """On first use, so that `fedflock --help` and the shaper stay light."""
-    if name not in __all__:
-        raise AttributeError(f"module 'fedflock' has no attribute {name!r}")
-    return getattr(import_module("fedflock.server.selection.base"), name)
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"fedflock.{home}"), name)
+    raise AttributeError(f"module 'fedflock' has no attribute {name!r}")

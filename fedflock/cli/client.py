@@ -1,6 +1,7 @@
 """`fedflock client`: be a device."""
 
 import logging
+import os
 import socket
 from pathlib import Path
 from typing import Annotated
@@ -21,19 +22,48 @@ Server = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Dial this, not the invite's addresses.")
 ]
 State = Annotated[Path | None, typer.Option(help="Where the device keeps its credential.")]
+OwnData = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="TASK=PATH",
+        help="This device's data for a task: a CSV, an .npz, a folder of images or "
+        "file.py:function. Without TASK=, the folder of the built-in datasets.",
+    ),
+]
+OwnModel = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[TASK=]FILE.py:BUILD", help="A model of your own that it may run."),
+]
+
+
+def split_data(choices: list[str] | None) -> tuple[dict[str, str], Path | None]:
+    """The data by task, and the folder of the built-in datasets."""
+    own: dict[str, str] = {}
+    folder = None
+    for choice in choices or ():
+        task, equals, path = (part.strip() for part in choice.partition("="))
+        if not equals and not Path(choice).is_file():
+            folder = Path(choice)
+        elif not (task and path):
+            raise InputError(f"--data {choice}: name the task and the path, as in faults=log.csv")
+        elif task in own:
+            raise InputError(f"--data names {task} twice; a task takes one file or folder")
+        else:
+            own[task] = os.path.expanduser(path)  # noqa: PTH111  # a shell leaves ~ after =
+    return own, folder
 
 
 def client(
     join: Join = None,
     join_file: JoinFile = None,
     state: State = None,
-    data: Annotated[
-        Path | None, typer.Option(help="Where built-in datasets are, or are downloaded to.")
-    ] = None,
+    data: OwnData = None,
+    model: OwnModel = None,
     name: Annotated[str | None, typer.Option(help="By default, the host's name.")] = None,
     server: Server = None,
     shard: Annotated[
-        int | None, typer.Option(min=1, help="Which share of a built-in dataset to take.")
+        int | None,
+        typer.Option(min=1, help="Take only this one of the fleet's shares of the data."),
     ] = None,
     speed: Annotated[
         float | None, typer.Option(min=0.01, help="Train at most this many samples a second.")
@@ -41,6 +71,11 @@ def client(
     threads: Annotated[
         int | None, typer.Option(min=1, max=1024, help="By default, one for each usable core.")
     ] = None,
+    max_temperature: Annotated[float, typer.Option(help="Decline work above this, in C.")] = 80,
+    min_battery: Annotated[float, typer.Option(help="Decline work below this, in percent.")] = 20,
+    min_memory: Annotated[
+        float, typer.Option(help="Decline work that would leave fewer MB than this free.")
+    ] = 50,
     withhold_labels: Annotated[
         bool, typer.Option("--withhold-labels", help="Keep the label histogram private.")
     ] = False,
@@ -52,17 +87,20 @@ def client(
     """Join a server, and train for it until its run is over."""
     from fedflock.cli.stopping import until_stopped
     from fedflock.edge_client.device import run_device
+    from fedflock.edge_client.manners import Manners
     from fedflock.edge_client.options import DeviceOptions
 
-    if data and not data.is_dir() and "=" in str(data):
-        raise InputError("--data takes the folder of the built-in datasets")
+    own, folder = split_data(data)
     options = DeviceOptions(
         join=join,
         join_file=join_file,
         state=state,
         name=name or socket.gethostname(),
         server=server,
-        data_folder=data,
+        data=own,
+        models=model or (),
+        data_folder=folder,
+        manners=Manners(max_temperature, min_battery, min_memory),
         shard=shard,
         speed=speed,
         threads=threads,

@@ -85,7 +85,16 @@ def devices(
         print(f"{printable(revoke)} is revoked, and the invite that admitted it is cancelled")
         return
     listed = _operate(run or out, server, "ListDevices", ListDevicesRequest()).devices
-    header = ["device", "state", "last heard", "machine", "cpu", "free memory", "temperature"]
+    header = [
+        "device",
+        "state",
+        "last heard",
+        "machine",
+        "cpu",
+        "free memory",
+        "temperature",
+        "battery",
+    ]
     print_table(header, [_row(device) for device in listed])
 
 
@@ -111,7 +120,9 @@ def health(join: Join = None, join_file: JoinFile = None, server: Server = None)
 def _row(device: "Device") -> list[str]:
     state = "revoked" if device.revoked else "connected" if device.connected else "away"
     if not device.HasField("readings"):
-        return [device.id, state, *"-----"]
+        return [device.id, state, *"------"]
+    from fedflock.edge_client.telemetry import throttling
+
     readings, able = device.readings, device.capabilities
     temperature = readings.temperature_c if readings.HasField("temperature_c") else None
     return [
@@ -121,7 +132,8 @@ def _row(device: "Device") -> list[str]:
         f"{able.machine}, {count(able.cores, 'core')}, {able.compute}",
         f"{readings.cpu_percent:.0f}%",
         f"{readings.memory_available_bytes / 1e6:.0f} MB",
-        figure(temperature, ".0f"),
+        ", ".join([figure(temperature, ".0f"), *throttling(readings.throttled)]),
+        f"{readings.battery_percent:.0f}%" if readings.HasField("battery_percent") else "-",
     ]
 
 

@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedflock.common.errors import require_server
+
 if TYPE_CHECKING:
     from fedflock.server.workflow import Workflow
 
@@ -31,9 +33,7 @@ Keepalive = Annotated[
 
 
 def read_workflow(path: Path, seed: int | None, assignments: list[str] | None) -> "Workflow":
-    from fedflock.common.errors import require_extra
-
-    require_extra("server", "scipy", "cryptography", "grpc_health", "sb3_contrib")
+    require_server()
     from fedflock.server.workflow.reading import load_workflow, parse_overrides
 
     overrides = parse_overrides(assignments or [])

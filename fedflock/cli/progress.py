@@ -31,32 +31,36 @@ def _bars(summary: Summary) -> Table:
     table = Table.grid(padding=(0, 2))
     table.add_row("")
     for name, task in summary.tasks.items():
-        target = f" of {task.target_accuracy:g}" if task.target_accuracy else ""
+        reached, target, _ = task.standing
+        standing = f"{task.metric.replace('_', ' ')} {figure(reached)}"
         table.add_row(
             Text(printable(name), "bold"),
             ProgressBar(total=1, completed=_share_done(task), width=24),
             f"round {task.rounds}" if task.rounds else "",
-            f"accuracy {figure(task.validation_accuracy)}{target}" if task.rounds else "",
+            standing + (f", target {target:g}" if target else "") if task.rounds else "",
             Text(task.status.replace("_", " "), "green" if task.status == "completed" else "dim"),
         )
     return table
 
 
 def _share_done(task: TaskSummary) -> float:
-    of_target = (task.validation_accuracy or 0) / (task.target_accuracy or float("inf"))
+    reached, target, _ = task.standing
+    of_target = reached / target if reached and target else 0
+    of_target = 1 / of_target if of_target and task.metric == "error" else of_target
     return max(of_target, task.rounds / task.max_rounds)
 
 
 def print_result(summary: Summary, out: Path) -> None:
     print()
     print_table(
-        ["task", "status", "rounds", "validation", "target", "test"],
+        ["task", "status", "rounds", "metric", "validation", "target", "test"],
         [
             [
                 name,
                 task.status.replace("_", " "),
                 str(task.rounds),
-                *map(figure, (task.validation_accuracy, task.target_accuracy, task.test_accuracy)),
+                task.metric.replace("_", " "),
+                *map(figure, task.standing),
             ]
             for name, task in summary.tasks.items()
         ],

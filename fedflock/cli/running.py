@@ -4,8 +4,7 @@ import itertools
 import logging
 import shlex
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
     from fedflock.server.records import Summary
     from fedflock.server.rpc.serving import Server
     from fedflock.server.run import Run, Watcher
-    from fedflock.server.workflow import Workflow
 
 log = logging.getLogger("fedflock")
 
@@ -38,17 +36,14 @@ def run(
     """Run a workflow with a server and a process for each device, on this machine."""
     settings = read_workflow(workflow, seed, set)
     from fedflock.cli.stopping import until_stopped
-    from fedflock.testbed.launcher import for_local_fleet, local_fleet
+    from fedflock.server.run import open_run
+    from fedflock.testbed.launcher import for_local_fleet, run_locally
 
     settings = for_local_fleet(settings)
 
-    async def train(opened: "Run") -> "Summary":
-        async with local_fleet(opened, _data(data)) as fleet:
-            return await fleet.finish()
-
     def play(folder: Path, watcher: "Watcher | None") -> "Summary":
-        with _opened(settings, folder, data, watcher) as opened:
-            return until_stopped(train(opened))
+        with open_run(settings, folder, _data(data), watcher) as opened:
+            return until_stopped(run_locally(opened, _data(data)))
 
     _present(play, out or _new_folder(workflow))
 
@@ -95,6 +90,7 @@ def server(
     from fedflock.cli.stopping import until_stopped
     from fedflock.server.rpc.listener import Endpoint
     from fedflock.server.rpc.serving import serving
+    from fedflock.server.run import open_run
 
     endpoint = Endpoint(
         listen=listen,
@@ -110,7 +106,7 @@ def server(
             return await started.finish()
 
     def play(folder: Path, watcher: "Watcher | None") -> "Summary":
-        with _opened(settings, folder, data, watcher) as opened:
+        with open_run(settings, folder, _data(data), watcher) as opened:
             return until_stopped(serve(opened))
 
     # Not a new folder each time: after a crash, the same command must find its devices' keys.
@@ -139,16 +135,6 @@ def _open_doors(server: "Server", invite_file: Path | None) -> None:
             "training starts with %d devices, or with %d once no other has joined for %g s",
             *(expected, workflow.min_devices, workflow.join_wait_s),
         )
-
-
-@contextmanager
-def _opened(
-    workflow: "Workflow", out: Path, data: Path | None, watcher: "Watcher | None"
-) -> Iterator["Run"]:
-    from fedflock.server.run import Run, load_datasets, open_store
-
-    with closing(open_store(workflow, out, "wall")) as store:
-        yield Run(workflow, store, load_datasets(workflow, _data(data)), "wall", watcher)
 
 
 def _present(play: Callable[[Path, "Watcher | None"], "Summary"], out: Path) -> None:

@@ -39,7 +39,7 @@ def testbed(
         raise InputError(f"--cpus must be between {_MIN_CPUS} and {_MAX_CPUS}")
 
     # Fetched here, since a device's download would cross its shaped link.
-    downloads = [t.dataset for t in settings.tasks.values() if DATASETS[t.dataset].downloads]
+    downloads = [name for name in settings.datasets if DATASETS[name].downloads]
     data = (data or default_folder()).resolve()
     for name in downloads:
         fetch(name, data)

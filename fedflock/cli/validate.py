@@ -14,10 +14,12 @@ def validate(workflow: WorkflowFile, seed: Seed = None, set: Set = None) -> None
             [
                 name,
                 ", ".join(task.after) or "-",
-                str(task.dataset),
+                task.dataset
+                if isinstance(task.dataset, str)
+                else task.dataset.path or "(on devices)",
                 task.model,
                 task.selector.name,
-                figure(task.target_accuracy, "g"),
+                figure(task.target_accuracy or task.target_error, "g"),
                 str(task.max_rounds),
             ]
             for name, task in settings.tasks.items()

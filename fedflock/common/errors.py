@@ -20,3 +20,7 @@ def require_extra(extra: str, *modules: str) -> None:
     for module in modules:
         if find_spec(module) is None:
             raise InputError(f"this needs {module}: run pip install 'fedflock[{extra}]'")
+
+
+def require_server() -> None:
+    require_extra("server", "scipy", "cryptography", "grpc_health", "sb3_contrib")

@@ -1,23 +1,42 @@
-"""How well a model does on samples that it did not train on."""
+"""Losses, and scoring a model with them."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn import functional
 
 from fedflock.common.datasets.samples import Indices, Samples
 from fedflock.common.errors import InputError
+from fedflock.common.score import REGRESSION_LOSSES, Loss, Score
 
 _BATCH_SIZE = 128
+_REGRESSION = {
+    "mse": functional.mse_loss,
+    "mae": functional.l1_loss,
+    "huber": functional.huber_loss,
+}
 
 
 @dataclass(frozen=True)
-class Score:
-    accuracy: float
-    loss: float
-    """The mean cross-entropy."""
+class Objective:
+    loss: Loss = "cross_entropy"
+    label_deviation: float = 1.0
+    """In regression the model sees labels divided by this."""
+
+    def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
+        """One for each sample."""
+        if self.loss in REGRESSION_LOSSES:
+            regression: Tensor = _REGRESSION[self.loss](outputs.flatten(), labels, reduction="none")  # type: ignore[operator]
+            return regression
+        entropy = functional.cross_entropy(outputs, labels, reduction="none")
+        if self.loss == "focal":  # Lin et al. 2017, with gamma = 2
+            return (1 - torch.exp(-entropy)).square() * entropy
+        return entropy
+
+
+CLASSIFICATION = Objective()
 
 
 def batch_tensors(
@@ -28,18 +47,27 @@ def batch_tensors(
     return torch.from_numpy(inputs).to(device), torch.from_numpy(labels).to(device)
 
 
-@torch.inference_mode()
-def evaluate(model: nn.Module, samples: Samples) -> Score:
+@torch.no_grad()
+def evaluate(model: nn.Module, samples: Samples, objective: Objective = CLASSIFICATION) -> Score:
     """Score `model` on all of `samples`. Its weights and buffers do not change."""
     if not len(samples):
         raise InputError("there are no samples to evaluate the model on")
     model.eval()
     device = next(model.parameters()).device
-    correct, loss = 0, 0.0
+    regression = objective.loss in REGRESSION_LOSSES
+    loss_sum, guesses = 0.0, []
     for start in range(0, len(samples), _BATCH_SIZE):
         indices = np.arange(start, min(start + _BATCH_SIZE, len(samples)))
         inputs, labels = batch_tensors(samples, indices, device)
-        logits = model(inputs)
-        correct += int((logits.argmax(1) == labels).sum())
-        loss += float(cross_entropy(logits, labels, reduction="sum"))
-    return Score(correct / len(samples), loss / len(samples))
+        outputs = model(inputs)
+        loss_sum += float(objective.losses(outputs, labels).sum())
+        guesses.append(outputs.flatten() if regression else outputs.argmax(1))
+    guessed, truth = torch.cat(guesses).cpu().numpy(), samples.labels
+    if regression:
+        errors = (guessed.astype(np.float64) - truth) * objective.label_deviation
+        return Score(len(samples), loss_sum, squared_error_sum=float(np.square(errors).sum()))
+    seen, correct = (
+        tuple(np.bincount(each, minlength=outputs.shape[1]).tolist())
+        for each in (truth, truth[guessed == truth])
+    )
+    return Score(len(samples), loss_sum, seen, correct)

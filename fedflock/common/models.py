@@ -2,13 +2,16 @@
 
 import math
 from collections import OrderedDict
+from collections.abc import Collection
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu
 
+from fedflock.common.errors import InputError
 from fedflock.common.model_names import check_fit
+from fedflock.common.own_model import build_own_model
 from fedflock.common.seeds import derive_rng
 from fedflock.common.tensors import Weights
 
@@ -107,7 +110,12 @@ class ResNet18(nn.Module):
 
 def build_model(name: str, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
     """A model on `compute_device()`, whose weights depend on nothing but the arguments."""
-    check_fit(name, shape)
+    if ":" in name:
+        return build_own_model(name, shape, classes, seed).to(compute_device())
+    try:
+        check_fit(name, shape)
+    except ValueError as error:
+        raise InputError(str(error)) from None
     build = {"mlp": _mlp, "lenet": LeNet, "cnn1d": Cnn1d, "resnet18": ResNet18}[name]
     # Layers draw their weights from torch's global generator, unless they have no storage.
     with torch.device("meta"):
@@ -134,11 +142,24 @@ def compute_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def get_weights(model: nn.Module) -> Weights:
+def get_weights(model: nn.Module, skip: Collection[str] = ()) -> Weights:
     """Copies of the parameters and buffers, in C order whatever the model's own layout."""
-    return {name: value.cpu().numpy().copy() for name, value in model.state_dict().items()}
+    state = model.state_dict()
+    return {name: value.cpu().numpy().copy() for name, value in state.items() if name not in skip}
+
+
+def outline(model: nn.Module, skip: Collection[str] = ()) -> Weights:
+    """Arrays with the shapes and types of `get_weights`, which take no memory."""
+    return {
+        name: np.broadcast_to(torch.zeros((), dtype=value.dtype).numpy(), value.shape)
+        for name, value in model.state_dict().items()
+        if name not in skip
+    }
 
 
 def set_weights(model: nn.Module, weights: Weights) -> None:
-    # torch.tensor, since from_numpy warns of the read-only arrays that decoding yields.
-    model.load_state_dict({name: torch.tensor(value) for name, value in weights.items()})
+    """Tensors that `weights` leaves out stay as they are."""
+    state = model.state_dict()
+    for name, value in weights.items():
+        # from_numpy warns of a read-only array, although we only read it.
+        state[name].copy_(torch.from_numpy(np.require(value, requirements="W")))

@@ -29,8 +29,8 @@ def decode(blob: bytes) -> Weights:
         raise PeerError(f"not a readable set of tensors ({printable(str(error), 200)})") from error
 
 
-def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]]) -> None:
-    """Refuse `weights` unless they are finite and match in every name, shape and type."""
+def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]], finite: bool = True) -> None:
+    """Refuse `weights` unless they match in every name, shape and type, and are `finite`."""
     if missing := expected.keys() - weights.keys():
         raise PeerError(f"tensor {min(missing)!r} is missing")
     if extra := weights.keys() - expected.keys():
@@ -41,5 +41,5 @@ def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]]) -> None:
             raise PeerError(f"tensor {name!r} has shape {tensor.shape}, not {like.shape}")
         if tensor.dtype != like.dtype:
             raise PeerError(f"tensor {name!r} has type {tensor.dtype}, not {like.dtype}")
-        if not np.isfinite(tensor).all():
+        if finite and not np.isfinite(tensor).all():
             raise PeerError(f"tensor {name!r} holds NaN or infinity")

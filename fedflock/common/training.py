@@ -1,22 +1,35 @@
 """What a device is asked to do with a model, and what it measures while doing it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from fedflock.common.score import Score
 from fedflock.common.settings import Settings
 
 
 class Training(Settings):
-    """One device's local SGD in one round."""
+    """One device's local training in one round."""
 
     epochs: int = Field(1, ge=1, le=1000)
     batch_size: int = Field(32, ge=1, le=65536)
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     learning_rate: float = Field(0.03, gt=0, le=100)
+    """With Adam, the default is 0.001."""
     momentum: float = Field(0.9, ge=0, lt=1)
+    """With Adam, its first beta."""
     weight_decay: float = Field(0.0, ge=0, le=1)
     proximal_mu: float = Field(0.0, ge=0, le=100)
     """FedProx: the loss gains mu / 2 times the squared distance from the global model."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rate_for_adam(cls, data: Any) -> Any:
+        if not isinstance(data, dict) or not isinstance(data.get("optimizer"), str):
+            return data
+        name = data["optimizer"].strip().lower()
+        return ({} if name == "sgd" else {"learning_rate": 0.001}) | data | {"optimizer": name}
 
 
 @dataclass(frozen=True)
@@ -32,3 +45,6 @@ class Effort:
     """The root mean square of those samples' losses."""
     loss_before: float | None = None
     """The mean loss of the model as it was received, on a few batches."""
+    validation: Score = field(default_factory=Score)
+    """Of the model as it was received, on the samples that the device holds back."""
+    test: Score = field(default_factory=Score)

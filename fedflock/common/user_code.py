@@ -32,3 +32,9 @@ def load_object(reference: str, folder: Path) -> object:
         public = (key for key in defined if not key.startswith("_"))
         raise ValueError(f"{path}: {unknown('name', name, public)}")
     return defined[name]
+
+
+def located(reference: str, folder: Path) -> str:
+    """A `file.py:name` that holds wherever it is used. A built-in model's name stays as it is."""
+    file, colon, name = reference.rpartition(":")
+    return f"{(folder / file).resolve()}:{name}" if colon else reference

@@ -1,8 +1,10 @@
 """Orders and reports, to and from their protobuf messages."""
 
 from dataclasses import asdict
+from typing import get_args
 
 from fedflock.common.errors import PeerError
+from fedflock.common.score import Loss
 from fedflock.common.training import Training
 from fedflock.common.work import Order, Report, Work
 from fedflock.v1 import work_pb2 as pb
@@ -10,9 +12,15 @@ from fedflock.v1 import work_pb2 as pb
 _WORKS: dict[Work, pb.Work] = {
     "train": pb.WORK_TRAIN,
     "probe": pb.WORK_PROBE,
+    "evaluate": pb.WORK_EVALUATE,
     "check link": pb.WORK_CHECK_LINK,
 }
-STATUSES = {"done": pb.STATUS_DONE, "failed": pb.STATUS_FAILED, "stopped": pb.STATUS_STOPPED}
+STATUSES = {
+    "done": pb.STATUS_DONE,
+    "failed": pb.STATUS_FAILED,
+    "stopped": pb.STATUS_STOPPED,
+    "declined": pb.STATUS_DECLINED,
+}
 
 
 def write_training(training: Training) -> pb.Training:
@@ -23,7 +31,14 @@ def read_training(message: pb.Training) -> Training:
     return Training(**{name: getattr(message, name) for name in Training.model_fields})
 
 
-def write_order(order: Order, model: pb.Blob) -> pb.Order:
+def read_loss(name: str) -> Loss:
+    known: tuple[Loss, ...] = get_args(Loss)
+    if name not in known:
+        raise PeerError(f"the loss {name[:40]!r} is unknown here; upgrade fedflock on the device")
+    return known[known.index(name)]
+
+
+def write_order(order: Order, model: pb.Blob, frozen_sha256: bytes = b"") -> pb.Order:
     return pb.Order(
         id=order.id,
         work=_WORKS[order.work],
@@ -33,6 +48,7 @@ def write_order(order: Order, model: pb.Blob) -> pb.Order:
         seed=order.seed,
         probe_batches=order.probe_batches,
         model=model,
+        frozen_sha256=frozen_sha256,
     )
 
 

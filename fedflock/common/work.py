@@ -8,11 +8,14 @@ from fedflock.common.training import Effort, Training
 HEARTBEAT_S = 2.0
 """How often a device that is working gives a sign of life."""
 
-Work = Literal["train", "probe", "check link"]
-"""Train the model; score it; or send it straight back, so that the link is measured."""
+Work = Literal["train", "probe", "evaluate", "check link"]
+"""Train the model; score it on a few batches, or on the samples held back; or send it straight
+back, so that the link is measured."""
+UPLOADING = ("train", "check link")
 
-Status = Literal["done", "failed", "rejected", "stopped"]
-"""Failed: the device met an error. Rejected: the server refused its update."""
+Status = Literal["done", "failed", "rejected", "stopped", "declined"]
+"""Failed: the device met an error. Rejected: the server refused its update. Declined: the device
+is hot, or low on battery or memory."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Protocol
 
 import grpc
@@ -17,6 +18,7 @@ from fedflock.common.wire import write_report
 from fedflock.common.work import HEARTBEAT_S, Holding, Report
 from fedflock.edge_client.errand import Errand, Line, Performer
 from fedflock.edge_client.identity import Identity
+from fedflock.edge_client.manners import Manners
 from fedflock.edge_client.telemetry import Telemetry
 from fedflock.v1 import fleet_pb2 as pb
 from fedflock.v1.fleet_pb2_grpc import FleetServiceStub
@@ -38,6 +40,8 @@ _FINAL = (
 class Worker(Performer, Protocol):
     """The part of a device that holds data. Its methods run one at a time, off the event loop."""
 
+    def describe(self, tasks: pb.GetTasksResponse) -> pb.DescribeRequest: ...
+
     def prepare(self, tasks: pb.GetTasksResponse) -> Mapping[str, Holding]: ...
 
     def capabilities(self) -> pb.Capabilities: ...
@@ -52,6 +56,7 @@ class Agent:
         server: str | None = None,
         allow_plaintext: bool = False,
         keepalive_s: float = KEEPALIVE_S,
+        manners: Manners | None = None,
     ) -> None:
         """`server` replaces the addresses in the invite."""
         self._identity, self._worker = identity, worker
@@ -61,7 +66,9 @@ class Agent:
             keepalive_s,
         )
         self._thread = ThreadPoolExecutor(1)
-        self._telemetry = Telemetry()
+        self._telemetry, self._manners = Telemetry(), manners or Manners()
+        self._readings = self._telemetry.read()
+        self._frozen: dict[str, bytes] = {}
         self._tasks: pb.GetTasksResponse | None = None
         self._holdings: Mapping[str, Holding] = {}
         self._errand: Errand | None = None
@@ -113,15 +120,21 @@ class Agent:
         identity = self._identity
         if identity.device is None:
             identity.enrolled((await stub.Enrol(identity.enrolment(), timeout=CONNECT_S)).device)
-        request = pb.GetTasksRequest()
-        tasks = await stub.GetTasks(request, metadata=identity.metadata, timeout=CONNECT_S)
+        loop = asyncio.get_running_loop()
+        ask = partial(stub.GetTasks, metadata=identity.metadata, timeout=CONNECT_S)
+        tasks = await ask(pb.GetTasksRequest())
         identity.accepted()
+        unsettled = any(t.HasField("rules") and not t.HasField("layout") for t in tasks.tasks)
+        if unsettled and tasks != self._tasks:
+            outline = await loop.run_in_executor(self._thread, self._worker.describe, tasks)
+            log.info("waiting for the fleet to agree on its classes and columns")
+            await stub.Describe(outline, metadata=identity.metadata)
+            tasks = await ask(pb.GetTasksRequest())
         if tasks != self._tasks:
             if self._errand:
                 self._errand.stop()
-            loop = asyncio.get_running_loop()
             self._holdings = await loop.run_in_executor(self._thread, self._worker.prepare, tasks)
-            self._tasks = tasks
+            self._tasks, self._frozen = tasks, {}
 
     async def _attend(self, stub: FleetServiceStub, address: str) -> str | None:
         line = Line(stub, self._identity.metadata)
@@ -130,6 +143,7 @@ class Agent:
             holdings={task: pb.Holding(**asdict(held)) for task, held in self._holdings.items()},
             capabilities=self._worker.capabilities(),
             order=self._errand.id if self._errand else None,
+            frozen=self._frozen,
         )
         # A report that misses this session is not kept: the next Join sets things right.
         self._outbox = asyncio.Queue()
@@ -162,12 +176,23 @@ class Agent:
         elif message.HasField("cancel") and errand and errand.id == message.cancel:
             errand.stop()
 
-    def _begin(self, order: Order) -> Errand:
+    def _report(self, report: Report) -> None:
+        if self._outbox:
+            self._outbox.put_nowait(pb.SessionRequest(report=write_report(report)))
+
+    def _begin(self, order: Order) -> Errand | None:
+        if objection := self._manners.objection(self._readings, order.model.size):
+            log.warning("declining work: %s", objection)
+            self._report(Report(order=order.id, status="declined", reason=objection))
+            return None
+
         def end(report: Report) -> None:
             if self._errand is errand:
                 self._errand = None
-            if self._outbox and not errand.delivered:
-                self._outbox.put_nowait(pb.SessionRequest(report=write_report(report)))
+            if report.status == "done":
+                self._frozen[order.task] = order.frozen_sha256
+            if not errand.delivered:
+                self._report(report)
 
         errand = Errand(order, self._worker, self._thread, lambda: asyncio.shield(self._line), end)
         return errand
@@ -187,6 +212,7 @@ class Agent:
         while True:
             if (self._errand or time.monotonic() >= due_s) and outbox.qsize() < 2:
                 due_s = time.monotonic() + IDLE_HEARTBEAT_S
-                readings = Readings(**asdict(self._telemetry.read()))
+                self._readings = self._telemetry.read()
+                readings = Readings(**asdict(self._readings))
                 outbox.put_nowait(pb.SessionRequest(heartbeat=readings))
             await asyncio.sleep(HEARTBEAT_S)

@@ -1,6 +1,7 @@
 """A whole device, put together from its owner's options."""
 
 from contextlib import closing
+from pathlib import Path
 
 from fedflock.common.addresses import dialable
 from fedflock.common.errors import InputError
@@ -14,6 +15,7 @@ from fedflock.v1.operator_pb2 import Ticket
 async def run_device(options: DeviceOptions, worker: Worker | None = None) -> str:
     """Serve until the run is over, and return its status."""
     server = dialable(options.server) if options.server else None
+    _check_files(options)
 
     def read_invite() -> Ticket | None:
         if options.join_file:
@@ -36,5 +38,20 @@ async def run_device(options: DeviceOptions, worker: Worker | None = None) -> st
             server=server,
             allow_plaintext=options.insecure,
             keepalive_s=options.keepalive_s,
+            manners=options.manners,
         )
         return await agent.serve()
+
+
+def _check_files(options: DeviceOptions) -> None:
+    """Now, while the owner is watching, rather than when the server turns up."""
+    for task, reference in options.data.items():
+        file = reference.rpartition(":")[0] if ".py:" in reference else reference
+        if not Path(file).exists():
+            raise InputError(f"--data {task}: there is no file or folder {file}")
+    for choice in options.models:
+        file, colon, _ = (choice.partition("=")[2] or choice).rpartition(":")
+        if not colon:
+            raise InputError(f"--model {choice}: name the function too, as in models.py:build")
+        if not Path(file).is_file():
+            raise InputError(f"--model: there is no file {file}")

@@ -1,10 +1,12 @@
 """What a device's owner decides."""
 
 import socket
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedflock.common.channels import KEEPALIVE_S
+from fedflock.edge_client.manners import Manners
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,13 +17,19 @@ class DeviceOptions:
     state: Path | None = None
     name: str = field(default_factory=socket.gethostname)
     server: str | None = None
+    data: Mapping[str, str] = field(default_factory=dict)
+    """Its own data, by task: a path, or `file.py:function`."""
+    models: Sequence[str] = ()
+    """The code that it may run: each `file.py:build`, or `TASK=file.py:build`."""
     data_folder: Path | None = None
     """Of the built-in datasets."""
     shard: int | None = None
-    """Which share of a built-in dataset it takes, from 1. By default the server deals them."""
+    """Which of the fleet's shares it takes, from 1. By default the server deals those of a
+    built-in dataset, and its own data is used whole."""
     speed: float | None = None
     """It trains no more samples a second than this."""
     threads: int | None = None
+    manners: Manners = field(default_factory=Manners)
     withhold_labels: bool = False
     insecure: bool = False
     keepalive_s: float = KEEPALIVE_S

@@ -1,45 +1,91 @@
 """A device's samples for one task, and the work that an order asks of them."""
 
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from fedflock.common.datasets import Samples
+from fedflock.common.datasets.samples import Indices
+from fedflock.common.evaluation import evaluate
+from fedflock.common.models import get_weights, set_weights
+from fedflock.common.own_data import Layout, Source
+from fedflock.common.score import Score
+from fedflock.common.seeds import derive_rng
 from fedflock.common.tensors import Weights
 from fedflock.common.training import Effort, Training
 from fedflock.common.work import Holding, Order
 from fedflock.edge_client.trainer import Trainer
+
+# Of every seven samples of a class, one is for validation and one for testing.
+_HAND, _VALIDATION, _TEST = 7, 1, 4
 
 
 @dataclass(frozen=True)
 class Shard:
     trainer: Trainer
     classes: int
+    """0 in regression."""
     settings: Sequence[Training]
+    held_back: Sequence[Samples] = ()
+    """For validation and for testing, if the server has no data."""
 
     def __len__(self) -> int:
         return len(self.trainer.samples)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.trainer.samples.inputs.shape[1:]
+        return self.trainer.samples.shape
 
     def holding(self, seconds_per_sample: Sequence[float]) -> Holding:
-        labels = np.bincount(self.trainer.samples.labels, minlength=self.classes)
+        labels = self.trainer.samples.labels
         return Holding(
             samples=len(self),
-            labels=tuple(labels.tolist()),
+            labels=tuple(np.bincount(labels, minlength=self.classes).tolist())
+            if self.classes
+            else (),
             seconds_per_sample=tuple(seconds_per_sample),
         )
 
     def perform(
         self, order: Order, weights: Weights, stop: threading.Event | None = None
     ) -> tuple[Weights | None, Effort]:
-        """The weights to send back, if any, and what the work took."""
+        """The weights to send back, if any, and what the work took.
+
+        Tensors that `weights` leaves out are as the model holds them.
+        """
         if order.work == "train":
             return self.trainer.train(weights, order.training, order.seed, stop)
         if order.work == "probe":
             size = order.training.batch_size
             return None, self.trainer.score(weights, order.probe_batches, size, order.seed)
-        return weights, Effort()
+        started, trainer = time.perf_counter(), self.trainer
+        set_weights(trainer.model, weights)
+        if order.work == "check link":
+            return get_weights(trainer.model, skip=trainer.frozen), Effort()
+        validation, test = [
+            evaluate(trainer.model, samples, trainer.objective) if samples else Score()
+            for samples in self.held_back or (None, None)
+        ]
+        return None, Effort(
+            compute_s=time.perf_counter() - started, validation=validation, test=test
+        )
+
+
+def own_samples(source: Source, layout: Layout, hold_back: bool, seed: int) -> list[Samples]:
+    """For training and then, if `hold_back`, for validation and for testing."""
+    samples = source.samples(layout)
+    if not hold_back:
+        return [samples]
+    return [samples.subset(part) for part in _deal(samples.labels, seed)]
+
+
+def _deal(labels: Indices, seed: int) -> list[Indices]:
+    """Shuffle, sort by label and deal in turn, so that each part has its share of each class."""
+    order = derive_rng(seed, "hold back").permutation(len(labels))
+    order = order[np.argsort(labels[order], kind="stable")]
+    hand = np.arange(len(order)) % _HAND
+    masks = [(hand != _VALIDATION) & (hand != _TEST), hand == _VALIDATION, hand == _TEST]
+    return [np.sort(order[mask]) for mask in masks]

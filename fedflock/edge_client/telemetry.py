@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,15 @@ class Readings:
     memory_available_bytes: int
     temperature_c: float | None
     battery_percent: float | None
+    charging: bool = False
+    throttled: int | None = None
+    """A Raspberry Pi's bits: see `throttling`."""
+
+
+def throttling(bits: int) -> list[str]:
+    """What holds a Raspberry Pi back just now. Bits 16 to 19 say the same since boot."""
+    causes = ("under-voltage", "frequency capped", "throttled", "soft temperature limit")
+    return [cause for bit, cause in enumerate(causes) if bits >> bit & 1]
 
 
 class Telemetry:
@@ -37,12 +47,15 @@ class Telemetry:
         self._process.cpu_percent()  # the first call only starts the interval
 
     def read(self) -> Readings:
+        battery_percent, charging = _battery(self._root)
         return Readings(
             cpu_percent=min(self._process.cpu_percent() / self._cores, 100.0),
             memory_used_bytes=self._process.memory_info().rss,
             memory_available_bytes=_available_memory(self._root),
             temperature_c=_temperature(self._root),
-            battery_percent=_battery(self._root),
+            battery_percent=battery_percent,
+            charging=charging,
+            throttled=_throttled(self._root),
         )
 
 
@@ -109,10 +122,18 @@ def _temperature(root: Path) -> float | None:
     return max((r / 1000 for r in readings if r is not None and r > -100_000), default=None)
 
 
-def _battery(root: Path) -> float | None:
+def _battery(root: Path) -> tuple[float | None, bool]:
+    """Its charge, and whether that is rising."""
     for supply in sorted((root / "sys/class/power_supply").glob("*")):
         # Scope "Device" marks the battery of a mouse or a keyboard.
         powers_us = _text(supply / "type") == "Battery" and _text(supply / "scope") != "Device"
         if powers_us and (percent := _number(supply / "capacity")) is not None:
-            return float(percent)
+            return float(percent), _text(supply / "status") == "Charging"
+    return None, False
+
+
+def _throttled(root: Path) -> int | None:
+    for path in (root / "sys/devices/platform").glob("soc*/*firmware/get_throttled"):
+        with suppress(ValueError):
+            return int(_text(path), 16) & 0xFFFFFFFF
     return None

@@ -10,15 +10,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedflock.common.datasets.samples import Indices, Samples
-from fedflock.common.evaluation import batch_tensors
+from fedflock.common.evaluation import CLASSIFICATION, Objective, batch_tensors
 from fedflock.common.models import get_weights, set_weights
 from fedflock.common.seeds import derive_rng
 from fedflock.common.tensors import Weights
 from fedflock.common.training import Effort, Training
+from fedflock.edge_client.optimizers import Optimizer
 
 SCORING_SPEEDUP = 3  # a forward pass is about a third of a training step
 BATCHES_SCORED_FIRST = 2
@@ -30,12 +30,17 @@ class Trainer:
     """Every call loads the weights it is given, so trainers that take turns can share a model."""
 
     def __init__(
-        self, model: nn.Module, samples: Samples, samples_per_second: float | None = None
+        self,
+        model: nn.Module,
+        samples: Samples,
+        samples_per_second: float | None = None,
+        objective: Objective = CLASSIFICATION,
+        frozen: frozenset[str] = frozenset(),
     ) -> None:
         if samples_per_second is not None and not samples_per_second > 0:
             raise ValueError(f"samples_per_second must be above 0, not {samples_per_second}")
         self.model = model
-        self.samples = samples
+        self.samples, self.objective, self.frozen = samples, objective, frozen
         self._least_sample_s = 1 / samples_per_second if samples_per_second else 0.0
         self._device = next(model.parameters()).device
 
@@ -47,7 +52,7 @@ class Trainer:
         stop: threading.Event | None = None,
         score_first: bool = True,
     ) -> tuple[Weights, Effort]:
-        """Run SGD from `weights`, to its end or until `stop` is set.
+        """Train from `weights`, to its end or until `stop` is set.
 
         The scoring that comes first counts in `compute_s`, and not in `samples_seen`.
         """
@@ -58,8 +63,10 @@ class Trainer:
         if score_first:
             before = self._score(BATCHES_SCORED_FIRST, training.batch_size, seed, stop)
         batches = self._batches(training.epochs, training.batch_size, derive_rng(seed, "train"))
-        effort = self._descend(_paced(batches, self._least_sample_s, stop), training)
-        trained = get_weights(self.model)
+        with torch.random.fork_rng(devices=[]):  # dropout draws from the global generator
+            torch.default_generator.manual_seed(seed)
+            effort = self._descend(_paced(batches, self._least_sample_s, stop), training)
+        trained = get_weights(self.model, skip=self.frozen)
         elapsed = time.perf_counter() - started
         return trained, replace(effort, compute_s=elapsed, loss_before=before.loss_before)
 
@@ -77,7 +84,7 @@ class Trainer:
         """
         if not len(self.samples):
             return self._least_sample_s
-        kept = get_weights(self.model)
+        kept = get_weights(self.model, skip=self.frozen)
         batch = np.arange(min(training.batch_size, len(self.samples)))
         self._descend([batch], training)  # the first step also prepares kernels and memory
         steps_s: list[float] = []
@@ -94,7 +101,7 @@ class Trainer:
         for _ in range(epochs if count else 0):
             yield from np.array_split(rng.permutation(count), math.ceil(count / size))
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _score(self, batches: int, size: int, seed: int, stop: threading.Event) -> Effort:
         self.model.eval()
         chosen = derive_rng(seed, "score").permutation(len(self.samples))[: batches * size]
@@ -107,14 +114,18 @@ class Trainer:
 
     def _descend(self, batches: Iterable[Indices], training: Training) -> Effort:
         self.model.train()
-        norms = [layer for layer in self.model.modules() if isinstance(layer, _BatchNorm)]
-        sgd = _Sgd([p for p in self.model.parameters() if p.requires_grad], training)
+        norms = {
+            layer: f"{name}.running_mean" not in self.frozen
+            for name, layer in self.model.named_modules()
+            if isinstance(layer, _BatchNorm)
+        }
+        optimizer = Optimizer([p for p in self.model.parameters() if p.requires_grad], training)
         seen = []
         for indices in batches:
-            for norm in norms:
-                norm.training = len(indices) > 1  # one sample has no batch statistics
+            for norm, learns in norms.items():
+                norm.training = learns and len(indices) > 1  # one sample has no batch statistics
             losses = self._losses(indices)
-            sgd.step(losses.mean())
+            optimizer.step(losses.mean())
             seen.append(losses.detach())
         if not seen:
             return Effort()
@@ -127,7 +138,7 @@ class Trainer:
 
     def _losses(self, indices: Indices) -> Tensor:
         inputs, labels = batch_tensors(self.samples, indices, self._device)
-        return cross_entropy(self.model(inputs), labels, reduction="none")
+        return self.objective.losses(self.model(inputs), labels)
 
 
 def _paced(batches: Iterable[Indices], sample_s: float, stop: threading.Event) -> Iterator[Indices]:
@@ -138,26 +149,3 @@ def _paced(batches: Iterable[Indices], sample_s: float, stop: threading.Event) -
         due += len(batch) * sample_s
         if (early := due - time.perf_counter()) > 0:
             stop.wait(early)
-
-
-class _Sgd:
-    """torch.optim.SGD's rule plus FedProx, without the seconds that its first use imports for."""
-
-    def __init__(self, parameters: list[nn.Parameter], training: Training) -> None:
-        self._training = training
-        self._parameters = parameters
-        self._values = [parameter.detach() for parameter in parameters]
-        self._velocities = [torch.zeros_like(value) for value in self._values]
-        self._anchors = [value.clone() for value in self._values] if training.proximal_mu else []
-
-    def step(self, loss: Tensor) -> None:
-        training, values, velocities = self._training, self._values, self._velocities
-        gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        torch._foreach_mul_(velocities, training.momentum)
-        torch._foreach_add_(velocities, gradients)
-        if training.weight_decay:
-            torch._foreach_add_(velocities, values, alpha=training.weight_decay)
-        if training.proximal_mu:
-            drift = torch._foreach_sub(values, self._anchors)
-            torch._foreach_add_(velocities, drift, alpha=training.proximal_mu)
-        torch._foreach_add_(values, velocities, alpha=-training.learning_rate)

@@ -3,27 +3,39 @@
 import logging
 import platform
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
+from typing import TypeVar
 
 import torch
 
-from fedflock.common.datasets import DATASETS, default_folder, load
-from fedflock.common.datasets.partition import Partition, partition
+from fedflock.common.datasets import DATASETS, Samples, default_folder, load
+from fedflock.common.datasets.partition import Partition, deal, partition
+from fedflock.common.datasets.samples import Indices
 from fedflock.common.errors import InputError, PeerError
-from fedflock.common.models import build_model, compute_device
+from fedflock.common.evaluation import Objective
+from fedflock.common.model_names import MODELS
+from fedflock.common.models import build_model, compute_device, outline, set_weights
+from fedflock.common.own_data import Source, open_source
+from fedflock.common.own_data.wire import read_layout, read_rules, write_description
+from fedflock.common.own_model import freeze
+from fedflock.common.score import REGRESSION_LOSSES
+from fedflock.common.settings import unknown
 from fedflock.common.tensors import Weights, check_like
 from fedflock.common.training import Effort
-from fedflock.common.wire import read_training
+from fedflock.common.wire import read_loss, read_training
 from fedflock.common.work import Holding, Order
 from fedflock.edge_client.options import DeviceOptions
-from fedflock.edge_client.shard import Shard
+from fedflock.edge_client.shard import Shard, own_samples
 from fedflock.edge_client.telemetry import usable_cores
 from fedflock.edge_client.trainer import Trainer
 from fedflock.v1 import fleet_pb2 as pb
 
 log = logging.getLogger("fedflock")
+
+T = TypeVar("T")
 
 
 class TorchWorker:
@@ -31,6 +43,7 @@ class TorchWorker:
         self._options = options
         self._threads = options.threads or min(usable_cores(), torch.get_num_threads())
         self._shards: dict[str, Shard] = {}
+        self._described: dict[str, Source] = {}
 
     def capabilities(self) -> pb.Capabilities:
         return pb.Capabilities(
@@ -41,25 +54,23 @@ class TorchWorker:
             torch_version=torch.__version__,
         )
 
+    def describe(self, tasks: pb.GetTasksResponse) -> pb.DescribeRequest:
+        own = [task for task in self._served(tasks) if task.HasField("rules")]
+        others = len(own) < len(self._served(tasks))
+        self._described = _each(own, lambda task: self._source(task, tasks.share), others)
+        descriptions = {
+            task: write_description(source.describe())
+            for task, source in self._described.items()
+            if len(source)
+        }
+        return pb.DescribeRequest(descriptions=descriptions)
+
     def prepare(self, tasks: pb.GetTasksResponse) -> Mapping[str, Holding]:
-        """A task that cannot be served is left out, with a warning, unless that leaves none."""
         torch.set_num_threads(self._threads)
-        self._shards, holdings, problems = {}, {}, []
-        for task in tasks.tasks:
-            try:
-                shard = self._shard(task, tasks.share)
-            except (InputError, ValueError) as error:
-                problems.append(f"{task.name}: {error}")
-                continue
-            if len(shard):
-                self._shards[task.name] = shard
-                held = shard.holding([shard.trainer.calibrate(each) for each in shard.settings])
-                holdings[task.name] = replace(held, labels=()) if self._withhold else held
-        if problems and not holdings:
-            raise InputError("\n".join(problems))
-        for problem in problems:
-            log.warning("this device sits out %s", problem)
-        return holdings
+        self._shards.clear()
+        shards = _each(self._served(tasks), lambda task: self._shard(task, tasks.share))
+        self._shards = {task: shard for task, shard in shards.items() if shard}
+        return {task: self._holding(shard) for task, shard in self._shards.items()}
 
     def perform(
         self, order: Order, weights: Weights, stop: threading.Event
@@ -67,24 +78,106 @@ class TorchWorker:
         if order.task not in self._shards:
             raise PeerError("it has no data for this task")
         shard = self._shards[order.task]
-        state = shard.trainer.model.state_dict()
-        check_like(weights, {name: tensor.cpu().numpy() for name, tensor in state.items()})
-        return shard.perform(order, weights, stop)
+        absent = shard.trainer.frozen - weights.keys()
+        try:
+            check_like(weights, outline(shard.trainer.model, absent), finite=False)
+        except PeerError as error:
+            raise PeerError(f"the server's model differs from the device's: its {error}") from None
+        set_weights(shard.trainer.model, weights)
+        weights.clear()  # a board has no room to keep a second copy through the training
+        return shard.perform(order, {}, stop)
 
-    @property
-    def _withhold(self) -> bool:
-        return self._options.withhold_labels
+    def _served(self, tasks: pb.GetTasksResponse) -> list[pb.Task]:
+        """Tasks on built-in datasets, and those for which its owner has named data."""
+        named = self._options.data
+        own = [task.name for task in tasks.tasks if task.HasField("rules")]
+        for name in named.keys() - own:
+            why = unknown("task", name, own) if own else "every task uses a built-in dataset"
+            log.warning("--data %s is not used: %s", name, why)
+        served = [task for task in tasks.tasks if task.name in named or task.name not in own]
+        if not served:
+            raise InputError(f"this device has no data for any task; add --data {own[0]}=PATH")
+        return served
 
-    def _shard(self, task: pb.Task, share: pb.Share) -> Shard:
-        options = self._options
-        part = options.shard - 1 if options.shard else share.part
-        if part >= share.parts:
-            raise InputError(f"--shard is {part + 1}, but fleet.devices is {share.parts}")
-        dataset = load(task.dataset, options.data_folder or default_folder(), share.seed)
-        alpha = share.alpha if share.HasField("alpha") else None
-        how = Partition(share.partition, alpha)  # type: ignore[arg-type]  # it checks
-        samples = dataset.train.subset(partition(dataset, how, share.parts, share.seed)[part])
-        info = DATASETS[task.dataset]
-        model = build_model(task.model, info.shape, info.classes, seed=0)
-        settings = [read_training(each) for each in task.training]
-        return Shard(Trainer(model, samples, options.speed), info.classes, settings)
+    def _holding(self, shard: Shard) -> Holding:
+        held = shard.holding([shard.trainer.calibrate(each) for each in shard.settings])
+        return replace(held, labels=()) if self._options.withhold_labels else held
+
+    def _shard(self, task: pb.Task, share: pb.Share) -> Shard | None:
+        model_name = self._model_name(task)
+        samples: list[Samples]
+        if task.HasField("rules"):
+            source = self._described.pop(task.name, None) or self._source(task, share)
+            if not (len(source) and task.HasField("layout")):
+                return None
+            layout = read_layout(task.layout)
+            samples = own_samples(source, layout, task.hold_back, share.seed)
+            classes, deviation = len(layout.classes), layout.label_deviation
+        else:
+            dataset = load(task.dataset, self._options.data_folder or default_folder(), share.seed)
+            parts = partition(dataset, _partition(share), share.parts, share.seed)
+            samples = [dataset.train.subset(self._own_part(parts, share))]
+            classes, deviation = DATASETS[task.dataset].classes, 1.0
+        model = build_model(model_name, samples[0].shape, classes or 1, seed=0)
+        trainer = Trainer(
+            model,
+            samples[0],
+            self._options.speed,
+            Objective(read_loss(task.loss), deviation),
+            freeze(model, task.freeze),
+        )
+        return Shard(trainer, classes, [read_training(each) for each in task.training], samples[1:])
+
+    def _source(self, task: pb.Task, share: pb.Share) -> Source:
+        regression = read_loss(task.loss) in REGRESSION_LOSSES
+        reference = self._options.data[task.name]
+        source = open_source(reference, Path(), read_rules(task.rules), regression)
+        if self._options.shard is None:
+            return source
+        parts = deal(source.strata, source.subjects, _partition(share), share.parts, share.seed)
+        return source.take(self._own_part(parts, share))
+
+    def _own_part(self, parts: list[Indices], share: pb.Share) -> Indices:
+        part = self._options.shard - 1 if self._options.shard else share.part
+        if part >= len(parts):
+            raise InputError(f"--shard is {part + 1}, but fleet.devices is {len(parts)}")
+        return parts[part]
+
+    def _model_name(self, task: pb.Task) -> str:
+        """The server's word only picks among the built-in models and those the owner named."""
+        named = self._options.models
+        for choice in named:
+            for_task, _, reference = choice.partition("=")
+            if for_task == task.name and reference:
+                return reference
+        if task.model in MODELS:
+            return task.model
+        for choice in named:
+            if Path(choice).name == Path(task.model).name and "=" not in choice:
+                return choice
+        raise InputError(
+            f"its model is the user's own, and a device runs only code that its owner names: "
+            f"copy the file here, and add --model {Path(task.model).name}"
+        )
+
+
+def _partition(share: pb.Share) -> Partition:
+    alpha = share.alpha if share.HasField("alpha") else None
+    return Partition(share.partition, alpha)  # type: ignore[arg-type]  # it checks
+
+
+def _each(
+    tasks: Iterable[pb.Task], make: Callable[[pb.Task], T], has_others: bool = False
+) -> dict[str, T]:
+    """A task that cannot be served is left out, with a warning, unless that leaves none."""
+    made, problems = {}, []
+    for task in tasks:
+        try:
+            made[task.name] = make(task)
+        except (InputError, PeerError, ValueError) as error:
+            problems.append(f"{task.name}: {error}")
+    if problems and not (made or has_others):
+        raise InputError("\n".join(problems))
+    for problem in problems:
+        log.warning("this device sits out %s", problem)
+    return made

@@ -2,22 +2,33 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.common.datasets import DATASETS, Dataset, Samples
-from fedflock.common.evaluation import Score, evaluate
+from fedflock.common.datasets import Samples
+from fedflock.common.errors import InputError, PeerError
+from fedflock.common.evaluation import Objective, evaluate
 from fedflock.common.models import build_model, get_weights, set_weights
+from fedflock.common.own_data import Layout
+from fedflock.common.own_model import freeze
+from fedflock.common.score import Score
 from fedflock.common.seeds import derive_rng, derive_seed
-from fedflock.common.tensors import Weights, decode, encode
+from fedflock.common.tensors import MAX_MODEL_BYTES, Weights, check_like, decode, encode
+from fedflock.common.transfer import describe
+from fedflock.common.user_code import located
 from fedflock.server.aggregation import clip, weighted_mean
 from fedflock.server.coordinator.commands import Aggregate
 from fedflock.server.coordinator.events import Evaluated
 from fedflock.server.coordinator.guard import guarded
+from fedflock.server.starting_weights import matching, read_weights
 from fedflock.server.workflow import Task
+from fedflock.v1.work_pb2 import Blob
 
+MODEL_FORMAT = 1
 APPRAISAL_SAMPLES = 1000
 """A selector may score hundreds of models a round, so it gets a sample of the validation data."""
 
@@ -25,44 +36,112 @@ ReadUpdate = Callable[[int], Weights]
 """From an order's id to the checked update that answered it."""
 
 
+@dataclass(frozen=True)
+class ServerData:
+    layout: Layout
+    validation: Samples | None = None
+    """Without it, devices score the model."""
+    test: Samples | None = None
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A model, ready to travel."""
+
+    data: bytes
+    described: Blob
+
+    @classmethod
+    def of(cls, weights: Weights, metadata: dict[str, str] | None = None) -> "Parcel":
+        return cls(data := encode(weights, metadata), describe(data))
+
+
 class GlobalModel:
+    weights: Weights
+    """Those that train. An update has the same names."""
+    whole: Parcel
+    """With the frozen tensors and the layout: the checkpoint, and a device's first download."""
+    part: Parcel
+    """For a device that holds the frozen tensors."""
+
     def __init__(
-        self, name: str, spec: Task, seed: int, data: Dataset, checkpoint: bytes | None
+        self,
+        name: str,
+        spec: Task,
+        data: ServerData,
+        *,
+        seed: int = 0,
+        folder: Path = Path(),
+        checkpoint: bytes | None = None,
     ) -> None:
-        info = DATASETS[spec.dataset]
-        self.spec = spec
+        self.spec, self.data = spec, data
         self.samples_scored = 0
-        self.validation, self._test = data.validation, data.test
-        self._network = build_model(spec.model, info.shape, info.classes, derive_seed(seed, name))
-        self._metadata = {"task": name, "dataset": spec.dataset, "model": spec.model}
-        self._adopt(decode(checkpoint) if checkpoint else get_weights(self._network))
+        self._name, layout, model = name, data.layout, located(spec.model, folder)
+        self._objective = Objective(spec.loss, layout.label_deviation)
+        self._network = build_model(model, layout.shape, layout.outputs, derive_seed(seed, name))
+        self._frozen_names = freeze(self._network, spec.freeze)
+        self._metadata = {
+            "format": str(MODEL_FORMAT),
+            "task": name,
+            "model": model,
+            "layout": layout.model_dump_json(),
+        }
+        self.state = get_weights(self._network)
+        if sum(tensor.nbytes for tensor in self.state.values()) > MAX_MODEL_BYTES:
+            raise InputError(f"the model is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
+        if checkpoint:
+            self._resume(decode(checkpoint))
+        elif spec.weights:
+            self.start_from(read_weights(folder / spec.weights), spec.weights)
+        else:
+            self._load(self.state)
+
+    def start_from(self, weights: Weights, source: str) -> None:
+        self._load(self.state | matching(self._name, self.state, weights, source))
+
+    def parcel_for(self, frozen_held: bytes) -> Parcel:
+        return self.part if frozen_held == self.frozen_digest else self.whole
 
     def aggregate(self, command: Aggregate, read_update: ReadUpdate) -> Evaluated:
         """Slow. One call at a time for each task, from any thread."""
         updates = _Updates(self, command, read_update)
         weights = updates.mean(updates.devices)
-        score = self.score(weights, self.validation)
-        if not math.isfinite(score.loss):
-            return Evaluated(task=command.task, accuracy=0.0, loss=score.loss)
-        test = self.score(weights, self._test) if score.accuracy >= command.test_from else None
+        validation = self.score(weights, self.data.validation) if self.data.validation else None
+        if validation and not math.isfinite(validation.loss):
+            return Evaluated(task=command.task, validation=validation)
+        test_due = validation is None or command.test_if(validation)
+        test = self.score(weights, self.data.test) if self.data.test and test_due else None
         with guarded(command.task, self.spec.selector.name):
             appraisals = dict(command.appraise(updates))
         self._adopt(weights)
-        return Evaluated(
-            task=command.task,
-            accuracy=score.accuracy,
-            loss=score.loss,
-            test_accuracy=test.accuracy if test else None,
-            appraisals=appraisals,
-        )
+        return Evaluated(task=command.task, validation=validation, test=test, appraisals=appraisals)
 
     def score(self, weights: Weights, samples: Samples) -> Score:
         self.samples_scored += len(samples)
         set_weights(self._network, weights)
-        return evaluate(self._network, samples)
+        return evaluate(self._network, samples, self._objective)
+
+    def _resume(self, saved: Weights) -> None:
+        try:
+            check_like(saved, self.state, finite=False)
+        except PeerError as error:
+            raise InputError(
+                f"{self.spec.model} has changed since this run began: in its checkpoint, {error}"
+            ) from None
+        self._load(saved)
+
+    def _load(self, state: Weights) -> None:
+        set_weights(self._network, state)
+        self._frozen = {name: state[name] for name in self._frozen_names}
+        self.frozen_digest = Parcel.of(self._frozen).described.sha256 if self._frozen else b""
+        self._adopt({name: value for name, value in state.items() if name not in self._frozen})
 
     def _adopt(self, weights: Weights) -> None:
-        self.weights, self.blob = weights, encode(weights, self._metadata)
+        self.weights, self.state = weights, weights | self._frozen
+        self.whole = Parcel.of(self.state, self._metadata)
+        # For a large model, a second copy costs more than sending the layout along.
+        spare = len(self.whole.data) / (1 + sum(tensor.nbytes for tensor in weights.values()))
+        self.part = self.whole if spare < 1.01 else Parcel.of(weights)
 
 
 class _Updates:
@@ -91,7 +170,8 @@ class _Updates:
 
     @cached_property
     def _sample(self) -> Samples:
-        validation = self._model.validation
+        if not (validation := self._model.data.validation):
+            raise ValueError("it needs validation data on the server: set dataset.validation")
         chosen = derive_rng("appraisal").permutation(len(validation))[:APPRAISAL_SAMPLES]
         return validation.subset(chosen)
 

@@ -1,12 +1,14 @@
 """What a run tells its user: `summary.json`, and the lines of `rounds.jsonl`."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from fedflock.common.score import Score
+
 RunStatus = Literal["running", "completed", "target_missed", "failed"]
 TaskStatus = Literal["waiting", "running", "completed", "target_missed", "blocked", "failed"]
-Outcome = Literal["accepted", "late", "lost", "failed", "rejected", "surplus"]
+Outcome = Literal["accepted", "late", "lost", "failed", "rejected", "declined", "surplus"]
 """Late: alive at its deadline. Lost: silent. Surplus: the round had enough without it."""
 Clock = Literal["wall", "virtual"]
 
@@ -31,32 +33,62 @@ class DeviceRecord(BaseModel):
     finished_s: float
 
 
-class RoundRecord(BaseModel):
+class Figures(BaseModel):
+    """A model's scores. Regression has an error (the root mean square) and no accuracy."""
+
+    validation_accuracy: float | None = None
+    validation_balanced_accuracy: float | None = None
+    validation_error: float | None = None
+    validation_loss: float | None = None
+    validation_samples: int | None = None
+    test_accuracy: float | None = None
+    test_balanced_accuracy: float | None = None
+    test_error: float | None = None
+    test_loss: float | None = None
+    test_samples: int | None = None
+
+
+def figures(validation: Score | None, test: Score | None) -> dict[str, Any]:
+    return {
+        f"{part}_{name}": getattr(score, name)
+        for part, score in (("validation", validation), ("test", test))
+        for name in ("accuracy", "balanced_accuracy", "error", "loss", "samples")
+        if score
+    }
+
+
+class RoundRecord(Figures):
     task: str
     round: int
     cluster: int
     started_s: float
     finished_s: float
-    validation_accuracy: float
-    validation_loss: float
-    test_accuracy: float | None
     probed: int
     devices: list[DeviceRecord]
     notes: dict[str, float]
     """The selector's own figures."""
 
 
-class TaskSummary(BaseModel):
+class TaskSummary(Figures):
     status: TaskStatus
     rounds: int
     started_s: float | None
     finished_s: float | None
-    validation_accuracy: float | None
-    test_accuracy: float | None
+    metric: Literal["accuracy", "balanced_accuracy", "error"] = "accuracy"
+    """What its target refers to."""
     target_accuracy: float | None
+    target_error: float | None = None
     max_rounds: int
     cluster: int | None
     assigned_by: str | None
+
+    @property
+    def standing(self) -> tuple[float | None, float | None, float | None]:
+        """Validation, target and test, each by `metric`."""
+        validation, test = (
+            getattr(self, f"{part}_{self.metric}") for part in ("validation", "test")
+        )
+        return validation, self.target_error or self.target_accuracy, test
 
 
 class Summary(BaseModel):

@@ -6,7 +6,6 @@ from typing import Any
 
 _FREE = {"min_devices", "join_wait_s", "deadline_s", "report_window_s", "quorum"}
 """These govern waiting, not what is learnt."""
-_RAISABLE = {"max_rounds", "target_accuracy"}
 
 
 def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[str]:
@@ -27,8 +26,15 @@ def differences(old: Any, new: Any, path: tuple[str, ...] = ()) -> Iterator[str]
     elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         for index, pair in enumerate(zip(old, new, strict=True)):
             yield from differences(*pair, (*path, str(index)) if len(old) > 1 else path)
-    elif not (is_setting and key in _RAISABLE and (new or math.inf) > (old or math.inf)):
+    elif not (is_setting and _asks_more(key, old, new)):
         yield f"{'.'.join(path)} was {_brief(old)}, and is now {_brief(new)}"
+
+
+def _asks_more(key: str, old: Any, new: Any) -> bool:
+    """No target at all asks the most: every round."""
+    if key == "target_error":
+        return bool((new or 0) < (old or 0))
+    return key in ("max_rounds", "target_accuracy") and (new or math.inf) > (old or math.inf)
 
 
 def _brief(value: Any) -> str:

@@ -3,18 +3,23 @@
 import json
 import logging
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
 from pathlib import Path
+
+from pydantic import TypeAdapter
 
 from fedflock.common.datasets import Dataset, load
 from fedflock.common.errors import InputError
+from fedflock.common.own_data import Description, Layout, Source, agree, builtin_layout, open_source
 from fedflock.common.tensors import decode, encode
 from fedflock.server.coordinator import Coordinator
 from fedflock.server.coordinator.commands import Commit, Notice
-from fedflock.server.global_model import GlobalModel
+from fedflock.server.global_model import GlobalModel, ServerData
 from fedflock.server.records import Clock, Summary
 from fedflock.server.resuming import differences
 from fedflock.server.scheduling import Policy, Problem
+from fedflock.server.starting_weights import read_weights
 from fedflock.server.store import Store
 from fedflock.server.workflow import Workflow
 
@@ -22,6 +27,8 @@ log = logging.getLogger("fedflock")
 
 Watcher = Callable[[Summary], None]
 """Called at the start of a run and after each commit, from any thread."""
+
+_LAYOUTS = TypeAdapter(dict[str, Layout])
 
 
 def open_store(workflow: Workflow, folder: Path, clock: Clock) -> Store:
@@ -32,7 +39,7 @@ def open_store(workflow: Workflow, folder: Path, clock: Clock) -> Store:
         if changes := list(differences(store.settings() or settings, settings)):
             raise InputError(
                 f"{folder} holds a run of a different workflow: {'; '.join(changes[:5])}. "
-                "Choose another --out; only max_rounds and target_accuracy may be raised"
+                "Choose another --out; only max_rounds and a target may be raised"
             )
         store.put("settings", json.dumps(settings).encode())
     except BaseException:
@@ -42,8 +49,15 @@ def open_store(workflow: Workflow, folder: Path, clock: Clock) -> Store:
 
 
 def load_datasets(workflow: Workflow, folder: Path) -> dict[str, Dataset]:
-    names = dict.fromkeys(task.dataset for task in workflow.tasks.values())
-    return {name: load(name, folder, workflow.seed) for name in names}
+    return {name: load(name, folder, workflow.seed) for name in workflow.datasets}
+
+
+@contextmanager
+def about(task: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{task}: {error}") from error
 
 
 class Run:
@@ -56,21 +70,24 @@ class Run:
         watcher: Watcher | None = None,
     ) -> None:
         self.workflow, self.store, self._watcher = workflow, store, watcher
-        state = store.state()
-        self.models = {}
-        for name, spec in workflow.tasks.items():
-            rounds = state.tasks[name].rounds if name in state.tasks else 0
-            checkpoint = store.checkpoint(name, rounds)
-            data = datasets[spec.dataset]
-            self.models[name] = GlobalModel(name, spec, workflow.seed, data, checkpoint)
+        self.models: dict[str, GlobalModel] = {}
+        """A task with the users' own data has none until the fleet has agreed on its layout."""
         self.coordinator = Coordinator(
             workflow,
-            state,
-            model_bytes={name: len(model.blob) for name, model in self.models.items()},
+            store.state(),
+            model_bytes=dict.fromkeys(workflow.tasks, 0),
             clock=clock,
             # Devices may still hold orders from before a restart.
             first_order=secrets.randbits(62),
         )
+        self._sources: dict[str, dict[str, Source]] = {}
+        self._heirs: set[str] = set()
+        saved = store.get("layouts") if store.settings() else None
+        self._layouts = _LAYOUTS.validate_json(saved or b"{}")
+        store.put("layouts", _LAYOUTS.dump_json(self._layouts))
+        for name in workflow.tasks:
+            with about(name):
+                self._open_task(name, datasets)
         summary = self.coordinator.summary()
         store.republish(summary)
         if rounds := sum(task.rounds for task in summary.tasks.values()):
@@ -78,9 +95,32 @@ class Run:
         if watcher:
             watcher(summary)
 
+    def agree(self, name: str, descriptions: Mapping[str, Description]) -> Layout:
+        """Fix a task's classes, columns and scaling for good, and build its model. Slow."""
+        spec, own = self.workflow.tasks[name], self._sources[name].get("validation")
+        assert spec.own_data
+        with about(name):
+            described = own.describe() if own else None
+            layout = agree(spec.own_data, spec.regression, descriptions, described)
+            self._layouts[name] = layout
+            self.store.put("layouts", _LAYOUTS.dump_json(self._layouts))
+            self._build_own(name)
+        what = f"classes {', '.join(layout.classes)[:300]}" if layout.classes else "regression"
+        log.info("%s: samples of size %s; %s", name, "x".join(map(str, layout.shape)), what)
+        return layout
+
+    def model_to_send(self, name: str) -> GlobalModel:
+        """A task's first order is also the moment when it takes over its parent's weights."""
+        model = self.models[name]
+        if name in self._heirs and (parent := model.spec.init_from):
+            self._heirs.remove(name)
+            with about(name):
+                model.start_from(self.models[parent].state, f"task {parent}")
+        return model
+
     def prepare_commit(self, commit: Commit) -> Callable[[], None]:
         """Note the round's model now. The slow part, which is returned, may run later."""
-        model = self.models[commit.round.task].blob if commit.round else None
+        model = self.models[commit.round.task].whole.data if commit.round else None
 
         def write() -> None:
             self.store.commit(commit, model)
@@ -95,6 +135,48 @@ class Run:
 
     def store_policy(self, problem: Problem, policy: Policy) -> None:
         self.store.put(_policy_key(problem), encode(policy))
+
+    def _open_task(self, name: str, datasets: Mapping[str, Dataset]) -> None:
+        spec, folder = self.workflow.tasks[name], self.workflow.folder
+        if isinstance(spec.dataset, str):
+            dataset = datasets[spec.dataset]
+            layout = builtin_layout(spec.dataset, dataset)
+            self._build(name, ServerData(layout, dataset.validation, dataset.test))
+            return
+        self._sources[name] = {
+            part: open_source(reference, folder, spec.dataset, spec.regression)
+            for part in ("validation", "test")
+            if (reference := getattr(spec.dataset, part))
+        }
+        if name in self._layouts:
+            self._build_own(name)
+        elif spec.weights:
+            read_weights(folder / spec.weights)  # a bad file is refused before devices gather
+
+    def _build_own(self, name: str) -> None:
+        layout, sources = self._layouts[name], self._sources.pop(name)
+        samples = {part: source.samples(layout) for part, source in sources.items()}
+        self._build(name, ServerData(layout, **samples))
+
+    def _build(self, name: str, data: ServerData) -> None:
+        workflow, task = self.workflow, self.coordinator.tasks[name]
+        checkpoint = self.store.checkpoint(name, task.progress.rounds)
+        model = GlobalModel(
+            name, task.spec, data, seed=workflow.seed, folder=workflow.folder, checkpoint=checkpoint
+        )
+        task.model_bytes = len(model.part.data)
+        if not checkpoint:
+            self._heirs.add(name)
+        self.models[name] = model
+
+
+@contextmanager
+def open_run(
+    workflow: Workflow, out: Path, data: Path, watcher: Watcher | None = None
+) -> Iterator[Run]:
+    """For a server on the real clock."""
+    with closing(open_store(workflow, out, "wall")) as store:
+        yield Run(workflow, store, load_datasets(workflow, data), "wall", watcher)
 
 
 def announce(notice: Notice) -> None:

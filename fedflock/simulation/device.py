@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from fedflock.common.links import Direction
 from fedflock.common.tensors import Weights
 from fedflock.common.training import Effort
-from fedflock.common.work import Holding, Order, Report, Transfer
+from fedflock.common.work import UPLOADING, Holding, Order, Report, Transfer
 from fedflock.edge_client.shard import Shard
 from fedflock.edge_client.trainer import BATCHES_SCORED_FIRST
+from fedflock.server.global_model import GlobalModel
 from fedflock.simulation.timing import Timing
 
 
@@ -19,6 +20,7 @@ class Errand:
     order: Order
     weights: Weights
     size: int
+    update_size: int
     received_s: float
     downloaded_s: float
     computed_s: float
@@ -31,6 +33,8 @@ class VirtualDevice:
         self._shards = shards
         self.errand: Errand | None = None
         self.present = False
+        self.frozen: dict[str, bytes] = {}
+        """By task, the digest of the frozen tensors that it has been sent."""
 
     def holdings(self) -> dict[str, Holding]:
         return {
@@ -40,17 +44,22 @@ class VirtualDevice:
             for task, shard in self._shards.items()
         }
 
-    def begin(self, order: Order, weights: Weights, size: int, now: float) -> Errand:
+    def begin(self, order: Order, model: GlobalModel, now: float) -> Errand:
         timing = self.timing
+        size = len(model.parcel_for(self.frozen.get(order.task, b"")).data)
+        update_size = len(model.part.data)
+        self.frozen[order.task] = model.frozen_digest
         received_s = timing.message("down", now)
         asked_s = timing.message("up", received_s)
         downloaded_s = timing.transfer("down", asked_s, timing.charged_bytes("down", size))
         computed_s = downloaded_s + self._compute_s(order)
-        if order.work == "probe":
+        if order.work not in UPLOADING:
             reported_s = timing.message("up", computed_s)
         else:
-            reported_s = timing.transfer("up", computed_s, timing.charged_bytes("up", size))
-        self.errand = Errand(order, weights, size, received_s, downloaded_s, computed_s, reported_s)
+            reported_s = timing.transfer("up", computed_s, timing.charged_bytes("up", update_size))
+        self.errand = Errand(
+            order, model.state, size, update_size, received_s, downloaded_s, computed_s, reported_s
+        )
         return self.errand
 
     def finish(self, errand: Errand) -> tuple[Report, Weights | None]:
@@ -72,6 +81,8 @@ class VirtualDevice:
             return 0.0
         batches = order.probe_batches if order.work == "probe" else BATCHES_SCORED_FIRST
         scored = min(len(shard), batches * training.batch_size)
+        if order.work == "evaluate":
+            scored = sum(map(len, shard.held_back))
         seconds = scored * self.timing.scoring_sample_s(shard.shape, training)
         return seconds + self._trained(order) * self.timing.training_sample_s(shard.shape, training)
 
@@ -86,7 +97,7 @@ class VirtualDevice:
             done = compute_s / (errand.computed_s - errand.downloaded_s)
             effort = Effort(int(done * self._trained(errand.order)), compute_s)
         download = self._transfer("down", errand, errand.received_s, errand.downloaded_s, until_s)
-        if errand.order.work != "probe":
+        if errand.order.work in UPLOADING:
             # The server times an upload from the arrival of its header.
             header_s = self.timing.message("up", errand.computed_s)
             upload = self._transfer("up", errand, header_s, errand.reported_s, until_s)
@@ -97,7 +108,9 @@ class VirtualDevice:
     def _transfer(
         self, direction: Direction, errand: Errand, start_s: float, end_s: float, until_s: float
     ) -> Transfer | None:
-        size = self.timing.charged_bytes(direction, errand.size)
+        size = self.timing.charged_bytes(
+            direction, errand.size if direction == "down" else errand.update_size
+        )
         if not size or until_s <= start_s:
             return None
         if until_s < end_s:

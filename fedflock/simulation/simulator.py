@@ -4,27 +4,23 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fedflock.common.datasets import DATASETS, Dataset
-from fedflock.common.datasets.partition import partition
 from fedflock.common.errors import FedflockError, InputError, PeerError
-from fedflock.common.models import build_model
 from fedflock.common.tensors import Weights, check_like
 from fedflock.common.work import HEARTBEAT_S, Order, Report
-from fedflock.edge_client.shard import Shard
-from fedflock.edge_client.trainer import Trainer
 from fedflock.server.coordinator import commands, events
 from fedflock.server.records import Summary
 from fedflock.server.run import Run, Watcher, announce, load_datasets, open_store
 from fedflock.server.scheduling import Problem
 from fedflock.server.workflow import Workflow
 from fedflock.simulation.device import Errand, VirtualDevice
-from fedflock.simulation.timing import Spell, Timing
+from fedflock.simulation.fleet import make_devices
+from fedflock.simulation.timing import Spell
 
 MAX_FRUITLESS_ORDERS = 200
 """To one device for one round. A server waits for better times, but here none will come."""
@@ -39,23 +35,9 @@ def simulate(workflow: Workflow, out: Path, data: Path, watcher: Watcher | None 
     with closing(open_store(workflow, out, "virtual")) as store:
         datasets = load_datasets(workflow, data)
         run = Run(workflow, store, datasets, "virtual", watcher)
-        devices = _make_devices(workflow, datasets)
+        devices = make_devices(run, datasets)
         del datasets  # the shards are copies
         return _Simulator(run, devices).play()
-
-
-def _make_devices(workflow: Workflow, datasets: Mapping[str, Dataset]) -> list[VirtualDevice]:
-    fleet = workflow.fleet
-    shards: list[dict[str, Shard]] = [{} for _ in fleet.ids]
-    for name, task in workflow.tasks.items():
-        info, dataset = DATASETS[task.dataset], datasets[task.dataset]
-        model = build_model(task.model, info.shape, info.classes, seed=0)  # they take turns at it
-        parts = partition(dataset, fleet.partition, fleet.devices, workflow.seed)
-        for own, part in zip(shards, parts, strict=True):
-            if len(part):
-                trainer = Trainer(model, dataset.train.subset(part))
-                own[name] = Shard(trainer, info.classes, task.training)
-    return [VirtualDevice(id, shards[n], Timing(workflow, n)) for n, id in enumerate(fleet.ids)]
 
 
 class _Simulator:
@@ -97,8 +79,8 @@ class _Simulator:
         match command:
             case commands.Send(id, order) if self._devices[id].present:
                 self._check_headway(id, order)
-                device, model = self._devices[id], self._run.models[order.task]
-                errand = device.begin(order, model.weights, len(model.blob), self._now)
+                device = self._devices[id]
+                errand = device.begin(order, self._run.model_to_send(order.task), self._now)
                 self._at(errand.reported_s, partial(self._finish, device, errand))
                 self._at(self._now + HEARTBEAT_S, partial(self._beat, device, errand))
             case commands.Cancel(id, order):
@@ -156,7 +138,7 @@ class _Simulator:
         report, update = device.finish(errand)
         if update is not None and errand.order.work == "train":
             try:
-                check_like(update, errand.weights)
+                check_like(update, self._run.models[errand.order.task].weights)
                 self._updates[report.order] = update
             except PeerError as error:
                 report = replace(report, status="rejected", reason=str(error))

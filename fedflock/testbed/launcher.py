@@ -9,8 +9,11 @@ from pathlib import Path
 
 from fedflock.common.errors import FedflockError, InputError
 from fedflock.common.ticket import write_ticket
+from fedflock.common.user_code import located
+from fedflock.edge_client.manners import Manners
 from fedflock.edge_client.options import DeviceOptions
 from fedflock.edge_client.telemetry import usable_cores
+from fedflock.server.dealing import deal_own_data
 from fedflock.server.records import Summary
 from fedflock.server.rpc.listener import Endpoint
 from fedflock.server.rpc.serving import Server, serving
@@ -45,6 +48,9 @@ def for_local_fleet(workflow: Workflow) -> Workflow:
         )
     if workflow.min_devices > devices:
         raise InputError(f"min_devices is {workflow.min_devices}, but fleet.devices only {devices}")
+    for name, task in workflow.tasks.items():
+        if task.own_data:
+            deal_own_data(workflow, name)  # a bad file is refused once, and not by each device
     return workflow.model_copy(update={"min_devices": devices})
 
 
@@ -67,14 +73,30 @@ async def local_fleet(run: Run, data: Path) -> AsyncIterator[LocalFleet]:
         yield fleet
 
 
+async def run_locally(run: Run, data: Path) -> Summary:
+    async with local_fleet(run, data) as fleet:
+        return await fleet.finish()
+
+
 def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> list[DeviceOptions]:
-    fleet = run.workflow.fleet
+    fleet, folder, tasks = run.workflow.fleet, run.workflow.folder, run.workflow.tasks
+    own = {
+        name: str(folder / task.own_data.path)
+        for name, task in tasks.items()
+        if task.own_data and task.own_data.path
+    }
+    models = [
+        f"{name}={located(task.model, folder)}" for name, task in tasks.items() if ":" in task.model
+    ]
     return [
         DeviceOptions(
             join=invite,
             state=(run.store.state_folder / "devices" / id).resolve(),
             name=id,
             server=relays[id].address if id in relays else None,
+            data=own,
+            models=models,
+            manners=Manners(max_temperature_c=200, min_battery_percent=0),  # a laptop is no board
             data_folder=data.resolve(),
             shard=index + 1,
             speed=fleet.speed(index),

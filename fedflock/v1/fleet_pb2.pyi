@@ -1,3 +1,4 @@
+from fedflock.v1 import data_pb2 as _data_pb2
 from fedflock.v1 import work_pb2 as _work_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -35,16 +36,43 @@ class GetTasksResponse(_message.Message):
     def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("name", "dataset", "model", "training")
+    __slots__ = ("name", "dataset", "model", "training", "loss", "freeze", "rules", "layout", "hold_back")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TRAINING_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    FREEZE_FIELD_NUMBER: _ClassVar[int]
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    HOLD_BACK_FIELD_NUMBER: _ClassVar[int]
     name: str
     dataset: str
     model: str
     training: _containers.RepeatedCompositeFieldContainer[_work_pb2.Training]
-    def __init__(self, name: _Optional[str] = ..., dataset: _Optional[str] = ..., model: _Optional[str] = ..., training: _Optional[_Iterable[_Union[_work_pb2.Training, _Mapping]]] = ...) -> None: ...
+    loss: str
+    freeze: _containers.RepeatedScalarFieldContainer[str]
+    rules: _data_pb2.DataRules
+    layout: _data_pb2.Layout
+    hold_back: bool
+    def __init__(self, name: _Optional[str] = ..., dataset: _Optional[str] = ..., model: _Optional[str] = ..., training: _Optional[_Iterable[_Union[_work_pb2.Training, _Mapping]]] = ..., loss: _Optional[str] = ..., freeze: _Optional[_Iterable[str]] = ..., rules: _Optional[_Union[_data_pb2.DataRules, _Mapping]] = ..., layout: _Optional[_Union[_data_pb2.Layout, _Mapping]] = ..., hold_back: bool = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("descriptions",)
+    class DescriptionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _data_pb2.Description
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_data_pb2.Description, _Mapping]] = ...) -> None: ...
+    DESCRIPTIONS_FIELD_NUMBER: _ClassVar[int]
+    descriptions: _containers.MessageMap[str, _data_pb2.Description]
+    def __init__(self, descriptions: _Optional[_Mapping[str, _data_pb2.Description]] = ...) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("seed", "partition", "alpha", "parts", "part")
@@ -71,7 +99,7 @@ class SessionRequest(_message.Message):
     def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., heartbeat: _Optional[_Union[_work_pb2.Readings, _Mapping]] = ..., report: _Optional[_Union[_work_pb2.Report, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("holdings", "capabilities", "order")
+    __slots__ = ("holdings", "capabilities", "order", "frozen")
     class HoldingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -79,13 +107,22 @@ class Join(_message.Message):
         key: str
         value: Holding
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Holding, _Mapping]] = ...) -> None: ...
+    class FrozenEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_FIELD_NUMBER: _ClassVar[int]
     holdings: _containers.MessageMap[str, Holding]
     capabilities: Capabilities
     order: int
-    def __init__(self, holdings: _Optional[_Mapping[str, Holding]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., order: _Optional[int] = ...) -> None: ...
+    frozen: _containers.ScalarMap[str, bytes]
+    def __init__(self, holdings: _Optional[_Mapping[str, Holding]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., order: _Optional[int] = ..., frozen: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("samples", "labels", "seconds_per_sample")

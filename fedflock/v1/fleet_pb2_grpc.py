@@ -49,6 +49,11 @@ class FleetServiceStub(object):
                 request_serializer=fedflock_dot_v1_dot_fleet__pb2.GetTasksRequest.SerializeToString,
                 response_deserializer=fedflock_dot_v1_dot_fleet__pb2.GetTasksResponse.FromString,
                 _registered_method=True)
+        self.Describe = channel.unary_unary(
+                '/fedflock.v1.FleetService/Describe',
+                request_serializer=fedflock_dot_v1_dot_fleet__pb2.DescribeRequest.SerializeToString,
+                response_deserializer=fedflock_dot_v1_dot_fleet__pb2.DescribeResponse.FromString,
+                _registered_method=True)
         self.Session = channel.stream_stream(
                 '/fedflock.v1.FleetService/Session',
                 request_serializer=fedflock_dot_v1_dot_fleet__pb2.SessionRequest.SerializeToString,
@@ -88,6 +93,14 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Describe(self, request, context):
+        """Says what data the device holds, when a task has rules but no layout yet. It returns once the
+        fleet has agreed on one, which GetTasks then carries.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Session(self, request_iterator, context):
         """The control stream. A device has one; a new one ends the old with ALREADY_EXISTS.
         """
@@ -122,6 +135,11 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.GetTasks,
                     request_deserializer=fedflock_dot_v1_dot_fleet__pb2.GetTasksRequest.FromString,
                     response_serializer=fedflock_dot_v1_dot_fleet__pb2.GetTasksResponse.SerializeToString,
+            ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=fedflock_dot_v1_dot_fleet__pb2.DescribeRequest.FromString,
+                    response_serializer=fedflock_dot_v1_dot_fleet__pb2.DescribeResponse.SerializeToString,
             ),
             'Session': grpc.stream_stream_rpc_method_handler(
                     servicer.Session,
@@ -198,6 +216,33 @@ class FleetService(object):
             '/fedflock.v1.FleetService/GetTasks',
             fedflock_dot_v1_dot_fleet__pb2.GetTasksRequest.SerializeToString,
             fedflock_dot_v1_dot_fleet__pb2.GetTasksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedflock.v1.FleetService/Describe',
+            fedflock_dot_v1_dot_fleet__pb2.DescribeRequest.SerializeToString,
+            fedflock_dot_v1_dot_fleet__pb2.DescribeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,7 +1,8 @@
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -11,6 +12,7 @@ class Work(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     WORK_TRAIN: _ClassVar[Work]
     WORK_PROBE: _ClassVar[Work]
     WORK_CHECK_LINK: _ClassVar[Work]
+    WORK_EVALUATE: _ClassVar[Work]
 
 class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -18,30 +20,35 @@ class Status(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     STATUS_DONE: _ClassVar[Status]
     STATUS_FAILED: _ClassVar[Status]
     STATUS_STOPPED: _ClassVar[Status]
+    STATUS_DECLINED: _ClassVar[Status]
 WORK_UNSPECIFIED: Work
 WORK_TRAIN: Work
 WORK_PROBE: Work
 WORK_CHECK_LINK: Work
+WORK_EVALUATE: Work
 STATUS_UNSPECIFIED: Status
 STATUS_DONE: Status
 STATUS_FAILED: Status
 STATUS_STOPPED: Status
+STATUS_DECLINED: Status
 
 class Training(_message.Message):
-    __slots__ = ("epochs", "batch_size", "learning_rate", "momentum", "weight_decay", "proximal_mu")
+    __slots__ = ("epochs", "batch_size", "learning_rate", "momentum", "weight_decay", "proximal_mu", "optimizer")
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
     MOMENTUM_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
     PROXIMAL_MU_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
     epochs: int
     batch_size: int
     learning_rate: float
     momentum: float
     weight_decay: float
     proximal_mu: float
-    def __init__(self, epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., proximal_mu: _Optional[float] = ...) -> None: ...
+    optimizer: str
+    def __init__(self, epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., proximal_mu: _Optional[float] = ..., optimizer: _Optional[str] = ...) -> None: ...
 
 class Blob(_message.Message):
     __slots__ = ("size", "sha256")
@@ -52,7 +59,7 @@ class Blob(_message.Message):
     def __init__(self, size: _Optional[int] = ..., sha256: _Optional[bytes] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model")
+    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_sha256")
     ID_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -61,6 +68,7 @@ class Order(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     PROBE_BATCHES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_SHA256_FIELD_NUMBER: _ClassVar[int]
     id: int
     work: Work
     task: str
@@ -69,21 +77,40 @@ class Order(_message.Message):
     seed: int
     probe_batches: int
     model: Blob
-    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
+    frozen_sha256: bytes
+    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_sha256: _Optional[bytes] = ...) -> None: ...
+
+class Score(_message.Message):
+    __slots__ = ("samples", "loss_sum", "seen", "correct", "squared_error_sum")
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    LOSS_SUM_FIELD_NUMBER: _ClassVar[int]
+    SEEN_FIELD_NUMBER: _ClassVar[int]
+    CORRECT_FIELD_NUMBER: _ClassVar[int]
+    SQUARED_ERROR_SUM_FIELD_NUMBER: _ClassVar[int]
+    samples: int
+    loss_sum: float
+    seen: _containers.RepeatedScalarFieldContainer[int]
+    correct: _containers.RepeatedScalarFieldContainer[int]
+    squared_error_sum: float
+    def __init__(self, samples: _Optional[int] = ..., loss_sum: _Optional[float] = ..., seen: _Optional[_Iterable[int]] = ..., correct: _Optional[_Iterable[int]] = ..., squared_error_sum: _Optional[float] = ...) -> None: ...
 
 class Effort(_message.Message):
-    __slots__ = ("samples_seen", "compute_s", "loss", "rms_loss", "loss_before")
+    __slots__ = ("samples_seen", "compute_s", "loss", "rms_loss", "loss_before", "validation", "test")
     SAMPLES_SEEN_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_S_FIELD_NUMBER: _ClassVar[int]
     LOSS_FIELD_NUMBER: _ClassVar[int]
     RMS_LOSS_FIELD_NUMBER: _ClassVar[int]
     LOSS_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    VALIDATION_FIELD_NUMBER: _ClassVar[int]
+    TEST_FIELD_NUMBER: _ClassVar[int]
     samples_seen: int
     compute_s: float
     loss: float
     rms_loss: float
     loss_before: float
-    def __init__(self, samples_seen: _Optional[int] = ..., compute_s: _Optional[float] = ..., loss: _Optional[float] = ..., rms_loss: _Optional[float] = ..., loss_before: _Optional[float] = ...) -> None: ...
+    validation: Score
+    test: Score
+    def __init__(self, samples_seen: _Optional[int] = ..., compute_s: _Optional[float] = ..., loss: _Optional[float] = ..., rms_loss: _Optional[float] = ..., loss_before: _Optional[float] = ..., validation: _Optional[_Union[Score, _Mapping]] = ..., test: _Optional[_Union[Score, _Mapping]] = ...) -> None: ...
 
 class Transfer(_message.Message):
     __slots__ = ("size", "seconds")
@@ -108,15 +135,19 @@ class Report(_message.Message):
     def __init__(self, order: _Optional[int] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., effort: _Optional[_Union[Effort, _Mapping]] = ..., download: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
 
 class Readings(_message.Message):
-    __slots__ = ("cpu_percent", "memory_used_bytes", "memory_available_bytes", "temperature_c", "battery_percent")
+    __slots__ = ("cpu_percent", "memory_used_bytes", "memory_available_bytes", "temperature_c", "battery_percent", "charging", "throttled")
     CPU_PERCENT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_AVAILABLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TEMPERATURE_C_FIELD_NUMBER: _ClassVar[int]
     BATTERY_PERCENT_FIELD_NUMBER: _ClassVar[int]
+    CHARGING_FIELD_NUMBER: _ClassVar[int]
+    THROTTLED_FIELD_NUMBER: _ClassVar[int]
     cpu_percent: float
     memory_used_bytes: int
     memory_available_bytes: int
     temperature_c: float
     battery_percent: float
-    def __init__(self, cpu_percent: _Optional[float] = ..., memory_used_bytes: _Optional[int] = ..., memory_available_bytes: _Optional[int] = ..., temperature_c: _Optional[float] = ..., battery_percent: _Optional[float] = ...) -> None: ...
+    charging: bool
+    throttled: int
+    def __init__(self, cpu_percent: _Optional[float] = ..., memory_used_bytes: _Optional[int] = ..., memory_available_bytes: _Optional[int] = ..., temperature_c: _Optional[float] = ..., battery_percent: _Optional[float] = ..., charging: bool = ..., throttled: _Optional[int] = ...) -> None: ...

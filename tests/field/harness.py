@@ -174,7 +174,7 @@ class Field:
 
     @property
     def model_bytes(self):
-        return len(self.server.driver.run.models["task"].blob)
+        return len(self.server.driver.run.models["task"].whole.data)
 
     async def close(self):
         for task in self._devices:

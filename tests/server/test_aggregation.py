@@ -5,10 +5,11 @@ import pytest
 
 from fedflock.common.datasets import Dataset, Samples, Scaling
 from fedflock.common.errors import FedflockError
+from fedflock.common.own_data import builtin_layout
 from fedflock.common.tensors import decode
 from fedflock.server.aggregation import clip, weighted_mean
 from fedflock.server.coordinator.commands import Aggregate, Contribution
-from fedflock.server.global_model import GlobalModel
+from fedflock.server.global_model import GlobalModel, ServerData
 from fedflock.server.workflow import Task
 
 
@@ -75,7 +76,8 @@ def global_model(checkpoint=None, **keys):
     inputs = np.eye(4, dtype=np.float32)
     samples = Samples(inputs, np.array([0, 0, 0, 1]), Scaling.fit(inputs))
     data = Dataset(samples, samples, samples.subset(np.array([2, 3])))
-    return GlobalModel("a", Task(dataset="iris", model="mlp", **keys), 0, data, checkpoint)
+    held = ServerData(builtin_layout("iris", data), data.validation, data.test)
+    return GlobalModel("a", Task(dataset="iris", model="mlp", **keys), held, checkpoint=checkpoint)
 
 
 def average(model, values, test_from=math.inf, appraise=lambda updates: {}):
@@ -83,7 +85,11 @@ def average(model, values, test_from=math.inf, appraise=lambda updates: {}):
     updates = [{n: np.full_like(t, value) for n, t in model.weights.items()} for value in values]
     parts = [Contribution("d0", 0, 100), Contribution("d1", 1, 300)]
     command = Aggregate(
-        task="a", round=1, contributions=parts, test_from=test_from, appraise=appraise
+        task="a",
+        round=1,
+        contributions=parts,
+        test_if=lambda score: score.accuracy >= test_from,
+        appraise=appraise,
     )
     return model.aggregate(command, updates.__getitem__)
 
@@ -95,22 +101,29 @@ def flat(weights):
 def test_the_model_becomes_the_mean_by_samples_and_resumes_from_its_bytes():
     model = global_model()
     average(model, [4, 8])
-    assert set(flat(decode(model.blob))) == set(flat(global_model(model.blob).weights)) == {7}
+    assert (
+        set(flat(decode(model.whole.data)))
+        == set(flat(global_model(model.whole.data).weights))
+        == {7}
+    )
 
 
 @pytest.mark.parametrize(("test_from", "test_accuracy"), [(0.75, 0.5), (0.76, None)])
 def test_test_data_is_scored_only_from_the_given_accuracy(test_from, test_accuracy):
     scores = average(global_model(), [0, 0], test_from)  # a tie, so it always answers class 0
-    assert (scores.accuracy, scores.test_accuracy) == (0.75, test_accuracy)
-    assert scores.loss == pytest.approx(math.log(3))
+    assert (scores.validation.accuracy, scores.test and scores.test.accuracy) == (
+        0.75,
+        test_accuracy,
+    )
+    assert scores.validation.loss == pytest.approx(math.log(3))
 
 
 def test_a_mean_that_overflows_is_not_adopted_and_clip_norm_prevents_it():
     model, clipped = global_model(), global_model(clip_norm=2)
     before = flat(model.weights)
-    assert not math.isfinite(average(model, [0, 3e38]).loss)
+    assert not math.isfinite(average(model, [0, 3e38]).validation.loss)
     assert (flat(model.weights) == before).all()
-    assert math.isfinite(average(clipped, [3e38, 3e38]).loss)
+    assert math.isfinite(average(clipped, [3e38, 3e38]).validation.loss)
     assert np.linalg.norm(flat(clipped.weights) - before) == pytest.approx(2, rel=1e-4)
 
 

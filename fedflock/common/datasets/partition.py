@@ -68,15 +68,21 @@ def _spell(how: Partition) -> str | dict[str, float]:
 
 def partition(dataset: Dataset, how: Partition, devices: int, seed: int) -> list[Indices]:
     """Each device's indices into `dataset.train`: disjoint, covering, and perhaps empty."""
+    return deal(dataset.train.labels, dataset.subjects, how, devices, seed)
+
+
+def deal(
+    labels: Indices, subjects: Indices | None, how: Partition, devices: int, seed: int
+) -> list[Indices]:
     if devices < 1:
         raise InputError(f"a partition needs at least one device, not {devices}")
     rng = derive_rng(seed, "partition")
     if how.alpha is not None:
-        owners = _by_dirichlet(dataset.train.labels, how.alpha, devices, rng)
+        owners = _by_dirichlet(labels, how.alpha, devices, rng)
     elif how.kind == "iid":
-        owners = rng.permutation(len(dataset.train)) % devices
-    elif dataset.subjects is not None:
-        owners = _by_subject(dataset.subjects, devices, rng)
+        owners = rng.permutation(len(labels)) % devices
+    elif subjects is not None:
+        owners = _by_subject(subjects, devices, rng)
     else:
         raise InputError(
             "partition: natural deals samples by subject, and this dataset names no subjects; "

@@ -1,34 +1,36 @@
-"""One attempt at one round: probing -> training -> aggregating -> committed, or abandoned.
+"""One attempt at one round: probing -> training -> aggregating -> scored, or abandoned.
 
 - Probing ends when everyone has answered or the report window closes. The late sit the round out.
 - A training job is given up at its deadline if the quorum is in. Short of a quorum it is kept for
   as long as the device shows signs of life, up to ten deadlines.
 - Short of a quorum in the end, the attempt is abandoned and changes nothing.
+- If the server has no validation data, a `Poll` of the devices follows aggregating.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Literal
 
+from fedflock.common.score import Score
 from fedflock.common.training import Effort
 from fedflock.server.coordinator.commands import Aggregate, Cancel, Command, Contribution, Notice
 from fedflock.server.coordinator.events import Evaluated
 from fedflock.server.coordinator.guard import checked_choice, checked_probe, guarded
+from fedflock.server.coordinator.poll import Poll
 from fedflock.server.coordinator.roster import Job
 from fedflock.server.coordinator.state import History
-from fedflock.server.coordinator.task import TaskRun
-from fedflock.server.records import DeviceRecord, RoundRecord
+from fedflock.server.coordinator.task import MARGIN, TaskRun
+from fedflock.server.records import DeviceRecord, RoundRecord, figures
 from fedflock.server.selection.base import Candidate, Choice, Participation, Round
 
-MARGIN = 3
-"""Deadlines and report windows are this many times what the measurements predict."""
 SHORTEST_DEADLINE_S = 10.0
 SHORTEST_WINDOW_S = 2.0
 MOST_DEADLINES = 10
 
-Stage = Literal["probing", "training", "aggregating", "abandoned"]
+Stage = Literal["probing", "training", "aggregating", "polling", "scored", "abandoned"]
 Pools = tuple[list[str], list[str]]
 """The idle members and outsiders."""
 
@@ -44,6 +46,8 @@ class Attempt:
             self._selector = task.recall_selector()
         self._jobs: list[Job] = []
         self._choice = Choice({})
+        self._scores = Evaluated(task=task.name, validation=None)
+        self._poll: Poll | None = None
         self._offered: dict[str, Candidate] = {}
         self._round = self._view(*pools(), {}, "probe")
         self._probes = self._send_probes(now)
@@ -53,6 +57,23 @@ class Attempt:
             self._end_probing(now)
         if self.stage == "training":
             self._end_training(now)
+        if self.stage == "polling" and self._poll and (polled := self._poll.advance(now)):
+            validation, test = polled[0], self._scores.test or polled[1]
+            test = test if self._test_due(validation) else None
+            self._scores = replace(self._scores, validation=validation, test=test)
+            self.stage = "scored"
+
+    def take_scores(self, scores: Evaluated, now: float) -> None:
+        self._scores = scores
+        if scores.validation is None:
+            self.stage, self._poll = "polling", Poll(self._task, now)
+        elif math.isfinite(scores.validation.loss):
+            self.stage = "scored"
+        else:
+            reason = "the averaged model's loss overflows; lower learning_rate or set clip_norm"
+            for job in self._accepted():
+                self._roster.blame(job.device, self._task.name, reason, now)
+            self._abandon(reason)
 
     def alarms(self) -> Iterator[float]:
         if self.stage == "probing":
@@ -62,6 +83,8 @@ class Attempt:
         elif self.stage == "training":
             quorate = self._quorate()
             yield from (self._give_up_s(job, quorate) for job in self._jobs if not job.outcome)
+        elif self.stage == "polling" and self._poll:
+            yield from self._poll.alarms()
 
     def _view(
         self, members: Sequence[str], outsiders: Sequence[str], losses: dict[str, float], step: str
@@ -141,7 +164,8 @@ class Attempt:
         return [job for job in self._jobs if job.outcome == "accepted"]
 
     def _enough(self) -> int:
-        return max(1, min(self._choice.enough or len(self._jobs), len(self._jobs)))
+        willing = sum(job.outcome != "declined" for job in self._jobs)
+        return max(1, min(self._choice.enough or willing, willing))
 
     def _quorate(self) -> bool:
         return len(self._accepted()) / self._enough() >= self._task.spec.quorum
@@ -180,32 +204,29 @@ class Attempt:
         text = f"{self._task.name}: round {self._round.number} starts again: {why}"
         self._outbox.append(Notice(text, warning=True))
 
+    def _test_due(self, validation: Score) -> bool:
+        spec = self._task.spec
+        return self._round.number > spec.max_rounds - spec.test_rounds or spec.reached(validation)
+
     def _aggregate(self, accepted: list[Job]) -> None:
-        spec, number = self._task.spec, self._round.number
-        last_rounds = number > spec.max_rounds - spec.test_rounds
         self.stage = "aggregating"
         self._outbox.append(
             Aggregate(
                 task=self._task.name,
-                round=number,
+                round=self._round.number,
                 contributions=[
                     Contribution(job.device, job.order.id, self._offered[job.device].samples)
                     for job in accepted
                 ],
-                test_from=0.0 if last_rounds else spec.target_accuracy or math.inf,
+                test_if=self._test_due,
                 appraise=partial(self._selector.appraise, rng=self._task.rng("appraise")),
             )
         )
 
-    def conclude(self, scores: Evaluated, now: float) -> RoundRecord | None:
-        """Write the round into the task's progress, unless its model turned out broken."""
-        task, progress = self._task, self._task.progress
-        if not math.isfinite(scores.loss):
-            reason = "the averaged model's loss overflows; lower learning_rate or set clip_norm"
-            for job in self._accepted():
-                self._roster.blame(job.device, task.name, reason, now)
-            self._abandon(reason)
-            return None
+    def conclude(self, now: float) -> RoundRecord:
+        """Write the scored round into the task's progress."""
+        task, progress, scores = self._task, self._task.progress, self._scores
+        assert scores.validation
         results = [_participation(job, scores) for job in self._jobs]
         with guarded(task.name, task.spec.selector.name):
             self._selector.learn(self._round, results)
@@ -217,18 +238,16 @@ class Attempt:
                 self._roster.forgive(result.id, task.name)
                 history.last_round, history.loss = self._round.number, result.loss
                 history.rms_loss, history.loss_before = result.rms_loss, result.loss_before
-        progress.accuracies.append(scores.accuracy)
+        progress.accuracies.append(task.spec.standing(scores.validation))
         progress.durations_s.append(now - self._started_s)
-        progress.test_accuracy = scores.test_accuracy
+        progress.validation, progress.test = scores.validation, scores.test
         return RoundRecord(
             task=task.name,
             round=self._round.number,
             cluster=self._round.members[0].cluster,
             started_s=task.state.elapsed(self._started_s),
             finished_s=task.state.elapsed(now),
-            validation_accuracy=scores.accuracy,
-            validation_loss=scores.loss,
-            test_accuracy=scores.test_accuracy,
+            **figures(scores.validation, scores.test),
             probed=len(self._probes),
             devices=[self._record(job) for job in self._jobs],
             notes=dict(self._choice.notes),

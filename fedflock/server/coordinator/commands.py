@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from fedflock.common.score import Score
 from fedflock.common.work import Order
 from fedflock.server.records import RoundRecord, Summary
 from fedflock.server.scheduling import Problem
@@ -40,8 +41,8 @@ class Aggregate:
     round: int
     contributions: Sequence[Contribution]
     """In order of device, so that the sum does not depend on who was first."""
-    test_from: float
-    """Score on test data too if validation accuracy reaches this."""
+    test_if: Callable[[Score], bool]
+    """Whether, given the validation score, test data is scored too."""
     appraise: Callable[[Updates], Mapping[str, Sequence[float]]]
 
 

@@ -133,6 +133,8 @@ class Coordinator:
 
     def _apply(self, event: events.Event) -> None:
         match event:
+            case events.Expected(devices) if self.state.origin_s is None:
+                self._awaited = set(devices)
             case events.Joined():
                 self._join(event)
             case events.Left(device) if device in self.roster.connected:
@@ -147,7 +149,10 @@ class Coordinator:
                 self.roster.take_report(device, report, self._now)
                 self._replan |= bool(self._stalled)
             case events.Evaluated():
-                self._conclude(event)
+                attempt = self._attempts[event.task]
+                attempt.take_scores(event, self._now)
+                if attempt.stage != "polling":
+                    self._conclude(self.tasks[event.task])
             case events.PolicyTrained(policy):
                 self._policy, self._replan = policy, True
 
@@ -170,6 +175,7 @@ class Coordinator:
         if self.state.origin_s is None:
             enough = workflow.min_devices
             complete = len(connected) >= max(workflow.fleet.devices, enough)
+            complete |= bool(self._awaited) and self._awaited <= connected
         else:
             enough, complete = 1, self._awaited <= connected
         if len(connected) < enough:
@@ -248,14 +254,20 @@ class Coordinator:
         """Take the task as far as it can go without another event."""
         while attempt := self._attempts.get(task.name) or self._begin_attempt(task):
             attempt.advance(self._now)
-            if attempt.stage != "abandoned":
+            if attempt.stage == "polling" and self._fail_if_hopeless(task):
+                del self._attempts[task.name]
+            if attempt.stage not in ("scored", "abandoned"):
                 return
-            del self._attempts[task.name]
+            self._conclude(task)
 
-    def _begin_attempt(self, task: TaskRun) -> Attempt | None:
+    def _fail_if_hopeless(self, task: TaskRun) -> bool:
         if reason := self.roster.hopeless(task.name):
             task.progress.status = "failed"
             self._end(task, f"failed on every device: {reason}")
+        return bool(reason)
+
+    def _begin_attempt(self, task: TaskRun) -> Attempt | None:
+        if task.progress.ended or self._fail_if_hopeless(task):
             return None
         if not self._pools(task)[0]:
             self._replan |= self.roster.write_off_silent(self._members(task), self._now)
@@ -292,15 +304,16 @@ class Coordinator:
             text = f"{task.name}: waiting for a device that has data for it"
             self._outbox.append(Notice(text, warning=True))
 
-    def _conclude(self, scores: events.Evaluated) -> None:
-        task = self.tasks[scores.task]
-        record = self._attempts.pop(task.name).conclude(scores, self._now)
-        if record is None:
+    def _conclude(self, task: TaskRun) -> None:
+        attempt = self._attempts.pop(task.name)
+        if attempt.stage == "abandoned":
             return
+        record, metric = attempt.conclude(self._now), task.summary().metric
+        figure = f"{metric.replace('_', ' ')} {getattr(record, f'validation_{metric}'):.3f}"
         counted = sum(device.outcome == "accepted" for device in record.devices)
         self._outbox.append(
             Notice(
-                f"{task.name}: round {record.round}, accuracy {scores.accuracy:.3f}, "
+                f"{task.name}: round {record.round}, {figure}, "
                 f"{counted} of {count(len(record.devices), 'device')}, "
                 f"{record.finished_s - record.started_s:.2f} s"
             )

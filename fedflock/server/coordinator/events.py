@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from fedflock.common.score import Score
 from fedflock.common.work import Holding, Report
 from fedflock.server.scheduling import Policy
 
@@ -14,6 +15,13 @@ class Joined:
     """By task. Only tasks for which it has samples."""
     order: int | None = None
     """The order that it is still working on, after a reconnect."""
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The fleet has been gathered already, to agree on its data. These are about to join."""
+
+    devices: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -43,10 +51,9 @@ class Evaluated:
     """The answer to `Aggregate`."""
 
     task: str
-    accuracy: float
-    loss: float
-    """If it is not finite, the driver has kept the earlier model."""
-    test_accuracy: float | None = None
+    validation: Score | None
+    """None if the server has no data. If its loss is not finite, the earlier model was kept."""
+    test: Score | None = None
     appraisals: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
 
@@ -62,4 +69,4 @@ class TimePassed:
     """Due at `Coordinator.wake_s`, and harmless at any other time."""
 
 
-Event = Joined | Left | Heard | Reported | Evaluated | PolicyTrained | TimePassed
+Event = Expected | Joined | Left | Heard | Reported | Evaluated | PolicyTrained | TimePassed

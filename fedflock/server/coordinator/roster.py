@@ -18,6 +18,7 @@ from fedflock.server.records import Outcome
 FAILURES_BEFORE_REST = 3
 FIRST_REST_S = 30
 LONGEST_REST_S = 900
+DECLINED_REST_S = 60
 SILENCE_S = 10.0
 """A device that has work and gives no sign of life for this long is taken to be frozen."""
 
@@ -26,6 +27,7 @@ _OUTCOMES: dict[str, Outcome] = {
     "failed": "failed",
     "rejected": "rejected",
     "stopped": "failed",
+    "declined": "declined",
 }
 
 
@@ -127,7 +129,9 @@ class Roster:
         if order.work == "probe" and report.status == "done" and report.effort.loss_before is None:
             report = replace(report, status="rejected", reason="its loss is not a number")
         job.outcome, job.ended_s, job.report = _OUTCOMES[report.status], now, report
-        if report.status != "done":
+        if report.status == "declined":
+            self._excuse(id, report.reason, now)
+        elif report.status != "done":
             self.blame(id, order.task, report.reason or "it stopped unasked", now)
         elif trained:
             device.times_late, self._delivered[id] = 0, order.id
@@ -165,6 +169,14 @@ class Roster:
             rest_s = min(FIRST_REST_S * 2 ** min(excess, 10), LONGEST_REST_S)
             trouble.rests_until_s = now + rest_s
             text += f"; after {trouble.failures} failures in a row it rests for {rest_s} s"
+        self._outbox.append(Notice(text, warning=True))
+
+    def _excuse(self, id: str, reason: str, now: float) -> None:
+        """It is no failure, and concerns every task."""
+        for task in self.devices[id].holdings:
+            trouble = self.troubles[task].setdefault(id, Trouble())
+            trouble.rests_until_s = max(trouble.rests_until_s, now + DECLINED_REST_S)
+        text = f"{id} declines work, and is asked again in {DECLINED_REST_S} s: {reason}"
         self._outbox.append(Notice(text, warning=True))
 
     def forgive(self, id: str, task: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from fedflock.common.score import Score
 from fedflock.common.work import Holding, Transfer
 from fedflock.server.records import TaskStatus
 
@@ -49,8 +50,10 @@ class Progress:
     started_s: float | None = None
     finished_s: float | None = None
     accuracies: list[float] = field(default_factory=list)
+    """`Task.standing` after each round."""
     durations_s: list[float] = field(default_factory=list)
-    test_accuracy: float | None = None
+    validation: Score | None = None
+    test: Score | None = None
     history: dict[str, History] = field(default_factory=dict)
     selector_memory: dict[str, Any] | None = None
 

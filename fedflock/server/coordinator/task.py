@@ -7,14 +7,16 @@ import numpy as np
 from pydantic_core import from_json, to_json
 
 from fedflock.common.seeds import derive_rng, derive_seed
-from fedflock.common.work import Order, Work
+from fedflock.common.work import UPLOADING, Order, Work
 from fedflock.server.coordinator.measurements import TransferTimes, link_collapsed
 from fedflock.server.coordinator.roster import Job, Roster
 from fedflock.server.coordinator.state import History, Progress, State
-from fedflock.server.records import TaskStatus, TaskSummary
+from fedflock.server.records import TaskStatus, TaskSummary, figures
 from fedflock.server.selection.base import Candidate, Selector
 from fedflock.server.workflow import Task
 
+MARGIN = 3
+"""Deadlines and report windows are this many times what the measurements predict."""
 LINK_CHECK_ROUNDS = 5
 _NO_HISTORY = History()
 
@@ -103,7 +105,7 @@ class TaskRun:
         )
         job = Job(device, order, setting, now, allowed_s)
         self.roster.send(job)
-        if work != "probe":
+        if work in UPLOADING:
             self._link_used[device] = self.next_round
         return job
 
@@ -116,11 +118,11 @@ class TaskRun:
 
     def verdict(self) -> TaskStatus | None:
         """How the task has ended, going by its committed rounds. None if it has not."""
-        accuracies, target = self.progress.accuracies, self.spec.target_accuracy
-        if target is not None and accuracies and accuracies[-1] >= target:
+        progress, spec = self.progress, self.spec
+        if progress.validation and spec.reached(progress.validation):
             return "completed"
-        if len(accuracies) >= self.spec.max_rounds:
-            return "completed" if target is None else "target_missed"
+        if progress.rounds >= spec.max_rounds:
+            return "target_missed" if spec.has_target else "completed"
         return None
 
     def summary(self) -> TaskSummary:
@@ -130,9 +132,10 @@ class TaskRun:
             rounds=progress.rounds,
             started_s=progress.started_s,
             finished_s=progress.finished_s,
-            validation_accuracy=progress.accuracies[-1] if progress.accuracies else None,
-            test_accuracy=progress.test_accuracy,
+            **figures(progress.validation, progress.test),
+            metric="error" if self.spec.regression else self.spec.metric,
             target_accuracy=self.spec.target_accuracy,
+            target_error=self.spec.target_error,
             max_rounds=self.spec.max_rounds,
             cluster=progress.cluster,
             assigned_by=progress.assigned_by,

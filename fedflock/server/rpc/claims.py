@@ -1,16 +1,23 @@
 """What a device says of itself, held within bounds before anything relies on it."""
 
 import math
+from typing import Any
 
 from fedflock.common.errors import PeerError
+from fedflock.common.score import Score
 from fedflock.common.text import printable
 from fedflock.common.training import Effort
 from fedflock.common.work import Holding, Report, Status, Transfer
+from fedflock.server.coordinator.measurements import MAX_LOSS
 from fedflock.v1 import fleet_pb2, work_pb2
 
 MAX_SAMPLES = 10**9
 _SAMPLE_S = (1e-9, 3600.0)
-_STATUSES: dict[int, Status] = {work_pb2.STATUS_DONE: "done", work_pb2.STATUS_STOPPED: "stopped"}
+_STATUSES: dict[int, Status] = {
+    work_pb2.STATUS_DONE: "done",
+    work_pb2.STATUS_STOPPED: "stopped",
+    work_pb2.STATUS_DECLINED: "declined",
+}
 
 
 def read_holding(task: str, message: fleet_pb2.Holding, classes: int, settings: int) -> Holding:
@@ -24,12 +31,22 @@ def read_holding(task: str, message: fleet_pb2.Holding, classes: int, settings: 
     )
 
 
+def read_score(message: work_pb2.Score, classes: int, most_samples: int) -> Score:
+    """`classes` is 0 in regression. A score that does not add up counts for nothing."""
+    samples, seen, correct = message.samples, tuple(message.seen), tuple(message.correct)
+    sound = len(seen) == len(correct) == classes and all(map(int.__le__, correct, seen))
+    if not (sound and 0 < samples <= most_samples and (not classes or sum(seen) == samples)):
+        return Score()
+    squared = None if classes else _within(message.squared_error_sum, 0, 1e300)
+    return Score(samples, _within(message.loss_sum, 0, MAX_LOSS * samples), seen, correct, squared)
+
+
 def read_report(
     message: work_pb2.Report, model_bytes: int, elapsed_s: float, upload: Transfer | None
 ) -> Report:
     """Nothing can have taken longer than `elapsed_s`, the time since the order was sent."""
     effort, download = message.effort, message.download
-    losses = {  # the coordinator bounds these
+    losses: dict[str, Any] = {  # the coordinator bounds these
         name: getattr(effort, name)
         for name in ("loss", "rms_loss", "loss_before")
         if effort.HasField(name)

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from fedflock.common.transfer import describe
 from fedflock.common.wire import write_order
 from fedflock.common.work import Order, Report
 from fedflock.server.coordinator import commands, events
@@ -29,7 +28,6 @@ class Driver:
         self.summary: Summary | None = None
         """Set once the end is on disk."""
         self._zero_s = time.monotonic() - run.coordinator.state.clock_s
-        self._described = {name: describe(model.blob) for name, model in run.models.items()}
         self._updates: dict[str, dict[str, Spool]] = defaultdict(dict)
         """Checked, and waiting for their round to close. By task, then by device."""
         self._alarm: asyncio.TimerHandle | None = None
@@ -66,6 +64,8 @@ class Driver:
         """End an errand that has been taken from its device."""
         if errand.spool and errand.order.work == "train" and report.status == "done":
             self._updates[errand.order.task][device] = errand.spool
+        if report.status == "done":
+            self.peers[device].frozen[errand.order.task] = errand.frozen_digest
         self.tell(events.Reported(device, report))
 
     def fail(self, error: BaseException) -> None:
@@ -96,21 +96,22 @@ class Driver:
             case commands.Cancel(device, order):
                 self._cancel(self.peers[device], order)
             case commands.Aggregate():
-                self._begin(self._aggregate(command, self._updates.pop(command.task)))
+                self.begin(self._aggregate(command, self._updates.pop(command.task)))
             case commands.Commit():
                 self._write(self.run.prepare_commit(command))
             case commands.TrainPolicy(problem):
-                self._begin(self._train_policy(problem))
+                self.begin(self._train_policy(problem))
             case commands.Notice():
                 announce(command)
             case commands.Finish(summary):
-                self._begin(self._finish(summary))
+                self.begin(self._finish(summary))
 
     def _send(self, peer: Peer, order: Order) -> None:
-        model = self.run.models[order.task]
+        model = self.run.model_to_send(order.task)
+        parcel = model.parcel_for(peer.frozen.get(order.task, b""))
         peer.take_errand()
-        peer.errand = Errand(order, model.blob, model.weights)
-        peer.send(SessionResponse(order=write_order(order, self._described[order.task])))
+        peer.errand = Errand(order, parcel.data, model.weights, model.frozen_digest)
+        peer.send(SessionResponse(order=write_order(order, parcel.described, model.frozen_digest)))
 
     def _cancel(self, peer: Peer, order: int) -> None:
         peer.send(SessionResponse(cancel=order))
@@ -120,7 +121,8 @@ class Driver:
             if not peer.outbox:
                 peer.take_errand()
 
-    def _begin(self, work: Awaitable[None]) -> None:
+    def begin(self, work: Awaitable[None]) -> None:
+        """Do `work` in the background. If it fails, so does the run."""
         chore = asyncio.ensure_future(work)
         self._chores.add(chore)
         chore.add_done_callback(self._settle)
@@ -141,13 +143,7 @@ class Driver:
     async def _aggregate(self, command: commands.Aggregate, spools: dict[str, Spool]) -> None:
         model = self.run.models[command.task]
         by_order = {part.order: spools[part.device] for part in command.contributions}
-
-        def aggregate() -> events.Evaluated:
-            scores = model.aggregate(command, lambda order: by_order[order].read())
-            self._described[command.task] = describe(model.blob)
-            return scores
-
-        scores = await asyncio.to_thread(aggregate)
+        scores = await asyncio.to_thread(model.aggregate, command, lambda id: by_order[id].read())
         await self._all_written()  # on a slow disk, rounds wait rather than pile up in memory
         self.tell(scores)
 

@@ -7,16 +7,17 @@ from dataclasses import replace
 
 import grpc
 
-from fedflock.common.datasets import DATASETS
 from fedflock.common.errors import FedflockError, PeerError
+from fedflock.common.own_data.wire import read_description, write_layout, write_rules
 from fedflock.common.wire import write_training
-from fedflock.common.work import Holding
+from fedflock.common.work import UPLOADING, Holding
 from fedflock.server.access.registry import Refusal, Registry
 from fedflock.server.coordinator import events
-from fedflock.server.rpc.claims import read_holding
+from fedflock.server.rpc.claims import read_holding, read_score
 from fedflock.server.rpc.driver import Driver
 from fedflock.server.rpc.gate import Context, Gate, caller
 from fedflock.server.rpc.peers import Hangup, Outbox, Peer
+from fedflock.server.rpc.survey import Survey
 from fedflock.server.rpc.transfers import Transfers
 from fedflock.v1 import fleet_pb2 as pb
 from fedflock.v1.work_pb2 import Report
@@ -34,7 +35,7 @@ class FleetService:
     def __init__(self, driver: Driver, gate: Gate, registry: Registry) -> None:
         self._driver, self._gate, self._registry = driver, gate, registry
         self._workflow = driver.run.workflow
-        self._transfers = Transfers(driver)
+        self._transfers, self._survey = Transfers(driver), Survey(driver)
         self._enrolling = asyncio.Lock()
 
     async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
@@ -58,15 +59,6 @@ class FleetService:
 
     async def GetTasks(self, _: pb.GetTasksRequest, context: Context) -> pb.GetTasksResponse:
         member, fleet = await self._gate.device(context), self._workflow.fleet
-        tasks = [
-            pb.Task(
-                name=name,
-                dataset=task.dataset,
-                model=task.model,
-                training=map(write_training, task.training),
-            )
-            for name, task in self._workflow.tasks.items()
-        ]
         share = pb.Share(
             seed=self._workflow.seed,
             partition=fleet.partition.kind,
@@ -74,7 +66,20 @@ class FleetService:
             parts=fleet.devices,
             part=member.number % fleet.devices,
         )
-        return pb.GetTasksResponse(tasks=tasks, share=share)
+        return pb.GetTasksResponse(tasks=map(self._task, self._workflow.tasks), share=share)
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
+        member = await self._gate.device(context)
+        try:
+            described = {
+                name: read_description(request.descriptions[name])
+                for name in self._workflow.tasks
+                if name in request.descriptions
+            }
+        except PeerError as error:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        await self._survey.take_part(member.id, described)
+        return pb.DescribeResponse()
 
     async def Download(self, _: object, context: Context) -> None:
         await self._transfers.download((await self._gate.device(context)).id, context)
@@ -111,11 +116,30 @@ class FleetService:
             peer.take_errand()
             self._leave(id, peer.outbox)
 
+    def _task(self, name: str) -> pb.Task:
+        task, model = self._workflow.tasks[name], self._driver.run.models.get(name)
+        message = pb.Task(
+            name=name,
+            model=task.model,
+            training=map(write_training, task.training),
+            loss=task.loss,
+            freeze=task.freeze,
+        )
+        if isinstance(task.dataset, str):
+            message.dataset = task.dataset
+            return message
+        message.rules.CopyFrom(write_rules(task.dataset))
+        message.hold_back = not task.dataset.validation
+        if model:
+            message.layout.CopyFrom(write_layout(model.data.layout))
+        return message
+
     def _join(self, id: str, join: pb.Join) -> Outbox:
         holdings = self._holdings(join)
         peer = self._driver.peers.setdefault(id, Peer())
         peer.send(_REPLACED)
         peer.outbox = outbox = Outbox()
+        peer.frozen = {name: join.frozen.get(name, b"")[:32] for name in holdings}
         if join.capabilities.ByteSize() <= _MAX_CAPABILITIES_BYTES:
             peer.capabilities = pb.Capabilities.FromString(join.capabilities.SerializeToString())
         peer.send(pb.SessionResponse(welcome=pb.Welcome()))
@@ -128,8 +152,8 @@ class FleetService:
 
     def _holdings(self, join: pb.Join) -> dict[str, Holding]:
         return {
-            name: read_holding(name, held, DATASETS[task.dataset].classes, len(task.training))
-            for name, task in self._workflow.tasks.items()
+            name: read_holding(name, held, len(model.data.layout.classes), len(model.spec.training))
+            for name, model in list(self._driver.run.models.items())
             if (held := join.holdings.get(name)) and held.samples
         }
 
@@ -153,8 +177,16 @@ class FleetService:
             return  # a duplicate, or from before a restart
         peer.take_errand()
         report = errand.read(message)
-        if report.status == "done" and errand.order.work != "probe":
+        if report.status == "done" and errand.order.work in UPLOADING:
             report = replace(report, status="failed", reason="it sent no update")
+        elif errand.order.work == "evaluate":
+            model = self._driver.run.models[errand.order.task]
+            bounds = (len(model.data.layout.classes), model.spec.max_samples)
+            validation = read_score(message.effort.validation, *bounds)
+            test = read_score(message.effort.test, *bounds)
+            report = replace(
+                report, effort=replace(report.effort, validation=validation, test=test)
+            )
         self._driver.conclude(id, errand, report)
 
     def _leave(self, id: str, outbox: Outbox | None) -> None:

@@ -29,6 +29,8 @@ class Errand:
     order: Order
     model: bytes
     weights: Weights
+    """What its update must be like."""
+    frozen_digest: bytes = b""
     sent_s: float = field(default_factory=time.monotonic)
     wanted: bool = True
     spool: Spool | None = None
@@ -48,6 +50,8 @@ class Peer:
     outbox: Outbox | None = None
     """Of its session, while it has one."""
     errand: Errand | None = None
+    frozen: dict[str, bytes] = field(default_factory=dict)
+    """By task, the digest of the frozen tensors that it holds."""
     heard_s: float = field(default_factory=time.monotonic)
     capabilities: fleet_pb2.Capabilities | None = None
     readings: work_pb2.Readings | None = None

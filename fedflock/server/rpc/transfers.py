@@ -10,6 +10,7 @@ import grpc
 
 from fedflock.common.errors import FedflockError, PeerError
 from fedflock.common.transfer import off_loop, send_pieces
+from fedflock.common.work import UPLOADING
 from fedflock.server.rpc.driver import Driver
 from fedflock.server.rpc.gate import Context
 from fedflock.server.rpc.peers import Errand
@@ -99,8 +100,8 @@ class Transfers:
         self, device: str, errand: Errand, header: UploadHeader, context: Context
     ) -> None:
         size = header.update.size
-        if errand.order.work == "probe":
-            raise PeerError("it was asked only for a loss")
+        if errand.order.work not in UPLOADING:
+            raise PeerError("it was asked only for a score")
         if size > len(errand.model) + _HEADER_ALLOWANCE:
             raise PeerError(f"it has {size:,} bytes, and the model only {len(errand.model):,}")
         if not (header.resume and errand.spool and errand.spool.announced == header.update):

@@ -10,7 +10,8 @@ from pydantic_core import ErrorDetails
 from fedflock.common.errors import InputError
 from fedflock.common.settings import Settings, unknown
 from fedflock.common.text import printable
-from fedflock.server.workflow.schema import DEFAULT_SELECTOR, Workflow
+from fedflock.server.workflow.schema import Workflow
+from fedflock.server.workflow.task import DEFAULT_SELECTOR
 from fedflock.server.workflow.yaml_file import MAX_BYTES, MAX_DEPTH, Document, parse_yaml
 
 S = TypeVar("S", bound=Settings)
@@ -20,6 +21,11 @@ _MAX_ERRORS_SHOWN = 10
 
 def load_workflow(path: Path, overrides: Mapping[str, Any] | None = None) -> Workflow:
     return load_settings(Workflow, path, overrides)
+
+
+def check_workflow(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> Workflow:
+    """From a program, in place of a file. Its paths start in the current folder."""
+    return _checked(Workflow, Document(dict(keys)), Path("workflow"), overrides)
 
 
 def load_settings(kind: type[S], path: Path, overrides: Mapping[str, Any] | None = None) -> S:
@@ -32,7 +38,10 @@ def load_settings(kind: type[S], path: Path, overrides: Mapping[str, Any] | None
     if not isinstance(document.data, dict):
         required = (name for name, field in kind.model_fields.items() if field.is_required())
         raise InputError(f"{path}: expected a YAML mapping with `{'` and `'.join(required)}`")
-    overrides = overrides or {}
+    return _checked(kind, document, path, overrides or {})
+
+
+def _checked(kind: type[S], document: Document, path: Path, overrides: Mapping[str, Any]) -> S:
     apply_overrides(document.data, overrides)
     try:
         return kind.model_validate(document.data, context={"folder": path.parent.resolve()})

@@ -148,7 +148,9 @@ def load_plan(path: Path, overrides: Changes | None = None) -> Plan:
         if "seed" in changes:
             raise InputError(f"{path}: a study takes its seeds from `seeds`; do not set `seed`")
         try:
-            load_workflow(source, changes)
+            tasks = load_workflow(source, changes).tasks
+            if any(task.regression for task in tasks.values()):
+                raise InputError("a study compares accuracies, and regression has none")
         except InputError as error:
             where = f"method {method!r}" + (f", setting {setting!r}" if setting else "")
             raise InputError(f"{path}: with {where}:\n{error}") from None

@@ -68,14 +68,15 @@ def condense(trial: Trial, summary: Summary, folder: Path) -> Result:
 def _condense_task(
     spec: Task, status: TaskStatus, started_s: float | None, rounds: Sequence[RoundRecord]
 ) -> TaskResult:
-    tested = [r.test_accuracy for r in rounds[-spec.test_rounds :] if r.test_accuracy is not None]
+    last = (getattr(r, f"test_{spec.metric}") for r in rounds[-spec.test_rounds :])
+    tested = [accuracy for accuracy in last if accuracy is not None]
     drawn = Counter(device.setting for r in rounds for device in r.devices)
     notes = sorted({name for r in rounds for name in r.notes})
     return TaskResult(
         status=status,
         test_accuracy=round(fmean(tested), 6) if tested else None,
         seconds=[float(f"{r.finished_s - (started_s or 0):.5g}") for r in rounds],
-        accuracies=[round(r.validation_accuracy, 5) for r in rounds],
+        accuracies=[round(getattr(r, f"validation_{spec.metric}"), 5) for r in rounds],
         training_shares=[
             round(drawn[n] / (drawn.total() or 1), 4) for n in range(len(spec.training))
         ],

@@ -94,7 +94,8 @@ class Audit:
             assert record.round == self._next_round(record.task), "a round is lost or repeated"
             accepted = [device.id for device in record.devices if device.outcome == "accepted"]
             assert accepted == self._averaged.pop(record.task)
-            self._accuracies[record.task].append(record.validation_accuracy)
+            metric = self._workflow.tasks[record.task].metric
+            self._accuracies[record.task].append(getattr(record, f"validation_{metric}"))
         tasks = json.loads(commit.state)["tasks"]
         saved = {name: task["accuracies"] for name, task in tasks.items()}
         assert saved == self._accuracies, "the state differs from the committed rounds"

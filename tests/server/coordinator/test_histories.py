@@ -9,7 +9,7 @@ from tests.server.coordinator.world import World, workflow
 HISTORIES = 1000
 SELECTORS = ["random", "fedmix", "fedmix", "powd"]
 SELECTORS += [{"name": "oort", "overselect": 2}, {"name": "fedcsga", "solver": "sweep"}]
-FAULTS = ["cut", "kill", "freeze", "fail", "slow", "reconnect", "restart", "overflow"]
+FAULTS = ["cut", "kill", "freeze", "fail", "slow", "reconnect", "restart", "overflow", "decline"]
 
 
 def random_workflow(rng):
@@ -43,6 +43,7 @@ class Chaos(World):
         self.rng = rng = random.Random(seed)
         self.calm_s, self.struck = rng.choice([5, 15, 40]), set()
         super().__init__(random_workflow(rng))
+        self.polling = rng.random() < 0.3
         for id, device in self.devices.items():
             device.sample_s = rng.choice([0.005, 0.01, 0.03])
             device.tasks = [task for task in device.tasks if id == "d0" or rng.random() < 0.8]
@@ -72,6 +73,8 @@ class Chaos(World):
                 getattr(self, fault)(id)
             case "fail":
                 device.error = "out of memory"
+            case "decline":
+                device.objection = "too hot"
             case "slow":
                 device.sample_s, device.link_s = 0.2, self.rng.choice([0.01, 3])
             case "reconnect" if not device.frozen:
@@ -88,7 +91,7 @@ class Chaos(World):
     def mend(self, id):
         device = self.devices[id]
         device.error, device.sample_s, device.link_s = None, min(device.sample_s, 0.03), 0.01
-        self.overflowing = False
+        self.overflowing, device.objection = False, None
         if device.frozen:
             self.thaw(id)
         if not device.connected:
@@ -123,8 +126,11 @@ def test_every_history_keeps_the_rules_and_ends():
         seen.update(set(world.statuses().values()))
         seen.update({device.outcome for record in world.rounds() for device in record.devices})
         seen["policy"] += bool(world.issued(TrainPolicy))
+        seen["poll"] += world.polling and bool(world.rounds())
         seen["probe"] += any(record.probed for record in world.rounds())
 
     # The histories are worth something only if they get to all of these.
     ends = ["completed", "target_missed", "blocked", "failed", "late", "lost", "surplus"]
-    assert [what for what in [*FAULTS, *ends, "policy", "probe"] if seen[what] < 10] == []
+    assert [
+        what for what in [*FAULTS, *ends, "policy", "probe", "poll", "declined"] if seen[what] < 10
+    ] == []

@@ -12,8 +12,9 @@ from functools import partial
 
 import numpy as np
 
+from fedflock.common.score import Score
 from fedflock.common.training import Effort
-from fedflock.common.work import HEARTBEAT_S, Holding, Order, Report, Transfer
+from fedflock.common.work import HEARTBEAT_S, UPLOADING, Holding, Order, Report, Transfer
 from fedflock.server.coordinator import Coordinator, commands, events
 from fedflock.server.coordinator.state import STATE_JSON, State
 from fedflock.server.scheduling.episodes import FEATURES
@@ -50,6 +51,8 @@ class Device:
     link_s: float = 0.01
     loss: float = 1.0
     error: str | None = None
+    objection: str | None = None
+    score: Score = field(default_factory=lambda: Score(10, 1.0, (10,), (5,)))
     connected: bool = False
     frozen: bool = False
     order: Order | None = None
@@ -68,6 +71,8 @@ class World:
         """Every command, with its time."""
         self.commits = []
         self.overflowing = False
+        self.polling = False
+        """The server has no validation data."""
         self._queue, self._ticks = [], itertools.count()
         self._boot(workflow, State())
 
@@ -201,7 +206,8 @@ class World:
                 self._receive(self.devices[id], command)
             case commands.Aggregate(task=task, round=round):
                 loss = math.inf if self.overflowing else 1.0
-                self._answer(events.Evaluated(task=task, accuracy=round / 10, loss=loss))
+                score = None if self.polling else Score(10, 10 * loss, (10,), (round,))
+                self._answer(events.Evaluated(task=task, validation=score))
             case commands.TrainPolicy(problem):
                 self._answer(events.PolicyTrained(untrained_policy(problem)))
             case commands.Commit():
@@ -227,15 +233,17 @@ class World:
 
     def _begin(self, device, order):
         device.order, device.began_s, device.unconfirmed = order, self.now, None
-        samples = {"train": min(device.samples, 1000), "probe": 10, "check link": 0}[order.work]
+        samples = {"train": min(device.samples, 1000), "check link": 0}.get(order.work, 10)
         loss, transfer = device.loss, Transfer(MODEL_BYTES, device.link_s)
         report = Report(
             order=order.id,
-            status="failed" if device.error else "done",
-            reason=device.error or "",
-            effort=Effort(samples, samples * device.sample_s, loss, loss, loss),
+            status="declined" if device.objection else "failed" if device.error else "done",
+            reason=device.objection or device.error or "",
+            effort=Effort(
+                samples, samples * device.sample_s, loss, loss, loss, device.score, device.score
+            ),
             download=transfer,
-            upload=None if order.work == "probe" else transfer,
+            upload=transfer if order.work in UPLOADING else None,
         )
         self._work(device, order, self.now, report.effort.compute_s + 2 * device.link_s, report)
 

@@ -1,0 +1,61 @@
+"""How well a model does on samples that it did not train on. Sums, so that devices' scores add."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+Loss = Literal["cross_entropy", "focal", "mse", "mae", "huber"]
+REGRESSION_LOSSES = ("mse", "mae", "huber")
+
+
+@dataclass(frozen=True)
+class Score:
+    samples: int = 0
+    loss_sum: float = 0.0
+    seen: tuple[int, ...] = ()
+    """Samples in each class. Empty in regression."""
+    correct: tuple[int, ...] = ()
+    squared_error_sum: float | None = None
+    """Only in regression, in the label's own units."""
+
+    @property
+    def loss(self) -> float:
+        return self.loss_sum / self.samples
+
+    @property
+    def accuracy(self) -> float | None:
+        return sum(self.correct) / sum(self.seen) if any(self.seen) else None
+
+    @property
+    def class_accuracies(self) -> list[float | None]:
+        pairs = zip(self.correct, self.seen, strict=True)
+        return [correct / seen if seen else None for correct, seen in pairs]
+
+    @property
+    def balanced_accuracy(self) -> float | None:
+        """The mean over the classes that occur."""
+        known = [each for each in self.class_accuracies if each is not None]
+        return fmean(known) if known else None
+
+    @property
+    def error(self) -> float | None:
+        """The root mean square."""
+        total = self.squared_error_sum
+        return None if total is None else math.sqrt(total / self.samples)
+
+
+def pool(scores: Sequence[Score]) -> Score | None:
+    """As if one party had scored all the samples. None if there were none."""
+    scores = [score for score in scores if score.samples]
+    if not scores:
+        return None
+    errors = [each.squared_error_sum for each in scores if each.squared_error_sum is not None]
+    return Score(
+        samples=sum(score.samples for score in scores),
+        loss_sum=sum(score.loss_sum for score in scores),
+        seen=tuple(map(sum, zip(*(score.seen for score in scores), strict=True))),
+        correct=tuple(map(sum, zip(*(score.correct for score in scores), strict=True))),
+        squared_error_sum=sum(errors) if errors else None,
+    )

@@ -1,0 +1,22 @@
+"""A user's one source of data, dealt over an emulated fleet."""
+
+from fedflock.common.datasets.partition import deal
+from fedflock.common.errors import InputError
+from fedflock.common.own_data import Source, open_source
+from fedflock.server.workflow import Workflow
+
+
+def deal_own_data(workflow: Workflow, name: str) -> dict[str, Source]:
+    """By device, for those that get any. Real devices of `fedflock run` take the same shares."""
+    task, fleet = workflow.tasks[name], workflow.fleet
+    if not (task.own_data and task.own_data.path):
+        raise InputError(
+            f"{name}: an emulated fleet needs dataset.path, to deal over its devices; "
+            "only real devices bring their own data"
+        )
+    try:
+        source = open_source(task.own_data.path, workflow.folder, task.own_data, task.regression)
+        parts = deal(source.strata, source.subjects, fleet.partition, fleet.devices, workflow.seed)
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from error
+    return {id: source.take(part) for id, part in zip(fleet.ids, parts, strict=True) if len(part)}

@@ -1,0 +1,59 @@
+"""Weights to start from: a user's file, or a parent task's model."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+
+from fedflock.common.errors import InputError
+from fedflock.common.tensors import Weights
+
+log = logging.getLogger("fedflock")
+
+
+def read_weights(path: Path) -> Weights:
+    """A safetensors file, or a state dict from `torch.save`. Neither can run code."""
+    if not path.is_file():
+        raise InputError(f"weights: there is no file {path}")
+    loaded: Any
+    try:
+        if path.suffix.lower() == ".safetensors":
+            loaded = safetensors.torch.load_file(path)
+        else:
+            loaded = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # torch raises half a dozen kinds
+        raise InputError(
+            f"weights: {path} is neither safetensors nor a plain state dict; "
+            "write it with torch.save(model.state_dict(), FILE)"
+        ) from error
+    state = loaded.get("state_dict", loaded) if isinstance(loaded, Mapping) else {}
+    return {
+        name: (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    }
+
+
+def matching(task: str, own: Weights, offered: Weights, source: str) -> Weights:
+    """Those of `offered` that have the name and shape of one of `own`."""
+    taken = {
+        name: np.asarray(offered[name], tensor.dtype)
+        for name, tensor in own.items()
+        if name in offered and offered[name].shape == tensor.shape
+    }
+    if not taken:
+        raise InputError(
+            f"no tensor of {source} has the name and shape of one in the model, such as "
+            f"{min(own)!r} {own[min(own)].shape}"
+        )
+    for name, tensor in taken.items():
+        if np.isfinite(own[name]).all() and not np.isfinite(tensor).all():
+            raise InputError(f"tensor {name!r} of {source} holds NaN or infinity")
+    fresh = sorted(own.keys() - taken.keys())
+    rest = f"; these start anew: {', '.join(fresh)[:300]}" if fresh else ""
+    log.info("%s: %d of %d tensors start from %s%s", task, len(taken), len(own), source, rest)
+    return taken

@@ -1,0 +1,173 @@
+"""Every key of one task, with its default and its bounds."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from fedflock.common.datasets import DATASETS
+from fedflock.common.model_names import MODELS, check_fit
+from fedflock.common.own_data import OwnData
+from fedflock.common.score import REGRESSION_LOSSES, Loss, Score
+from fedflock.common.settings import Settings, refusal, unknown
+from fedflock.common.training import Training
+from fedflock.server.workflow.selector import SelectorKey
+from fedflock.server.workflow.values import (
+    MAX_DEVICES,
+    MAX_WAIT_S,
+    AnyCase,
+    Fraction,
+    OneOrMore,
+    Section,
+    TaskName,
+    as_list,
+)
+
+DEFAULT_SELECTOR = "fedmix"
+
+
+def workflow_folder(context: Any) -> Path:
+    """What the paths in a workflow are relative to."""
+    folder: Path = (context or {}).get("folder") or Path.cwd()
+    return folder
+
+
+def _read_dataset(value: Any, info: ValidationInfo) -> str | OwnData:
+    if not isinstance(value, str):
+        return OwnData.model_validate(value)
+    if (name := value.strip().lower()) in DATASETS:
+        return name
+    if any(sign in value for sign in "./\\"):
+        return OwnData(path=value)
+    if (
+        value.isprintable()
+        and 0 < len(value) < 100
+        and (workflow_folder(info.context) / value).is_dir()
+    ):
+        return OwnData(path=value)
+    raise ValueError(unknown("dataset", name, DATASETS))
+
+
+DatasetKey = Annotated[
+    str | OwnData,
+    PlainValidator(_read_dataset, json_schema_input_type=str | OwnData),
+    PlainSerializer(
+        lambda value: value if isinstance(value, str) else value.model_dump(mode="json")
+    ),
+]
+
+
+class Task(Settings):
+    dataset: DatasetKey
+    """A built-in dataset, or the user's own data."""
+    model: str
+    """A built-in model, or `file.py:build`."""
+    loss: AnyCase[Loss] = "cross_entropy"
+    """`mse`, `mae` and `huber` make the task one of regression."""
+    weights: str | None = None
+    """A file of weights to start from."""
+    init_from: TaskName | None = None
+    """Start from this task's weights, where name and shape match. It joins `after`."""
+    freeze: OneOrMore[Annotated[str, Field(coerce_numbers_to_str=True)]] = Field(
+        default_factory=list
+    )
+    """Layers that do not train. A device is sent them once."""
+    after: OneOrMore[TaskName] = Field(default_factory=list)
+    """Tasks that must complete first."""
+    selector: SelectorKey = Field(DEFAULT_SELECTOR, validate_default=True)
+    """Who trains in each round."""
+    devices_per_round: int = Field(10, ge=1, le=MAX_DEVICES)
+    target_accuracy: Fraction[float | None] = Field(None, gt=0, le=1)
+    """On validation data. Without it the task runs `max_rounds`."""
+    metric: AnyCase[Literal["accuracy", "balanced_accuracy"]] = "accuracy"
+    """What `target_accuracy` refers to."""
+    target_error: float | None = Field(None, gt=0)
+    """In regression: the root mean square error, in the label's own units."""
+    max_rounds: int = Field(100, ge=1, le=100_000)
+    test_rounds: int = Field(1, ge=1)
+    """How many rounds, counting back from `max_rounds`, are also scored on test data."""
+    training: Section[OneOrMore[Training]] = Field([Training()], min_length=1, max_length=16)
+    """Given several, each device draws one of them in each round."""
+    report_window_s: float | None = Field(None, gt=0, le=MAX_WAIT_S)
+    """How long probed devices have to answer. By default it follows their measurements."""
+    deadline_s: float | None = Field(None, gt=0, le=MAX_WAIT_S)
+    """How long chosen devices have. By default each has its own, from its measurements."""
+    quorum: Fraction[float] = Field(0.5, gt=0, le=1)
+    """The share of the chosen whose updates a round needs."""
+    max_samples: int = Field(1_000_000, ge=1, le=10**9)
+    """A device that claims more samples is weighed as if it had this many."""
+    clip_norm: float | None = Field(None, gt=0)
+    """An update that moves the model farther than this (L2) is scaled down to it."""
+
+    @field_validator("model")
+    @classmethod
+    def _known_model(cls, name: str, info: ValidationInfo) -> str:
+        file, colon, _ = name.strip().rpartition(":")
+        if colon:  # it is not run here, since that would import torch
+            path = workflow_folder(info.context) / file
+            if not (file.isprintable() and len(file) < 250 and path.is_file()):
+                raise ValueError(f"there is no file {path}")
+            return name.strip()
+        if (name := name.strip().lower()).endswith(".py"):
+            raise ValueError(f"name the function that makes the model too, as in {name}:build")
+        if name not in MODELS:
+            raise ValueError(unknown("model", name, MODELS))
+        return name
+
+    @model_validator(mode="before")
+    @classmethod
+    def _implied(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("target_error") is not None:
+            data = {"loss": "mse", **data}
+        if isinstance(data, dict) and (parent := data.get("init_from")) is not None:
+            after = as_list(data.get("after"))
+            data = {**data, "after": after if parent in after else [*after, parent]}
+        return data
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> "Task":
+        if self.regression and self.target_accuracy:
+            raise refusal(
+                f"loss {self.loss} predicts a number; use target_error", "target_accuracy"
+            )
+        if self.target_error and not self.regression:
+            raise refusal(f"loss {self.loss} predicts a class; use target_accuracy", "target_error")
+        if isinstance(self.dataset, str):
+            if self.regression:
+                raise refusal(f"{self.dataset} has classes; use cross_entropy or focal", "loss")
+            try:
+                if self.model in MODELS:
+                    check_fit(self.model, DATASETS[self.dataset].shape)
+            except ValueError as error:
+                raise refusal(str(error), "model") from None
+        return self
+
+    @property
+    def own_data(self) -> OwnData | None:
+        return None if isinstance(self.dataset, str) else self.dataset
+
+    @property
+    def regression(self) -> bool:
+        return self.loss in REGRESSION_LOSSES
+
+    @property
+    def has_target(self) -> bool:
+        return bool(self.target_accuracy or self.target_error)
+
+    def standing(self, score: Score) -> float:
+        """What selectors steer by: `metric` or, in regression, a figure that also rises to 1."""
+        if self.regression:
+            return 1 / (1 + score.loss)
+        return (score.accuracy if self.metric == "accuracy" else score.balanced_accuracy) or 0.0
+
+    def reached(self, score: Score) -> bool:
+        if self.target_error and score.error is not None:
+            return score.error <= self.target_error
+        return self.target_accuracy is not None and self.standing(score) >= self.target_accuracy

@@ -1,0 +1,50 @@
+"""Kinds of value that several keys share, each accepting the ways in which people type it."""
+
+import re
+from typing import Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+MAX_DEVICES = 10_000
+MAX_WAIT_S = 1_000_000
+
+T = TypeVar("T")
+
+
+def as_list(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _any_case(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _as_fraction(value: Any) -> Any:
+    if isinstance(value, str) and (percent := re.fullmatch(r"(\d+(?:\.\d+)?)\s*%", value)):
+        return float(f"{percent[1]}e-2")  # 82.1 / 100 is not the float 0.821
+    if isinstance(value, int | float) and 1 < value <= 100:
+        raise ValueError(f"write it as a fraction or a percentage: {value / 100:g} or {value:g}%")
+    return value
+
+
+def _or_empty(value: Any) -> Any:
+    """A section whose keys are all commented out."""
+    return {} if value is None else value
+
+
+def _check_task_name(name: str) -> str:
+    # It becomes the name of a file.
+    if not name.isprintable() or name.startswith(".") or "/" in name or "\\" in name:
+        raise ValueError("a task's name is printable, has no slash and starts with no dot")
+    if not 0 < len(name.encode()) <= 100:
+        raise ValueError("a task's name has 1 to 100 bytes")
+    return name
+
+
+OneOrMore = Annotated[list[T], BeforeValidator(as_list)]
+AnyCase = Annotated[T, BeforeValidator(_any_case)]
+Fraction = Annotated[T, BeforeValidator(_as_fraction)]
+Section = Annotated[T, BeforeValidator(_or_empty)]
+TaskName = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_check_task_name)]

@@ -1,0 +1,49 @@
+"""The simulated devices, each with its share of every task's data."""
+
+from collections.abc import Mapping
+
+from fedflock.common.datasets import Dataset, Samples
+from fedflock.common.datasets.partition import partition
+from fedflock.common.evaluation import Objective
+from fedflock.common.models import build_model
+from fedflock.common.own_model import freeze
+from fedflock.common.user_code import located
+from fedflock.edge_client.shard import Shard, own_samples
+from fedflock.edge_client.trainer import Trainer
+from fedflock.server.dealing import deal_own_data
+from fedflock.server.run import Run, about
+from fedflock.simulation.device import VirtualDevice
+from fedflock.simulation.timing import Timing
+
+
+def make_devices(run: Run, datasets: Mapping[str, Dataset]) -> list[VirtualDevice]:
+    workflow = run.workflow
+    shards: dict[str, dict[str, Shard]] = {id: {} for id in workflow.fleet.ids}
+    for name, task in workflow.tasks.items():
+        shares = _shares(run, name, datasets)
+        layout = run.models[name].data.layout
+        # The devices take turns at one model.
+        model = build_model(located(task.model, workflow.folder), layout.shape, layout.outputs, 0)
+        objective, frozen = Objective(task.loss, layout.label_deviation), freeze(model, task.freeze)
+        for id, (train, *held_back) in shares.items():
+            if len(train):
+                trainer = Trainer(model, train, None, objective, frozen)
+                shards[id][name] = Shard(trainer, len(layout.classes), task.training, held_back)
+    return [VirtualDevice(id, shards[id], Timing(workflow, n)) for n, id in enumerate(shards)]
+
+
+def _shares(run: Run, name: str, datasets: Mapping[str, Dataset]) -> dict[str, list[Samples]]:
+    workflow, fleet = run.workflow, run.workflow.fleet
+    if isinstance(spec := workflow.tasks[name].dataset, str):
+        parts = partition(datasets[spec], fleet.partition, fleet.devices, workflow.seed)
+        train = datasets[spec].train
+        return {id: [train.subset(part)] for id, part in zip(fleet.ids, parts, strict=True)}
+    sources = deal_own_data(workflow, name)
+    if name not in run.models:
+        run.agree(name, {id: source.describe() for id, source in sources.items()})
+    layout = run.models[name].data.layout
+    with about(name):
+        return {
+            id: own_samples(source, layout, not spec.validation, workflow.seed)
+            for id, source in sources.items()
+        }
