@@ -6,10 +6,10 @@ import onnxruntime
 import pytest
 import torch
 
+from fedflock import load_model
 from fedflock.common.errors import FedflockError, InputError
 from fedflock.common.models import build_model
 from fedflock.trained.export import export_model
-from fedflock.trained.model import load_model
 
 ROWS = [{"temp": temp, "mode": "a"} for temp in (5, 48, None, 53, 95)]
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 from PIL import Image
 
+from fedflock import load_model
 from fedflock.common.errors import InputError
 from fedflock.common.models import build_model
-from fedflock.trained.model import load_model
 from tests.common.own_data.reading import written
 from tests.trained.runs import store
 

@@ -2,6 +2,8 @@
 
 import csv
 import logging
+import math
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -21,8 +23,10 @@ log = logging.getLogger("fedflock")
 Row = tuple[int, list[str]]
 """A row's number in the file, and its cells."""
 
+_SEPARATORS = ",;\t|"
 _TITLE_ROWS = 100
 _SNIFFED_CHARACTERS = 1 << 16
+_LONG_CELL = re.compile(r'([^,;\t|"\r\n]{24})[^,;\t|"\r\n]+')
 _CHUNK_CELLS = 100_000
 _TOTALS = ("total", "totals", "sum", "grandtotal")
 
@@ -60,7 +64,8 @@ def _open(path: Path, code_page: str) -> TextIO:
     if path.stat().st_size > limits.MAX_TABLE_BYTES:
         raise InputError(f"{path} is larger than {limits.MAX_TABLE_BYTES >> 30} GiB")
     # Few candidates: among all code pages, two devices could guess differently at the same word.
-    match = from_path(path, cp_isolation=["utf_8", "utf_16", code_page], threshold=1).best()
+    matches = from_path(path, cp_isolation=["utf_8", "utf_16", code_page], threshold=math.inf)
+    match = min(matches, key=lambda match: not match.encoding.startswith("utf"), default=None)
     if match is None:
         raise InputError(
             f"{path} is not text in UTF-8, UTF-16 or {code_page}; save it as CSV UTF-8, "
@@ -75,7 +80,7 @@ class _Sheet:
 
     def __init__(self, path: Path, file: TextIO, expected: Sequence[str]) -> None:
         self._path = path
-        separator = _separator(file)
+        separator = _separator(file, expected)
         rows = _rows(path, file, separator)
         top = list(islice(rows, _TITLE_ROWS))
         if not top:
@@ -154,15 +159,24 @@ class _Sheet:
                 )
 
 
-def _separator(file: TextIO) -> str:
+def _separator(file: TextIO, expected: Sequence[str]) -> str:
     from clevercsv import Detector
 
     sample = file.read(_SNIFFED_CHARACTERS).replace("\0", "")
     file.seek(0)
-    lines = [line for line in sample.splitlines() if line.strip()]
+    lines = [line for line in sample.splitlines() if line.strip()][: 3 * _TITLE_ROWS]
+    wanted = positions(expected)
+
+    def sets_a_name_apart(separator: str) -> bool:
+        cells = (cell for line in lines if separator in line for cell in line.split(separator))
+        return any(name_key(cell.strip('" ')) in wanted for cell in cells)
+
+    # A few rows of decimal commas can look more regular than the separator. The names know better.
+    candidates = list(filter(sets_a_name_apart, _SEPARATORS)) or list(_SEPARATORS)
     whole = lines[:-1] if len(lines) > 2 else lines  # the last may be cut short
-    dialect = Detector().detect("\n".join(whole[: 3 * _TITLE_ROWS]), delimiters=list(",;\t|"))
-    return str(dialect.delimiter) if dialect and dialect.delimiter else ","
+    # The detector's time grows steeply with the length of a cell.
+    dialect = Detector().detect(_LONG_CELL.sub(r"\1", "\n".join(whole)), delimiters=candidates)
+    return str(dialect.delimiter) if dialect and dialect.delimiter else candidates[0]
 
 
 def _rows(path: Path, file: TextIO, separator: str) -> Iterator[Row]:

@@ -60,7 +60,7 @@ class Table:
         if len(text := column.text_rows()):
             raise InputError(
                 f"{self.origin}, row {self.rows[text[0]]}, column {column.name!r}: "
-                f"{column.word(text[0])!r} is no usable number; {advice}"
+                f"{column.word(text[0])[:60]!r} is no usable number; {advice}"
             )
         return column.numbers
 

@@ -67,6 +67,13 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, how):
     assert [name.lower() for name in data.names] == ["none", "usé", "none", "usé"]
 
 
+def test_short_files_do_not_mislead_the_detectors(tmp_path):
+    path = written(tmp_path / "a.csv", "Pumps, March\nTemp, °C;label\n-6,81;™\n2,5;µm\n1;²\n")
+    data = read(path)
+    assert (data.layout.inputs, data.names) == (["Temp, °C"], ["™", "µm", "²"])
+    assert data.raw.ravel() == pytest.approx([-6.81, 2.5, 1])
+
+
 def test_another_code_page_can_be_named(tmp_path):
     path = written(tmp_path / "a.csv", "ток;класс\n1,5;да\n2;нет\n".encode("cp1251"))
     assert read(path, label="КЛАСС", encoding="windows-1251").names == ["да", "нет"]
@@ -161,6 +168,7 @@ def test_many_numbers_are_a_regression(tmp_path):
         ("x,label\n1,a\n2,5,b\n", "row 3: 3 cells, but the header in row 1 has 2"),
         ("label,x,y\na,1,2\nb,1\n", "row 3: 2 cells, but the header in row 1 has 3"),
         ("x,X ,label\n1,2,a\n", "row 1, column 1: 'x' also names column 2"),
+        ("a" * 200_000, "row 1: field larger than field limit"),
         ('x,label\n1,a\n2,"b\n3,a\n', "row 3: unexpected end of data"),
         (b"\x81\x8d\xff\x00\x90" * 50, "is not text"),
         ("c," * limits.MAX_COLUMNS + "label\n", "more than 10,000 columns"),
