@@ -8,6 +8,7 @@ import typer
 from fedflock.cli import (
     client,
     compare,
+    doctor,
     export,
     operator,
     predict,
@@ -39,6 +40,7 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         running.server,
         operator.invite,
         client.client,
+        doctor.doctor,
         operator.devices,
         operator.health,
     ],

@@ -1,15 +1,20 @@
 """`fedflock client`: be a device."""
 
+import inspect
 import logging
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fedflock.cli.options import Keepalive
 from fedflock.common.errors import InputError
+
+if TYPE_CHECKING:
+    from fedflock.edge_client.options import DeviceOptions
 
 log = logging.getLogger("fedflock")
 
@@ -53,7 +58,7 @@ def split_data(choices: list[str] | None) -> tuple[dict[str, str], Path | None]:
     return own, folder
 
 
-def client(
+def _device_options(
     join: Join = None,
     join_file: JoinFile = None,
     state: State = None,
@@ -83,15 +88,12 @@ def client(
         bool, typer.Option("--insecure", help="Accept an invite to a server without TLS.")
     ] = False,
     keepalive: Keepalive = 20,
-) -> None:
-    """Join a server, and train for it until its run is over."""
-    from fedflock.cli.stopping import until_stopped
-    from fedflock.edge_client.device import run_device
+) -> "DeviceOptions":
     from fedflock.edge_client.manners import Manners
     from fedflock.edge_client.options import DeviceOptions
 
     own, folder = split_data(data)
-    options = DeviceOptions(
+    return DeviceOptions(
         join=join,
         join_file=join_file,
         state=state,
@@ -108,6 +110,26 @@ def client(
         insecure=insecure,
         keepalive_s=keepalive,
     )
+
+
+def takes_device_options(command: Callable[["DeviceOptions"], None]) -> Callable[..., None]:
+    """So that `doctor` understands whatever `client` does."""
+
+    def with_flags(**flags: Any) -> None:
+        command(_device_options(**flags))
+
+    with_flags.__name__, with_flags.__doc__ = command.__name__, command.__doc__
+    flags = inspect.signature(_device_options).replace(return_annotation=None)
+    with_flags.__signature__ = flags  # type: ignore[attr-defined]
+    return with_flags
+
+
+@takes_device_options
+def client(options: "DeviceOptions") -> None:
+    """Join a server, and train for it until its run is over."""
+    from fedflock.cli.stopping import until_stopped
+    from fedflock.edge_client.device import run_device
+
     try:
         log.info("the run is over: %s", until_stopped(run_device(options)).replace("_", " "))
     except KeyboardInterrupt:

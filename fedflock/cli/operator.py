@@ -100,19 +100,14 @@ def devices(
 
 def health(join: Join = None, join_file: JoinFile = None, server: Server = None) -> None:
     """Exit with 0 if an invite's server answers its health check, and with 1 if not."""
+    from fedflock.common.channels import is_serving
     from fedflock.common.ticket import parse_ticket, read_ticket
 
     if join_file and not join_file.exists():
         raise FedflockError(f"there is no invite in {join_file} yet")
     ticket = read_ticket(join_file) if join_file else parse_ticket(join or "")
 
-    async def check(channel: "grpc.aio.Channel") -> bytes:
-        # As bytes, since a device does not install the health service's own package.
-        method: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
-        answer: bytes = await method(b"", timeout=_CALL_S)
-        return answer
-
-    if _call(ticket, server, check) != b"\x08\x01":  # status: SERVING
+    if not _call(ticket, server, lambda channel: is_serving(channel, _CALL_S)):
         raise FedflockError("the server answers, but is not serving")
     print("the server is serving")
 

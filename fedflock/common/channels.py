@@ -3,6 +3,7 @@
 import os
 import ssl
 import time
+from typing import Any
 
 import grpc
 
@@ -67,6 +68,12 @@ def dial(ticket: Ticket, address: str, keepalive_s: float = KEEPALIVE_S) -> grpc
     trust = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(ticket.authority).encode())
     options.append(("grpc.ssl_target_name_override", SERVER_NAME))
     return grpc.aio.secure_channel(target, trust, options)
+
+
+async def is_serving(channel: grpc.aio.Channel, timeout_s: float) -> bool:
+    # As bytes, since a device does not install the health service's own package.
+    check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
+    return bool(await check(b"", timeout=timeout_s) == b"\x08\x01")  # status: SERVING
 
 
 def explain(error: grpc.aio.AioRpcError) -> str:

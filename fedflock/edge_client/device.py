@@ -1,6 +1,7 @@
 """A whole device, put together from its owner's options."""
 
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 from fedflock.common.addresses import dialable
@@ -15,14 +16,8 @@ from fedflock.v1.operator_pb2 import Ticket
 async def run_device(options: DeviceOptions, worker: Worker | None = None) -> str:
     """Serve until the run is over, and return its status."""
     server = dialable(options.server) if options.server else None
-    _check_files(options)
-
-    def read_invite() -> Ticket | None:
-        if options.join_file:
-            return read_ticket(options.join_file) if options.join_file.exists() else None
-        return parse_ticket(options.join) if options.join else None
-
-    with closing(Identity(options.state, options.name, read_invite)) as identity:
+    check_files(options)
+    with closing(Identity(options.state, options.name, partial(read_invite, options))) as identity:
         if not identity.recall() and not options.join_file:
             raise InputError(
                 "this device has not joined a fleet yet: run `fedflock invite` on the server, "
@@ -43,15 +38,30 @@ async def run_device(options: DeviceOptions, worker: Worker | None = None) -> st
         return await agent.serve()
 
 
-def _check_files(options: DeviceOptions) -> None:
+def read_invite(options: DeviceOptions) -> Ticket | None:
+    if options.join_file:
+        return read_ticket(options.join_file) if _exists(options.join_file) else None
+    return parse_ticket(options.join) if options.join else None
+
+
+def check_files(options: DeviceOptions) -> None:
     """Now, while the owner is watching, rather than when the server turns up."""
     for task, reference in options.data.items():
         file = reference.rpartition(":")[0] if ".py:" in reference else reference
-        if not Path(file).exists():
+        if not _exists(Path(file)):
             raise InputError(f"--data {task}: there is no file or folder {file}")
     for choice in options.models:
         file, colon, _ = (choice.partition("=")[2] or choice).rpartition(":")
         if not colon:
             raise InputError(f"--model {choice}: name the function too, as in models.py:build")
-        if not Path(file).is_file():
+        if not (_exists(Path(file)) and Path(file).is_file()):
             raise InputError(f"--model: there is no file {file}")
+
+
+def _exists(path: Path) -> bool:
+    try:
+        return path.exists()
+    except PermissionError:  # a service's user, and a home folder that only its owner may enter
+        raise InputError(
+            f"this user may not reach {path}; move it, or run as the user who owns it"
+        ) from None

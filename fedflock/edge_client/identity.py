@@ -33,6 +33,14 @@ class Credential(BaseModel):
     device: str | None = None
     """Set once the server has answered."""
 
+    @property
+    def metadata(self) -> Metadata:
+        token = parse_ticket(self.ticket).secret
+        return (DEVICE_KEY, (self.device or "").encode()), (TOKEN_KEY, token)
+
+    def knows(self, invite: Ticket) -> bool:
+        return _digest(invite.secret) == self.invite
+
 
 class Identity:
     """It owns the state folder until it is closed."""
@@ -51,8 +59,7 @@ class Identity:
 
     @property
     def metadata(self) -> Metadata:
-        token = parse_ticket(self._credential.ticket).secret
-        return (DEVICE_KEY, (self.device or "").encode()), (TOKEN_KEY, token)
+        return self._credential.metadata
 
     def recall(self) -> Ticket | None:
         """The way to the invite's server or, with no invite, to the one joined last."""
@@ -91,7 +98,7 @@ class Identity:
 
     def try_newer_invite(self) -> bool:
         """After a refusal. True if it has been given another invite since it was last let in."""
-        if self._invite is None or _digest(self._invite.secret) == self._credential.invite:
+        if self._invite is None or self._credential.knows(self._invite):
             return False
         self._start_anew(self._path, self._invite)
         return True
@@ -102,12 +109,7 @@ class Identity:
         self._save(path, Credential(ticket=ticket, invite=_digest(invite.secret)))
 
     def _load(self, path: Path) -> None:
-        try:
-            self._path, self._credential = path, Credential.model_validate_json(path.read_bytes())
-        except (OSError, ValidationError):
-            raise InputError(f"cannot read {path}; delete it and join with an invite") from None
-        if self._credential.format > FORMAT:
-            raise InputError(f"{path} is from a newer fedflock; upgrade this one")
+        self._path, self._credential = path, _read(path)
 
     def _save(self, path: Path, credential: Credential) -> None:
         text = credential.model_dump_json(indent=2).encode()
@@ -119,10 +121,30 @@ class Identity:
         self._path, self._credential = path, credential
 
 
+def kept_credential(folder: Path | None, invite: Ticket | None) -> Credential | None:
+    """For the invite's server, or the one joined last. A client may be running meanwhile."""
+    name = f"credential-{_digest(invite.authority) if invite else '*'}.json"
+    kept = list(folder.glob(name) if folder else _home().glob(f"device-*/{name}"))
+    return _read(max(kept, key=lambda path: path.stat().st_mtime)) if kept else None
+
+
+def _read(path: Path) -> Credential:
+    try:
+        credential = Credential.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError):
+        raise InputError(f"cannot read {path}; delete it and join with an invite") from None
+    if credential.format > FORMAT:
+        raise InputError(f"{path} is from a newer fedflock; upgrade this one")
+    return credential
+
+
+def _home() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "fedflock"
+
+
 def _take_folder(named: Path | None) -> tuple[Path, sqlite3.Connection]:
     """With none named, the first that is free: several clients may share a machine."""
-    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "fedflock"
-    for folder in [named] if named else (home / f"device-{n}" for n in itertools.count(1)):
+    for folder in [named] if named else (_home() / f"device-{n}" for n in itertools.count(1)):
         try:
             if lock := try_lock(folder):
                 return folder, lock

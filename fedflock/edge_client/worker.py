@@ -104,7 +104,7 @@ class TorchWorker:
         return replace(held, labels=()) if self._options.withhold_labels else held
 
     def _shard(self, task: pb.Task, share: pb.Share) -> Shard | None:
-        model_name = self._model_name(task)
+        model_name = self.model_name(task)
         samples: list[Samples]
         if task.HasField("rules"):
             source = self._described.pop(task.name, None) or self._source(task, share)
@@ -143,7 +143,7 @@ class TorchWorker:
             raise InputError(f"--shard is {part + 1}, but fleet.devices is {len(parts)}")
         return parts[part]
 
-    def _model_name(self, task: pb.Task) -> str:
+    def model_name(self, task: pb.Task) -> str:
         """The server's word only picks among the built-in models and those the owner named."""
         named = self._options.models
         for choice in named:

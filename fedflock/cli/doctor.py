@@ -1,0 +1,27 @@
+"""`fedflock doctor`: say what would keep this machine from being a device."""
+
+from typing import TYPE_CHECKING
+
+import typer
+
+from fedflock.cli.client import takes_device_options
+from fedflock.common.text import printable
+
+if TYPE_CHECKING:
+    from fedflock.edge_client.options import DeviceOptions
+
+
+@takes_device_options
+def doctor(options: "DeviceOptions") -> None:
+    """Check torch, the server, the clock, the data and the board. It takes the client's options."""
+    from fedflock.edge_client.checkup import examine
+
+    failed = False
+    for finding in examine(options):
+        failed |= finding.level == "fail"
+        lines = finding.text.splitlines() + ([f"-> {finding.cure}"] if finding.cure else [])
+        head = f"{finding.level.replace('fail', 'FAIL'):<6}{finding.subject}"
+        for line in lines:
+            print(f"{head:<19}{printable(line, 2000)}", flush=True)
+            head = ""
+    raise typer.Exit(int(failed))

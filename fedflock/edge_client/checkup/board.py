@@ -1,0 +1,82 @@
+"""The board itself: its clock, heat, power and memory."""
+
+import ssl
+import subprocess
+import time
+from collections.abc import Iterator
+
+from fedflock.edge_client.checkup.finding import Finding
+from fedflock.edge_client.manners import Manners
+from fedflock.edge_client.telemetry import Readings, throttling
+from fedflock.v1.operator_pb2 import Ticket
+
+_ROOM_FOR_TORCH_MB = 300
+_SET_CLOCK = "sudo timedatectl set-ntp true, or without a time server: sudo date -s 'DATE TIME'"
+_COOL = "add a heat sink or a fan, or give fewer --threads"
+
+
+def clock_is_synchronised() -> bool | None:
+    """None where there is no systemd to ask."""
+    command = ["timedatectl", "show", "--property=NTPSynchronized", "--value"]
+    try:
+        said = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return {"yes": True, "no": False}.get(said.strip())
+
+
+def check_clock(now: float, ticket: Ticket | None, synchronised: bool | None) -> Finding:
+    """Only TLS needs the clock: messages carry durations."""
+    shown = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(now))
+    if ticket and not ticket.plaintext:
+        trust = ssl.create_default_context(cadata=ticket.authority)
+        about = trust.get_ca_certs()[0]
+        first, last = (
+            ssl.cert_time_to_seconds(str(about[end])) for end in ("notBefore", "notAfter")
+        )
+        if not first <= now <= last:
+            text = f"{shown}, when the server's certificate is not valid"
+            return Finding("fail", "clock", text, _SET_CLOCK)
+    if synchronised is False:
+        text = f"{shown}, and no time server has set it"
+        return Finding("warn", "clock", text, f"if that is months off: {_SET_CLOCK}")
+    return Finding("ok", "clock", shown)
+
+
+def check_readings(readings: Readings, manners: Manners) -> Iterator[Finding]:
+    yield _check_heat(readings.temperature_c, manners.max_temperature_c)
+    if readings.throttled is not None:
+        yield _check_throttling(readings.throttled)
+    if (percent := readings.battery_percent) is not None:
+        if percent < manners.min_battery_percent and not readings.charging:
+            text = f"{percent:.0f}%, so the device declines work"
+            yield Finding("fail", "battery", text, "charge it, or lower --min-battery")
+        else:
+            yield Finding("ok", "battery", f"{percent:.0f}%")
+    free_mb = readings.memory_available_bytes / 1e6
+    text = f"{free_mb:,.0f} MB free"
+    cure = "stop other programs, or raise the limit of the container or service"
+    if free_mb < manners.min_memory_mb:
+        yield Finding("fail", "memory", f"{text}: under --min-memory, so it declines work", cure)
+    elif free_mb < manners.min_memory_mb + _ROOM_FOR_TORCH_MB:
+        yield Finding("warn", "memory", f"{text}: little room for torch and a model", cure)
+    else:
+        yield Finding("ok", "memory", text)
+
+
+def _check_heat(celsius: float | None, limit: float) -> Finding:
+    if celsius is None:
+        return Finding("ok", "temperature", "no sensor, so --max-temperature has no effect")
+    if celsius > limit:
+        text = f"{celsius:.0f} C, over --max-temperature ({limit:g}), so the device declines work"
+        return Finding("fail", "temperature", text, _COOL)
+    return Finding("ok", "temperature", f"{celsius:.0f} C")
+
+
+def _check_throttling(bits: int) -> Finding:
+    now, earlier = throttling(bits), throttling(bits >> 16)
+    if not (causes := now or earlier):
+        return Finding("ok", "throttling", "none since boot")
+    weak_supply = "under-voltage" in causes
+    cure = "use a stronger power supply, or a shorter cable" if weak_supply else _COOL
+    return Finding("warn", "throttling", f"{', '.join(causes)} {'now' if now else 'earlier'}", cure)

@@ -1,0 +1,96 @@
+"""The checks that need no torch: the way to the server, the clock and the board."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from fedflock.common.ticket import write_ticket
+from fedflock.edge_client.checkup.board import check_clock, check_readings
+from fedflock.edge_client.checkup.server import visit
+from fedflock.edge_client.manners import Manners
+from fedflock.edge_client.options import DeviceOptions
+from fedflock.edge_client.telemetry import Readings
+from fedflock.server.access.authority import Authority
+from fedflock.v1.operator_pb2 import Ticket
+from tests.processes import free_port
+
+YEAR_S = 365 * 24 * 3600
+HEALTHY = Readings(0, 0, 10**9, temperature_c=50, battery_percent=90, throttled=0)
+
+
+@pytest.fixture
+def ticket(tmp_path):
+    authority = Authority(tmp_path / "authority.pem").certificate
+    return Ticket(authority=authority, addresses=[f"127.0.0.1:{free_port()}"], secret=b"x" * 32)
+
+
+def said(**options):
+    findings = visit(DeviceOptions(**options)).findings
+    return [f"{each.level}: {each.text} -> {each.cure}".removesuffix(" -> ") for each in findings]
+
+
+def test_the_way_to_a_real_server(terminals, ticket):
+    task = {"dataset": "iris", "model": "mlp"}
+    terminals.workflow(
+        {"scheduler": "heft", "fleet": {"devices": 2}, "join_wait_s": 600, "tasks": {"t": task}}
+    )
+    terminals.server().says("listening on")
+    mine = {"join_file": terminals.folder / "invite", "state": terminals.folder / "state-pi"}
+    assert said(**mine) == [f"ok: {terminals.address} answers, with TLS", "ok: has not joined yet"]
+    assert not mine["state"].exists()
+
+    (text,) = said(**mine, server=ticket.addresses[0])
+    assert text.startswith("fail") and "nothing listens there" in text and "--server" in text
+    (text,) = said(join=write_ticket(ticket), state=mine["state"], server=terminals.address)
+    assert text.startswith("fail") and "another server than the invite's" in text
+
+    (client := terminals.client("pi")).says("joined")
+    assert said(**mine)[1] == "ok: enrolled as pi; the run has 1 task"
+    terminals.run("devices", "out", "--revoke", "pi")
+    assert client.wait() == 1
+    text = said(**mine)[1]
+    assert text.startswith("fail") and "revoked" in text and "`fedflock invite`" in text
+    mine["join_file"].write_text(terminals.run("invite", "out"))
+    assert said(**mine)[1] == "ok: will join anew, with its new invite"
+
+
+def test_an_invite_that_cannot_be_used(tmp_path, ticket):
+    assert "no invite in" in said(join_file=tmp_path / "absent", state=tmp_path)[0]
+    assert "cut short" in said(join=write_ticket(ticket)[:-9], state=tmp_path)[0]
+    ticket.plaintext = True
+    assert "add --insecure" in said(join=write_ticket(ticket), state=tmp_path)[0]
+
+
+@pytest.mark.parametrize(
+    "years, synchronised, level",
+    [
+        (0, True, "ok"),
+        (-1, None, "ok"),
+        (-1, False, "warn"),
+        (-3, False, "fail"),
+        (60, None, "fail"),
+    ],
+)
+def test_the_clock_must_suit_the_certificate(years, synchronised, level, ticket):
+    finding = check_clock(time.time() + years * YEAR_S, ticket, synchronised)
+    assert (finding.level, "timedatectl" in finding.cure) == (level, level != "ok")
+
+
+@pytest.mark.parametrize(
+    "change, level, cause, cure",
+    [
+        ({"temperature_c": 85}, "fail", "85 C", "fan"),
+        ({"battery_percent": 5}, "fail", "5%", "charge"),
+        ({"memory_available_bytes": 10**7}, "fail", "10 MB", "stop other programs"),
+        ({"memory_available_bytes": 2 * 10**8}, "warn", "200 MB", "stop other programs"),
+        ({"throttled": 0x50005}, "warn", "under-voltage, throttled now", "power supply"),
+        ({"throttled": 0x80000}, "warn", "soft temperature limit earlier", "fan"),
+    ],
+)
+def test_a_board_in_trouble_is_told_what_to_do(change, level, cause, cure):
+    readings = replace(HEALTHY, **change)
+    (finding,) = [each for each in check_readings(readings, Manners()) if each.level != "ok"]
+    assert finding.level == level and cause in finding.text and cure in finding.cure
+    # It fails exactly when the client would decline work.
+    assert (level == "fail") == bool(Manners().objection(readings, model_bytes=0))
