@@ -5,7 +5,7 @@ BIN := .venv/bin
 PROTOC := .venv/protoc
 STUBS_OUT ?= .
 
-.PHONY: demo test test-compose lint stubs
+.PHONY: demo test test-compose test-boards test-arm lint stubs
 
 demo: .venv/has-server
 	$(BIN)/fedflock demo
@@ -16,6 +16,14 @@ test: .venv/has-dev
 # Builds the images and runs the testbed on a real Docker engine.
 test-compose: .venv/has-dev
 	$(BIN)/pytest tests/compose
+
+# The base install on Python 3.10 and 3.13, and all of deploy/. See docs/boards.md.
+test-boards: .venv/has-dev
+	$(BIN)/pytest tests/boards --ignore tests/boards/test_arm.py
+
+# A device on an emulated Raspberry Pi 4. TORCH="2.9.1 2.3.1" names the versions to try.
+test-arm: .venv/has-dev
+	$(BIN)/pytest tests/boards/test_arm.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

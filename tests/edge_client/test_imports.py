@@ -1,0 +1,50 @@
+"""A device has the base install, so its code may import nothing else until a file calls for it."""
+
+import ast
+import re
+import sys
+from importlib.metadata import packages_distributions
+from pathlib import Path
+
+import fedflock
+
+ROOT = Path(fedflock.__file__).parent
+# Each is imported inside a function, after `require_extra` has said how to get it.
+ON_DEMAND = {"PIL", "charset_normalizer", "clevercsv"}
+
+
+def base_requirements():
+    text = (ROOT.parent / "pyproject.toml").read_text()  # tomllib needs Python 3.11
+    return ast.literal_eval(re.search(r"^dependencies = (.*?^])", text, re.M | re.S)[1])
+
+
+def key(name):
+    return re.match(r"[\w.-]+", name)[0].lower().replace("_", "-")
+
+
+def imports(node, at_once=True):
+    """Each module that is imported, and whether that happens outside a function."""
+    if isinstance(node, ast.Import):
+        yield from ((alias.name, at_once) for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield node.module, at_once
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        inside = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+        for child in ast.iter_child_nodes(node):
+            yield from imports(child, at_once and not inside)
+
+
+def test_a_devices_code_needs_only_the_base_dependencies():
+    base = set(map(key, base_requirements()))
+    allowed = {
+        top for top, homes in packages_distributions().items() if base & set(map(key, homes))
+    }
+    allowed |= {*sys.stdlib_module_names, "fedflock", "pydantic_core"}
+    found = {
+        (module.partition(".")[0], at_once)
+        for package in ("common", "edge_client", "v1")
+        for path in (ROOT / package).rglob("*.py")
+        for module, at_once in imports(ast.parse(path.read_text()))
+    }
+    assert ("torch", True) in found
+    assert {each for each in found if each[0] not in allowed} <= {(top, False) for top in ON_DEMAND}
