@@ -16,7 +16,7 @@ if TYPE_CHECKING:
         Round,
         Selector,
     )
-    from fedflock.trained import TrainedModel, load_model
+    from fedflock.trained.model import TrainedModel, load_model
 
 __all__ = [
     "Candidate",
@@ -37,7 +37,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "trained": ("TrainedModel", "load_model"),
+    "trained.model": ("TrainedModel", "load_model"),
     "api": ("Result", "join", "run", "simulate"),
     "server.selection.base": (
         *("Candidate", "Choice", "Memory", "Participation", "Probe", "Round", "Selector"),

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fedflock.common.datasets.samples import LazyInputs
 from fedflock.common.errors import InputError, PeerError
-from fedflock.common.models import build_model, get_weights, set_weights
+from fedflock.common.models import build_model, outline, set_weights
 from fedflock.common.own_data import Layout
 from fedflock.common.own_data.source import first_fault
 from fedflock.common.settings import unknown
@@ -131,7 +131,7 @@ def load_model(run: Path | str, task: str, model: str | None = None) -> TrainedM
         name = f"{Path(file).resolve()}:{function}"
     try:
         module = build_model(name, layout.shape, layout.outputs, 0)
-        check_like(weights, get_weights(module))
+        check_like(weights, outline(module), finite=False)
     except (ValueError, PeerError) as error:
         raise InputError(f"{path} does not fit the model {name}: {error}") from error
     set_weights(module, weights)

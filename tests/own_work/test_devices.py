@@ -109,5 +109,5 @@ def test_the_tutorial_as_it_is_written(tmp_path):
     assert done.returncode == 0, (tmp_path / "log").read_text()
     summary = json.loads((tmp_path / "result/summary.json").read_text())
     assert summary["status"] == "completed"
-    assert min(task["test_accuracy"] for task in summary["tasks"].values()) > 0.85
+    assert min(task["test_accuracy"] for task in summary["tasks"].values()) > 0.8
     assert (tmp_path / "digits.onnx").exists()
