@@ -81,7 +81,8 @@ def explain(error: grpc.aio.AioRpcError) -> str:
     details = error.details() or ""
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return "no answer; check the address and any firewall"
-    if error.code() != grpc.StatusCode.UNAVAILABLE:
+    # INTERNAL is how a write fails when the connection has just broken.
+    if error.code() not in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL):
         return details or error.code().name
     if "not yet valid" in details or "has expired" in details:
         today = time.strftime("%Y-%m-%d")
