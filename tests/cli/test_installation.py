@@ -67,6 +67,8 @@ def test_the_wheel_holds_the_whole_package_with_the_demo_and_nothing_else(tmp_pa
     subprocess.run(command, check=True, capture_output=True)
     with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        entry_points = wheel.read(*(name for name in wheel.namelist() if "entry_points" in name))
     files = (path for path in (ROOT / "fedflock").rglob("*") if "__pycache__" not in path.parts)
     assert packed == {str(path.relative_to(ROOT)) for path in files if path.is_file()}
     assert "fedflock/demo.yaml" in packed
+    assert b"[pytest11]\nfedflock.testing = fedflock.testing\n" in entry_points

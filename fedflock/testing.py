@@ -1,0 +1,184 @@
+"""pytest fixtures that put a workflow, or any TCP service, on emulated links.
+
+pytest loads this wherever fedflock is installed, so all that is slow is imported on first use.
+"""
+
+import asyncio
+import json
+import threading
+import time
+from collections.abc import Callable, Coroutine, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import pytest
+
+from fedflock.common.errors import FedflockError, InputError, require_server
+
+if TYPE_CHECKING:
+    from fedflock.common.links import Channel
+    from fedflock.server.workflow import Workflow
+    from fedflock.testbed.launcher import LocalFleet
+    from fedflock.testbed.relay import Relay
+
+T = TypeVar("T")
+Record = dict[str, Any]
+
+_TIMEOUT_S = 300.0
+_UNLIMITED = "10Gbit"
+
+
+class RunningFleet:
+    """`fedflock run` in the background, with every device behind a relay."""
+
+    def __init__(
+        self, workflow: "Workflow", out: Path, data: Path, loop: asyncio.AbstractEventLoop
+    ) -> None:
+        self.out, self.devices = out, workflow.fleet.ids
+        self._workflow, self._loop, self._stack = workflow, loop, AsyncExitStack()
+        self._ended: Future[Any] = Future()
+        try:
+            self._fleet = self._submit(self._open(data)).result()
+        except BaseException:
+            self.stop()
+            raise
+        self._ended = self._submit(self._fleet.finish())
+
+    def relay(self, device: str) -> "Relay":
+        """For `cut`, `black_hole`, `bytes_up` and `bytes_down`."""
+        from fedflock.common.settings import unknown
+
+        if device not in self._fleet.relays:
+            raise InputError(unknown("device", device, self._fleet.relays))
+        return self._fleet.relays[device]
+
+    def set_link(self, device: str, link: object) -> None:
+        """`link` is written as in `fleet.links`."""
+        self.relay(device).set_channel(_channel(link, self._workflow.seed, device))
+
+    def rounds(self, task: str | None = None) -> list[Record]:
+        """The lines of `rounds.jsonl` so far."""
+        from fedflock.common.settings import unknown
+
+        if task is not None and task not in self._workflow.tasks:
+            raise InputError(unknown("task", task, self._workflow.tasks))
+        *whole, _ = (self.out / "rounds.jsonl").read_bytes().split(b"\n")
+        return [line for line in map(json.loads, whole) if task in (None, line["task"])]
+
+    def summary(self) -> Record:
+        summary: Record = json.loads((self.out / "summary.json").read_bytes())
+        return summary
+
+    def wait_for_round(self, task: str, number: int, timeout_s: float = _TIMEOUT_S) -> Record:
+        """That round's line, once it is committed."""
+        if number < 1:
+            raise InputError("rounds count from 1")
+        self._wait(lambda: len(self.rounds(task)) >= number, timeout_s)
+        if len(rounds := self.rounds(task)) < number:
+            raise FedflockError(f"the run ended before round {number} of {task}")
+        return rounds[number - 1]
+
+    def finish(self, timeout_s: float = _TIMEOUT_S) -> Record:
+        """The summary, once the run has ended."""
+        self._wait(lambda: False, timeout_s)
+        return self.summary()
+
+    def stop(self) -> None:
+        """End its processes. The fixture does so anyway."""
+        self._ended.cancel()
+        self._submit(self._stack.aclose()).result()
+
+    def _wait(self, enough: Callable[[], bool], timeout_s: float) -> None:
+        """Or until the run ends. If it broke down, that error is raised."""
+        give_up_s = time.monotonic() + timeout_s
+        while not enough():
+            if self._ended.done():
+                if not self._ended.cancelled():
+                    self._ended.result()
+                return
+            if time.monotonic() > give_up_s:
+                raise TimeoutError(f"waited {timeout_s:g} s; {len(self.rounds())} rounds are done")
+            time.sleep(0.02)
+
+    def _submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    async def _open(self, data: Path) -> "LocalFleet":
+        from fedflock.server.run import open_run
+        from fedflock.testbed.launcher import local_fleet
+
+        run = self._stack.enter_context(open_run(self._workflow, self.out, data))
+        return await self._stack.enter_async_context(local_fleet(run, data))
+
+
+@pytest.fixture
+def fedflock_fleet(
+    tmp_path_factory: pytest.TempPathFactory,
+) -> Iterator[Callable[..., RunningFleet]]:
+    """`fedflock_fleet(WORKFLOW, {KEY: VALUE}, data=DIR)` starts a run, and returns at once."""
+    with _background_loop() as loop, ExitStack() as started:
+
+        def start(
+            workflow: str | Path,
+            overrides: Mapping[str, Any] | None = None,
+            data: str | Path | None = None,
+        ) -> RunningFleet:
+            settings = _read_workflow(Path(workflow), overrides or {})
+            from fedflock.common.datasets import default_folder
+
+            out = tmp_path_factory.mktemp("run")
+            fleet = RunningFleet(settings, out, Path(data or default_folder()), loop)
+            started.callback(fleet.stop)
+            return fleet
+
+        yield start
+
+
+@pytest.fixture
+def fedflock_relay() -> Iterator[Callable[..., "Relay"]]:
+    """`fedflock_relay("HOST:PORT", LINK)` starts a relay. Connect to its `address`."""
+    from fedflock.testbed.relay import Relay
+
+    with ExitStack() as started:
+
+        def start(
+            target: str, link: object = _UNLIMITED, idle_timeout_s: float | None = None
+        ) -> Relay:
+            relay = Relay(target, _channel(link, 0, "relay"), idle_timeout_s=idle_timeout_s)
+            return started.enter_context(relay)
+
+        yield start
+
+
+def _read_workflow(path: Path, overrides: Mapping[str, Any]) -> "Workflow":
+    require_server()
+    from fedflock.server.workflow import load_workflow
+    from fedflock.testbed.launcher import for_local_fleet
+
+    workflow = load_workflow(path, overrides)
+    if not workflow.fleet.links:  # a device without a link would get no relay
+        workflow = load_workflow(path, {**overrides, "fleet.links": _UNLIMITED})
+    return for_local_fleet(workflow)
+
+
+def _channel(link: object, seed: int, device: str) -> "Channel":
+    from fedflock.common.links import Link
+
+    return Link.model_validate(link).channel(seed, device)
+
+
+@contextmanager
+def _background_loop() -> Iterator[asyncio.AbstractEventLoop]:
+    """One for all the fleets of a test: gRPC does not share its poller well between loops."""
+    loop = asyncio.new_event_loop()
+    thread = threading.Thread(target=loop.run_forever, name="fedflock-fleets", daemon=True)
+    thread.start()
+    try:
+        yield loop
+    finally:
+        asyncio.run_coroutine_threadsafe(loop.shutdown_default_executor(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
+        loop.close()
