@@ -47,12 +47,16 @@ class Command:
     def running(self):
         return self._process.is_alive()
 
-    def wait(self):
+    @property
+    def status(self):
         """The exit status, or minus the signal that ended it."""
+        return self._process.exitcode
+
+    def wait(self):
         self._process.join(PATIENCE_S)
         assert not self.running, f"it has not ended:\n{self.output}"
         assert "Traceback" not in self.output, self.output
-        return self._process.exitcode
+        return self.status
 
     def says(self, text, times=1):
         wait_for(lambda: self.output.count(text) >= times or not self.running, self)

@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from fedflock.edge_client.device import run_device
 from fedflock.edge_client.options import DeviceOptions
 from fedflock.server.rpc.listener import Endpoint
 from fedflock.server.rpc.serving import serving
-from fedflock.server.run import Run, load_datasets, open_store
+from fedflock.server.run import open_run
 from fedflock.server.workflow import load_workflow
 from fedflock.testbed.relay import Relay
 from fedflock.v1.fleet_pb2 import Capabilities
@@ -130,10 +130,8 @@ class Field:
 
     async def serve(self, settings, **endpoint):
         (path := self.folder / "workflow.yaml").write_text(yaml.safe_dump(settings))
-        loaded = load_workflow(path)
-        datasets = load_datasets(loaded, write_blood(self.folder / "data"))
-        store = self.stack.enter_context(closing(open_store(loaded, self.out, "wall")))
-        run, where = Run(loaded, store, datasets, "wall"), Endpoint(**endpoint)
+        data, where = write_blood(self.folder / "data"), Endpoint(**endpoint)
+        run = self.stack.enter_context(open_run(load_workflow(path), self.out, data))
         self.server = await self.stack.enter_async_context(serving(run, where))
         self.address, self.keepalive_s = f"127.0.0.1:{self.server.port}", where.keepalive_s
         self.invite = self.server.invite(100, 3600)

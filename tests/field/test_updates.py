@@ -2,8 +2,10 @@
 
 import asyncio
 import math
+from contextlib import suppress
 from functools import partial
 
+import grpc
 import numpy as np
 import pytest
 
@@ -230,7 +232,8 @@ async def test_a_holding_that_does_not_fit_the_task_is_refused(field):
 async def test_an_oversize_message_ends_only_its_own_session(field):
     await field.serve(workflow(devices=2))
     puppet = await Puppet.joined(field, "loud")
-    await puppet.session.write(SessionRequest(report=Report(reason="x" * (5 << 20))))
+    with suppress(grpc.aio.AioRpcError):  # it may be hung up on before it has finished
+        await puppet.session.write(SessionRequest(report=Report(reason="x" * (5 << 20))))
     await refusal(puppet.session)
     await until(lambda: not field.connected("loud"))
 
