@@ -1,4 +1,5 @@
 import json
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -60,3 +61,12 @@ def test_an_export_never_replaces_the_runs_model(run, tmp_path):
     for path in (run / "models" / "faults.safetensors", tmp_path):
         with pytest.raises(InputError, match="cannot export to"):
             export_model(load_model(run, "faults"), "torch", path)
+
+
+def test_the_format_follows_the_files_name_and_a_missing_extra_is_named(run, terminals):
+    arguments = ("export", run, "faults", "--to", "m.ONNX")
+    assert "pip install 'fedflock[onnx]'" in terminals.run(*arguments, status=2, before=hide_onnx)
+
+
+def hide_onnx():
+    sys.modules["onnx"] = None

@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from fedflock import load_model
+from fedflock import load_model, simulate
 from fedflock.common.errors import InputError
 from fedflock.common.models import build_model
 from tests.common.own_data.reading import written
@@ -139,3 +139,23 @@ def test_the_command_prints_only_csv_in_which_text_stays_text(run, terminals, tm
 def split():
     """Send standard output to a file of its own."""
     os.dup2(os.open("stdout", os.O_WRONLY | os.O_CREAT), 1)
+
+
+def test_the_models_of_a_real_run_predict(run, tmp_path):
+    from sklearn.datasets import load_iris
+
+    training = {"epochs": 5, "learning_rate": 0.1}
+    common = {"model": "mlp", "selector": "random", "max_rounds": 5, "training": training}
+    table = {"path": str(run.parent / "a.csv"), "label": "wear", "ignore": "fault"}
+    tasks = {
+        "iris": {"dataset": "iris", **common},
+        "wear": {"dataset": table, "loss": "mse", **common},
+    }
+    simulate({"fleet": {"devices": 2, "partition": "iid"}, "tasks": tasks}, tmp_path)
+
+    iris = load_iris()
+    rows = [dict(zip(iris.feature_names, row, strict=True)) for row in iris.data]
+    answers = values(load_model(tmp_path, "iris").predict(rows))
+    assert np.mean(answers == iris.target_names[iris.target]) > 0.85
+    wear = load_model(tmp_path, "wear").predict([{"temp": t, "mode": "a"} for t in (20, 80)])
+    assert values(wear) == pytest.approx([1200, 1800], abs=80)

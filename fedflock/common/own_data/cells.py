@@ -2,7 +2,6 @@
 
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -25,6 +24,8 @@ _WRITTEN: dict[Mark, re.Pattern[str]] = {
     ".": re.compile(r"[+-]?([1-9]\d{0,2}([, ']\d{3})+|\d*)(\.\d*)?([eE][+-]?\d+)?"),
     ",": re.compile(r"[+-]?([1-9]\d{0,2}([. ']\d{3})+|\d*)(,\d*)?([eE][+-]?\d+)?"),
 }
+# Typographic and full-width signs. Not NFKC, which would make 102 of 10 squared.
+_PLAIN_SIGNS = str.maketrans("\u2212\uff0d\uff0e\uff0c\u2019\xa0\u202f\u2009", "--.,'   ")
 # Past this a column is ids or free text, and its words are not worth their memory.
 _MAX_WORDS = 20_000
 _OTHER_WORDS = "(other text)"
@@ -41,8 +42,7 @@ class AmbiguousNumberError(ValueError):
 
 def _readings(cell: str) -> dict[Mark, float]:
     """The cell's value under each decimal mark that it can have been written with."""
-    text = unicodedata.normalize("NFKC", cell).strip()
-    text = text.replace("\u2212", "-").replace("\u2019", "'")
+    text = cell.translate(_PLAIN_SIGNS).strip()
     values = {}
     for mark, pattern in _WRITTEN.items():
         if pattern.fullmatch(text):

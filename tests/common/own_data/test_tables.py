@@ -162,6 +162,7 @@ def test_many_numbers_are_a_regression(tmp_path):
         ("x,label\n", "no rows of data"),
         ("x,y\n1,2\n", "no label column 'label'; it has 'x', 'y'"),
         ("Title\n\nx,label\n1,a\nabout 2,b\n3,a\n", "row 5, column 'x': 'about 2' is no usable"),
+        ("x,label\n1,a\n10²,b\n", "row 3, column 'x': '10²'"),
         ("x,label\n1,a\ninf,b\n", "row 3, column 'x': 'inf'"),
         ("x,label\n1,a\n1e99,b\n", "row 3, column 'x': '1e99'"),
         ("x\tlabel\n7\ta\n1,234\tb\n", "row 3, column 'x': the comma in '1,234' may mark"),
