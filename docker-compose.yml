@@ -63,6 +63,7 @@ services:
       - "--advertise=server:7461"
       - "--invite-file=/shared/invite"
       - "--out=/shared/out"
+      - "--set=join_wait_s=120"
     depends_on: {results: {condition: service_healthy}}
     volumes:
       - "shared:/shared"

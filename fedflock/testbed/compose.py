@@ -7,22 +7,25 @@ user enters it through `_text`.
 import json
 import stat
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 
 import yaml
 
+from fedflock.common.addresses import DEFAULT_PORT
 from fedflock.common.errors import InputError
 from fedflock.common.links import Link
 from fedflock.common.text import count
+from fedflock.server.dealing import deal_own_data
 from fedflock.server.workflow import Workflow
 
 # Linux joins at most 1,023 containers to one network, and memory runs out long before.
 MAX_DEVICES = 500
 IMAGE_USER = "10001:10001"
-PORT = 7461
+# Every device is on its way, but many that load torch on few cores arrive far apart.
+_JOIN_WAIT_S = 120
 
 _HEADER = """\
 # A server and {devices}, each behind its own shaper. Run it with: docker compose up --build
@@ -125,6 +128,8 @@ class Testbed:
                 f"fleet.devices is {fleet.devices}, and a testbed holds at most {MAX_DEVICES}; "
                 "use `fedflock simulate`, or --set fleet.devices=8"
             )
+        if (needed := self.workflow.min_devices) > fleet.devices:
+            raise InputError(f"min_devices is {needed}, but fleet.devices only {fleet.devices}")
         shared = _text("shared:/shared")
         workflow = self._mount(self.workflow_file.parent, "/workflow")
         results = self._mount(self.results, "/results", writable=True)
@@ -137,7 +142,8 @@ class Testbed:
             # Without DAC_OVERRIDE, even root cannot read another user's private trace.
             shaper_capabilities="NET_ADMIN" + ", DAC_OVERRIDE" * (self.user != IMAGE_USER),
             shaper_volumes=_lines([shared, *traces], indent=4),
-            client_options=", --data, /data" * bool(self.data),
+            client_options=", --data, /data" * bool(self.data)
+            + "".join(f", {_text(flag)}" for flag in self._own_flags()),
             device_volumes=_lines([shared, workflow, *data], indent=4),
             results_arguments=", ".join(map(_text, keeper)),
             results_volumes=_lines([shared, workflow, results], indent=6),
@@ -150,17 +156,38 @@ class Testbed:
 
     def _server_command(self) -> list[str]:
         assignments = list(self.assignments)
+        if "join_wait_s" not in self.workflow.model_fields_set:
+            assignments.append(f"join_wait_s={_JOIN_WAIT_S}")
         if self._traces:
             assignments.append("fleet.links=[]")  # Only the shapers have the trace files.
         return [
             self._workflow_inside,
-            f"--listen=0.0.0.0:{PORT}",
-            f"--advertise=server:{PORT}",
+            f"--listen=0.0.0.0:{DEFAULT_PORT}",
+            f"--advertise=server:{DEFAULT_PORT}",
             "--invite-file=/shared/invite",
             "--out=/shared/out",
             *["--data=/data"] * bool(self.data),
             *(f"--set={assignment}" for assignment in assignments),
         ]
+
+    def _own_flags(self) -> Iterator[str]:
+        """Each device takes its share of the user's data, from the workflow's folder."""
+        for name, task in self.workflow.tasks.items():
+            own = task.own_data
+            if own:
+                deal_own_data(self.workflow, name)  # a bad file is refused now
+                yield f"--data={name}={self._inside(own.path or '')}"
+                for reference in filter(None, [own.validation, own.test]):
+                    self._inside(reference)
+            if ":" in task.model:
+                yield f"--model={name}={self._inside(task.model)}"
+
+    def _inside(self, reference: str) -> str:
+        if Path(reference).is_absolute() or ".." in Path(reference).parts:
+            raise InputError(
+                f"the containers see only the workflow's folder; move {reference} into it"
+            )
+        return str(PurePosixPath("/workflow", reference))
 
     def _device(self, index: int) -> str:
         fleet = self.workflow.fleet

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.compose import offline
-from tests.compose.engine import ROOT, Project, compose_command, succeeds
+from tests.compose.engine import LABEL, ROOT, Project, compose_command, docker, succeeds
 
 COPIED = (".dockerignore", "docker-compose.yml", "LICENSE", "README.md", "pyproject.toml")
 BUILT_BY = {"shaper": "results", "client": "device-1", "server": "server"}
@@ -63,4 +63,6 @@ def checkout(tmp_path_factory):
     finally:
         images = [f"fedflock-{target}:{tag}" for target in BUILT_BY]
         subprocess.run(["docker", "rmi", *images], capture_output=True)
+        # The classic builder's spent stages. They inherit the label of the base image made here.
+        docker("image", "prune", "--force", "--filter", f"label={LABEL}")
         shutil.rmtree(folder / "docker/wheels")

@@ -4,6 +4,7 @@ The base image has Debian's torch, which is a CPU build. The package index's own
 bring 4 GB of CUDA libraries into every layer that holds it.
 """
 
+import json
 import os
 import shutil
 import subprocess
@@ -26,10 +27,14 @@ _UNUSED = (
     "./usr/lib/*/gconv",
     "./usr/lib/libtorch-test",
     "./usr/lib/python3/dist-packages/networkx/*/tests",
-    "./usr/lib/python3/dist-packages/numpy/*/tests",
-    "./usr/lib/python3/dist-packages/sympy/*/tests",
+    "./usr/lib/python3/dist-packages/numpy*",  # pip brings it, to the stages that need it
+    "./usr/lib/python3/dist-packages/sympy*",  # likewise
     "./var/lib/dpkg/info",
 )
+_DESCRIBE = """
+import importlib.metadata as about, json, platform
+print(json.dumps([platform.python_version(), about.version("torch"), about.requires("torch")]))
+"""
 
 
 def prepare(wheels):
@@ -66,21 +71,17 @@ def make_base_image():
 
 def download_wheels(folder):
     """Everything that the images need beyond the base image's torch."""
-    program = (
-        "import importlib.metadata as m, platform;"
-        "print(platform.python_version(), m.version('torch').split('+')[0])"
-    )
-    python, torch = docker(
-        "run", "--rm", "--network=none", BASE_IMAGE, "python3", "-c", program
-    ).split()
+    said = docker("run", "--rm", "--network=none", BASE_IMAGE, "python3", "-c", _DESCRIBE)
+    python, torch, requirements = json.loads(said)
+    # Without their markers, which pip would judge by the host's Python.
+    needed = [line.partition(";")[0] for line in requirements if "extra ==" not in line]
     with tempfile.TemporaryDirectory() as scratch:
         # `pip download` cannot be told that a package is there already, so it gets an empty one.
-        version = f"{torch}+empty"
-        stand_in = _empty_wheel(Path(scratch), "torch", version)
+        stand_in = _empty_wheel(Path(scratch), "torch", torch)
         run(
             *(sys.executable, "-m", "pip", "download", "--dest", folder),
             *("--only-binary=:all:", "--python-version", python),
-            *(stand_in, f"{ROOT}[server]", "hatchling"),
+            *(stand_in, *needed, f"{ROOT}[server]", "hatchling"),
         )
     (folder / stand_in.name).unlink()
 

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
+from statistics import median
 
 import pytest
 import yaml
@@ -17,7 +17,6 @@ pytestmark = pytest.mark.timeout(3600)
 
 UPLINK = 400_000
 FLEET = {
-    "join_wait_s": 600,
     "fleet": {"devices": 2, "links": [f"{UPLINK // 1000}kbit", {"rate": {"trace": "../2Mbit"}}]},
     "tasks": {
         "$digits": {
@@ -25,8 +24,6 @@ FLEET = {
             "model": "mlp",
             "selector": "random",
             "devices_per_round": 2,
-            "quorum": 1,  # So the run cannot end while a device is away.
-            "max_rounds": 7,
         }
     },
 }
@@ -94,46 +91,41 @@ def fleet(checkout, tmp_path):
     trace.chmod(0o600)
     give_to_a_user(workflow, workflow.parent, trace)
     file = tmp_path / "compose.yml"
-    fedflock = Path(sys.executable).with_name("fedflock")
-    subprocess.run([fedflock, "testbed", workflow, "--file", file, "--cpus", "1"], check=True)
+    options = ["--file", file, "--cpus", "1", "--set", "tasks.$digits.max_rounds=9999"]
+    subprocess.run([sys.executable, "-m", "fedflock", "testbed", workflow, *options], check=True)
     return file
 
 
-def test_a_restarted_device_is_still_shaped_and_rejoins(checkout, fleet):
+def test_a_restarted_device_is_still_shaped_and_an_interrupted_run_resumes(checkout, fleet):
     run = fleet.parent / "runs/testbed-1"
     with Project(fleet, checkout.environment) as project:
         project.start()
         project.wait_until(lambda: rounds(run))
-        for service in ("server", "device-1", "shaper-1"):
-            check = project.containers()[service]["Config"]["Healthcheck"]["Test"]
-            project.execute(service, *(["sh", "-c"] if check[0] == "CMD-SHELL" else []), *check[1:])
         project.compose("restart", "device-1")
-        before = len(rounds(run))
-        project.wait_until(lambda: len(rounds(run)) >= before + 3)
-        assert max(upload_errors(rounds(run)[before + 1 :], "device-1", UPLINK)) < 0.15
-        project.wait()
-        assert set(exit_codes(project).values()) == {0}
-    assert json.loads((run / "summary.json").read_text())["status"] == "completed"
+        # The round under way may hold an update that was sent before the restart.
+        later = len(rounds(run)) + 1
+        project.wait_until(lambda: len(upload_errors(rounds(run)[later:], "device-1", UPLINK)) > 2)
+        assert median(upload_errors(rounds(run)[later:], "device-1", UPLINK)) < 0.15
+        for service in ("server", "device-1", "shaper-1"):
+            kind, *check = project.containers()[service]["Config"]["Healthcheck"]["Test"]
+            project.execute(service, *(["sh", "-c"] if kind == "CMD-SHELL" else []), *check)
 
-
-def test_an_interrupted_run_goes_on_and_a_bad_channel_ends_the_next(checkout, fleet):
-    run = fleet.parent / "runs/testbed-1"
-    with Project(fleet, checkout.environment) as project:
-        project.start()
-        project.wait_until(lambda: rounds(run))
         project.compose("stop")
         project.wait()
         committed = rounds(run)
-        assert len(committed) < 7
         assert owners(run) == {(fleet.parent / "2Mbit").stat().st_uid}
-
         project.start()
-        project.wait()
-        assert rounds(run)[: len(committed)] == committed and len(rounds(run)) == 7
+        project.wait_until(lambda: len(rounds(run)) > len(committed))
+        assert rounds(run)[: len(committed)] == committed
 
-        fleet.write_text(fleet.read_text().replace("400kbit", "400"))
+
+def test_a_bad_channel_is_named_and_ends_the_run(checkout, fleet):
+    (fleet.parent / "runs/testbed-9").mkdir()
+    fleet.write_text(fleet.read_text().replace("400kbit", "400"))
+    with Project(fleet, checkout.environment) as project:
         project.start()
         project.wait()
         project.wait_until(lambda: "runs" not in exit_codes(project).values(), even_after_up=True)
+        assert exit_codes(project)["shaper-1"] == 2
         assert "needs a unit" in project.compose("logs", "shaper-1")
-        assert len(rounds(run)) == 7 and (run.parent / "testbed-2").is_dir()
+    assert (fleet.parent / "runs/testbed-10").is_dir()

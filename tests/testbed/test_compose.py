@@ -144,6 +144,7 @@ def test_an_installed_package_uses_images_that_exist(folder, monkeypatch, capsys
     ("fleet", "options", "cause"),
     [
         ({"devices": 501}, {}, "at most 500"),
+        ({}, {"set": ["min_devices=5"]}, "but fleet.devices only 4"),
         ({}, {"cpus": [0]}, "--cpus must be between"),
         ({}, {"cpus": [float("nan")]}, "--cpus must be between"),
         ({}, {"out": Path(__file__)}, "File exists"),
