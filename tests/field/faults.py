@@ -3,6 +3,8 @@
 import os
 import signal
 
+from fedflock.server import store
+from fedflock.server.rpc.driver import Driver
 from fedflock.server.store import Store
 
 ROUND = 3
@@ -12,9 +14,19 @@ def _die():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def die_between_checkpoint_and_row():
-    from fedflock.server import store
+def die_in_mid_round():
+    """With one update of the second round in hand."""
+    conclude = Driver.conclude
 
+    def conclude_and_die(self, device, errand, report):
+        conclude(self, device, errand, report)
+        if errand.order.round == 2:
+            _die()
+
+    Driver.conclude = conclude_and_die
+
+
+def die_between_checkpoint_and_row():
     write = store.write_atomically
 
     def write_and_die(path, *arguments, **options):

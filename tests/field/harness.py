@@ -172,7 +172,7 @@ class Field:
 
     @property
     def model_bytes(self):
-        return len(self.server.driver.run.models["task"].whole.data)
+        return len(self.server.driver.run.models["task"].part.data)
 
     async def close(self):
         for task in self._devices:

@@ -6,6 +6,9 @@ from collections import deque
 
 import pytest
 
+from fedflock.server.rpc import transfers
+from fedflock.v1.fleet_pb2 import DownloadRequest
+from tests.field.by_hand import Puppet
 from tests.field.harness import (
     LARGE,
     MEDIUM,
@@ -150,3 +153,18 @@ async def test_07_a_tensor_over_4_mib_travels_both_ways_and_fills_a_long_link(fi
     await field.finish()
     assert max(tensor.nbytes for tensor in model.values()) > 4 << 20
     assert_moved(model, field.model, 0.001)
+
+
+async def test_transfers_past_the_limit_wait_their_turn(field, monkeypatch):
+    monkeypatch.setattr(transfers, "MAX_TRANSFERS", 1)
+    await field.serve(workflow(devices=2, deadline_s=60))
+    stalled, waiting = [await Puppet.joined(field, name) for name in ("stalled", "waiting")]
+    call = stalled.stub.Download(metadata=stalled.metadata)
+    await call.write(DownloadRequest(order=(await stalled.next_order()).id))
+    await call.read()
+
+    download = asyncio.create_task(waiting.download(await waiting.next_order()))
+    await asyncio.sleep(0.5)
+    assert not download.done()
+    call.cancel()
+    assert "output.bias" in await download

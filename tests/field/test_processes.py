@@ -106,8 +106,8 @@ def test_11_one_device_is_killed_one_frozen_then_all_die_and_return(terminals):
 def test_12_a_server_killed_in_mid_round_and_mid_commit_ends_with_the_same_model(terminals):
     terminals.workflow(workflow(devices=3, devices_per_round=2, max_rounds=6, deadline_s=60))
 
-    def start_clients(*options):
-        return [terminals.client(f"pi-{n}", "--shard", n, *options) for n in (1, 2, 3)]
+    def start_clients():
+        return [terminals.client(f"pi-{n}", "--shard", n, "--speed", 2000 * n) for n in (1, 2, 3)]
 
     def model(out):
         return decode((terminals.folder / out / "models" / "task.safetensors").read_bytes())
@@ -116,11 +116,8 @@ def test_12_a_server_killed_in_mid_round_and_mid_commit_ends_with_the_same_model
     assert [each.wait() for each in (server, *clients)] == [0] * 4
     (terminals.folder / "invite").unlink()
 
-    server = terminals.server()
-    server.says("listening on")
-    clients = start_clients("--speed", 1000)
-    wait_for(terminals.rounds, server)
-    server.kill()
+    server, clients = terminals.server(before=faults.die_in_mid_round), start_clients()
+    assert server.wait() == -signal.SIGKILL
     for fault in (faults.die_between_checkpoint_and_row, faults.die_between_row_and_summary):
         committed = terminals.rounds()
         assert terminals.server(before=fault).wait() == -signal.SIGKILL
