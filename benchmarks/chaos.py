@@ -35,7 +35,7 @@ TASKS = {
     "right": ("oort", ["first"]),
     "last": ("random", ["left", "right"]),
 }
-ROUNDS_A_MINUTE = 6
+ROUNDS_A_MINUTE = 8
 """Of each task: enough to outlast the faults."""
 FAULTS = {
     # How many in a minute, and the longest time until each is undone.
@@ -50,7 +50,13 @@ FAULTS = {
 def workflow(rounds):
     shared = {"dataset": "digits", "model": "mlp", "devices_per_round": 3, "max_rounds": rounds}
     tasks = {name: {**shared, "selector": s, "after": after} for name, (s, after) in TASKS.items()}
-    return {"fleet": {"devices": len(DEVICES)}, "clustering": "representative", "tasks": tasks}
+    return {
+        "fleet": {"devices": len(DEVICES)},
+        "min_devices": len(DEVICES),
+        "join_wait_s": 3,  # or a restarted server would spend most of its short life waiting
+        "clustering": "representative",
+        "tasks": tasks,
+    }
 
 
 class Fleet:
