@@ -1,5 +1,7 @@
 """Every gRPC option, each with its reason, and what a failure to connect means."""
 
+import atexit
+import gc
 import os
 import ssl
 import time
@@ -13,6 +15,9 @@ from fedflock.v1.operator_pb2 import Ticket
 # gRPC reads these when it first opens a channel.
 os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # its own resolver misses raspberrypi.local
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report failures ourselves, once
+# A channel that is freed only as Python shuts down waits for a thread that is gone: grpcio 1.66
+# then spins for ever.
+atexit.register(gc.collect)
 
 SERVER_NAME = "fedflock"
 """The name in every server's certificate. Trust rests on the pinned authority, so any address

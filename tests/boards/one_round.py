@@ -30,14 +30,14 @@ def save_bars(path):
     np.savez(path, x=images, y=np.arange(len(images)) % 2)
 
 
-def train_a_round(terminals, python):
+def train_a_round(terminals, python, timeout_s=300):
     """With a device that runs on the interpreter `python`."""
     save_bars(terminals.folder / "bars.npz")
     terminals.workflow(WORKFLOW)
     server = terminals.server()
     options = ("--join-file", "invite", "--state", "state", "--data", "bars=bars.npz")
     client = (python, "-m", "fedflock", "client", "--name", "board", "--threads", 1, *options)
-    run(*client, cwd=terminals.folder, timeout=1500)
+    run(*client, cwd=terminals.folder, timeout=timeout_s)
     assert_trained(terminals, server)
 
 

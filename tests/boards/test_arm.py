@@ -93,4 +93,4 @@ def test_a_cortex_a72_trains_a_round(torch, root, wheel, terminals):
     numpy = "numpy<2" if torch.startswith("2.2.") else "numpy"
     python = install(root, terminals.folder / "packages", wheel, f"torch=={torch}", numpy)
     assert run(python, "-c", "import os; print(os.uname().machine)") == "aarch64"
-    train_a_round(terminals, python)
+    train_a_round(terminals, python, timeout_s=1200)
