@@ -1,7 +1,9 @@
 """`fedflock predict`: a trained model's answers for new rows, arrays or images, as CSV."""
 
+import re
 import sys
 from contextlib import redirect_stdout
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 
@@ -45,9 +47,10 @@ def predict(
             item = printable(each.item, 4096) if isinstance(each.item, str) else each.item
             if isinstance(each.value, str):
                 chances = [each.probabilities[name] for name in (each.value, *shown)]
-                lines.append([item, each.value, *chances])
+                is_negative = re.fullmatch(r"-\d+(\.\d+)?", each.value)  # a number, not a formula
+                lines.append([item, Decimal(each.value) if is_negative else each.value, *chances])
             else:
-                lines.append([item, f"{each.value:.7g}"])
+                lines.append([item, Decimal(f"{each.value:.7g}")])
             out.buffer.write(to_csv(lines).encode())  # UTF-8, whatever the locale
             lines.clear()
         out.flush()

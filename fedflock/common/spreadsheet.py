@@ -2,12 +2,10 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
 
-Cell = str | int | float | None
-
-_NUMBER = re.compile(r"[+-]\d+(\.\d+)?(e[+-]?\d+)?")
+Cell = str | int | float | Decimal | None
 
 
 def to_csv(rows: Iterable[Sequence[Cell]]) -> str:
@@ -19,6 +17,5 @@ def to_csv(rows: Iterable[Sequence[Cell]]) -> str:
 def _inert(cell: Cell) -> Cell:
     """A spreadsheet would run a text that starts like a formula."""
     if isinstance(cell, str):
-        is_formula = cell.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(cell)
-        return f"'{cell}" if is_formula else cell
+        return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
     return round(cell, 6) if isinstance(cell, float) else cell

@@ -1,5 +1,6 @@
 """New, unlabelled input, read exactly as the training data was."""
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ from fedflock.common.own_data.layout import Layout
 from fedflock.common.own_data.names import listing, name_key
 from fedflock.common.own_data.source import check_table_path, explained
 from fedflock.common.own_data.table import Table
+from fedflock.common.text import count
+
+log = logging.getLogger("fedflock")
 
 Input = str | os.PathLike[str] | Mapping[str, object] | Sequence[Mapping[str, object]] | ArrayLike
 
@@ -78,7 +82,15 @@ def _read_path(path: Path, layout: Layout) -> Unlabelled:
         raise InputError(f"the model takes {_wanted(layout)}, which {path} is not")
     check_table_path(path)
     rows = read_columns(path, [column.name for column in layout.columns], layout.encoding)
-    return Unlabelled(rows.arrange(layout), rows.rows.tolist(), "row")
+    inputs = rows.arrange(layout)
+    is_number = [not column.categories for column in layout.columns for _ in column.inputs]
+    numbers = inputs.reshape(len(inputs), -1)[:, is_number]
+    if numbers.size and len(blank := rows.rows[np.isnan(numbers).all(1)]):
+        log.warning(
+            "%s: no numbers in %s, the first being row %d; the means stand in for them",
+            *(path, count(len(blank), "row"), blank[0]),
+        )
+    return Unlabelled(inputs, rows.rows.tolist(), "row")
 
 
 def _wanted(layout: Layout) -> str:

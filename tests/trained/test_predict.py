@@ -52,6 +52,12 @@ def test_a_regression_answers_in_the_labels_units_for_every_batch(run):
     assert ([each.item for each in predictions], model.classes) == (list(range(301)), ())
 
 
+def test_a_row_without_numbers_keeps_its_place_and_is_named(run, tmp_path, caplog):
+    path = written(tmp_path / "a.csv", "temp,mode\n-,\n90,a\n")
+    assert [each.item for each in load_model(run, "faults").predict(path)] == [2, 3]
+    assert "no numbers in 1 row, the first being row 2" in caplog.text
+
+
 def test_photos_and_signals(run, tmp_path):
     model = load_model(run, "photos")
     Image.new("RGB", (300, 200), "#e01010").save(tmp_path / "a.JPG")
