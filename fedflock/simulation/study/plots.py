@@ -25,7 +25,8 @@ _DASHES: Final = ("-", "--", ":", "-.")
 def mean_curve(tasks: Sequence[TaskResult], by_time: bool) -> tuple[Floats, Floats, Floats]:
     """Where, the mean accuracy in percent, and half its 95% interval.
 
-    A run that has ended stays in the mean with its last accuracy.
+    A run that has ended stays in the mean with its last accuracy. Two seeds get no interval,
+    since it would cover the whole plot.
     """
     ends = [task.seconds if by_time else range(1, len(task.seconds) + 1) for task in tasks]
     first, last = max(each[0] for each in ends), max(each[-1] for each in ends)
@@ -37,7 +38,7 @@ def mean_curve(tasks: Sequence[TaskResult], by_time: bool) -> tuple[Floats, Floa
         ]
     )
     seeds = len(tasks)
-    margin = margin_factor(seeds) * curves.std(axis=0, ddof=1) if seeds > 1 else 0 * grid
+    margin = margin_factor(seeds) * curves.std(axis=0, ddof=1) if seeds > 2 else 0 * grid
     return grid, curves.mean(axis=0), margin
 
 

@@ -117,9 +117,10 @@ def test_a_name_stays_text_in_a_table_and_a_plot():
 
 def test_a_run_that_ended_early_stays_in_the_mean_curve():
     tasks = [task([0.2, 0.8], [1, 2]), task([0.2, 0.4, 0.6], [2, 4, 6])]
+    tasks.append(task([0.2, 0.6, 0.7], [1, 3, 6]))
     rounds, mean, margin = mean_curve(tasks, by_time=False)
     assert (rounds.tolist(), mean.tolist()) == ([1, 2, 3], pytest.approx([20, 60, 70]))
-    assert margin == pytest.approx([0, 254.1, 127.1], abs=0.1)
+    assert margin == pytest.approx([0, 49.7, 24.8], abs=0.1)
     seconds, mean, _ = mean_curve(tasks, by_time=True)
     assert (seconds[0], seconds[-1]) == (2, 6)
-    assert mean[[0, seconds.searchsorted(5), -1]] == pytest.approx([50, 60, 70])
+    assert mean[[0, seconds.searchsorted(5), -1]] == pytest.approx([40, 60, 70])
