@@ -24,7 +24,9 @@ x-device: &device
   <<: *container
   image: fedflock-client:${FEDFLOCK_TAG:-latest}
   user: "10001:10001"
-  entrypoint: [in-testbed, member, fedflock, client, --join-file, /shared/invite]
+  # A warm laptop, or one on battery, is no reason for an emulated device to decline work.
+  entrypoint: [in-testbed, member, fedflock, client, --join-file, /shared/invite,
+    --max-temperature, "200", --min-battery, "0"]
   volumes:
     - "shared:/shared"
     - "./fedflock:/workflow:ro"

@@ -5,9 +5,10 @@
 # light ones come first; and on some storage drivers each step takes seconds, so there are few.
 
 # Any Debian or Ubuntu image with python3 (3.10 or later) and pip. If it has torch, that is kept.
-ARG BASE_IMAGE=python:3.12-slim
+# The arguments' defaults stand at their uses, since docker-compose 1 passes an unset one as empty.
+ARG BASE_IMAGE
 
-FROM ${BASE_IMAGE} AS base
+FROM ${BASE_IMAGE:-python:3.12-slim} AS base
 # HOME and USER let `--user` name any id. The health checks find the server through INVITE_FILE.
 ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1 HOME=/tmp USER=fedflock INVITE_FILE=/shared/invite
 RUN python3 -m venv --system-site-packages --without-pip /opt/venv \
@@ -38,8 +39,9 @@ HEALTHCHECK --interval=3s --start-period=2m CMD ["test", "-e", "/tmp/ready"]
 ENTRYPOINT ["fedflock", "shaper", "--ready-file", "/tmp/ready"]
 
 FROM installer AS client-libraries
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN sh /wheels/pip-install --no-compile --index-url "$TORCH_INDEX" torch
+ARG TORCH_INDEX
+RUN sh /wheels/pip-install --no-compile torch \
+    --index-url "${TORCH_INDEX:-https://download.pytorch.org/whl/cpu}"
 # An empty package stands in for the code, to get its requirements.
 COPY pyproject.toml LICENSE /src/
 RUN mkdir /src/fedflock && touch /src/README.md /src/fedflock/__init__.py \

@@ -31,12 +31,19 @@ def testbed(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it differs.")] = False,
 ) -> None:
     """Write a docker-compose file that runs the fleet in containers, on shaped links."""
-    settings = read_workflow(workflow, seed, set)
+    # A container cannot follow a link out of its mount, so it reads the file where it really is.
+    settings = read_workflow(workflow.resolve() if workflow.is_symlink() else workflow, seed, set)
     from fedflock.common.datasets import DATASETS, default_folder, fetch
-    from fedflock.testbed.compose import Testbed, user_who_can_read
+    from fedflock.server.dealing import deal_own_data
+    from fedflock.testbed.compose import Testbed, own_files, user_who_can_read
 
     if not all(_MIN_CPUS <= limit <= _MAX_CPUS for limit in cpus or []):
         raise InputError(f"--cpus must be between {_MIN_CPUS} and {_MAX_CPUS}")
+
+    files = own_files(settings)
+    for name, task in settings.tasks.items():
+        if task.own_data:
+            deal_own_data(settings, name)  # A bad file is refused now, and not by each device.
 
     # Fetched here, since a device's download would cross its shaped link.
     downloads = [name for name in settings.datasets if DATASETS[name].downloads]
@@ -47,11 +54,11 @@ def testbed(
     folder = file.parent.resolve()
     results = out.resolve() if out else folder / "runs"
     workflow_file = workflow.resolve()
-    traces = [path for link in settings.fleet.links for path in link.files()]
+    files += [path for link in settings.fleet.links for path in link.files()]
     source = _checkout()
     try:
         results.mkdir(parents=True, exist_ok=True)  # Docker would make it as root.
-        read = [workflow_file.parent, workflow_file, results, *traces, *[data] * bool(downloads)]
+        read = [workflow_file.parent, workflow_file, results, *files, *[data] * bool(downloads)]
         text = Testbed(
             workflow=settings,
             workflow_file=workflow_file,

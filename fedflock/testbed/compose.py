@@ -5,6 +5,7 @@ user enters it through `_text`.
 """
 
 import json
+import re
 import stat
 import sys
 from collections.abc import Iterator, Sequence
@@ -55,7 +56,9 @@ x-device: &device
   <<: *container
   image: fedflock-client:${{FEDFLOCK_TAG:-latest}}
   user: "{user}"
-  entrypoint: [in-testbed, member, fedflock, client, --join-file, /shared/invite{client_options}]
+  # A warm laptop, or one on battery, is no reason for an emulated device to decline work.
+  entrypoint: [in-testbed, member, fedflock, client, --join-file, /shared/invite,
+    --max-temperature, "200", --min-battery, "0"{client_options}]
   volumes:{device_volumes}
 
 services:
@@ -142,7 +145,7 @@ class Testbed:
             # Without DAC_OVERRIDE, even root cannot read another user's private trace.
             shaper_capabilities="NET_ADMIN" + ", DAC_OVERRIDE" * (self.user != IMAGE_USER),
             shaper_volumes=_lines([shared, *traces], indent=4),
-            client_options=", --data, /data" * bool(self.data)
+            client_options="".join(f",\n    {_text(word)}" for word in self._client_options())
             + "".join(f", {_text(flag)}" for flag in self._own_flags()),
             device_volumes=_lines([shared, workflow, *data], indent=4),
             results_arguments=", ".join(map(_text, keeper)),
@@ -188,6 +191,16 @@ class Testbed:
                 f"the containers see only the workflow's folder; move {reference} into it"
             )
         return str(PurePosixPath("/workflow", reference))
+
+    def _client_options(self) -> list[str]:
+        """A device reads and runs only what its own command line names."""
+        options = ["--data=/data"] * bool(self.data)
+        for name, task in self.workflow.tasks.items():
+            if task.own_data and task.own_data.path:
+                options.append(f"--data={name}=/workflow/{task.own_data.path}")
+            if ":" in task.model:
+                options.append(f"--model={name}=/workflow/{task.model}")
+        return options
 
     def _device(self, index: int) -> str:
         fleet = self.workflow.fleet
@@ -244,6 +257,27 @@ def link_text(link: Link) -> str:
         own.add("jitter")  # Giving a delay drops the preset's jitter.
     shown = {key: keys[key] for key in keys if key in own or key == "preset"}
     return yaml.safe_dump(shown, default_flow_style=True, sort_keys=False, width=10**9).strip()
+
+
+def own_files(workflow: Workflow) -> list[Path]:
+    """The data, code and weights that the tasks name. Only the workflow's folder is mounted."""
+    paths = []
+    for name, task in workflow.tasks.items():
+        references = [code for code in (task.model, task.selector.name) if ":" in code]
+        sources = [task.weights]
+        if data := task.own_data:
+            sources += [data.path, data.validation, data.test]
+        for reference in (*references, *filter(None, sources)):
+            file = re.sub(r"(?<=\.py):\w+$", "", reference)
+            path = workflow.folder / file
+            outside = not path.resolve().is_relative_to(workflow.folder)
+            if outside or file.startswith("~") or Path(file).is_absolute() or ".." in path.parts:
+                raise InputError(
+                    f"{name}: the containers cannot reach {file}; put it in the workflow's "
+                    "folder, and name it relative to that"
+                )
+            paths.append(path)
+    return paths
 
 
 def user_who_can_read(paths: Sequence[Path]) -> str:

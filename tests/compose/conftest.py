@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from tests.compose import offline
-from tests.compose.engine import LABEL, ROOT, Project, compose_command, docker, succeeds
+from tests.compose.engine import ROOT, Project, compose_command, docker, succeeds
 
 COPIED = (".dockerignore", "docker-compose.yml", "LICENSE", "README.md", "pyproject.toml")
 BUILT_BY = {"shaper": "results", "client": "device-1", "server": "server"}
@@ -30,12 +30,20 @@ class Checkout:
 
 def pullable_base_image():
     """BASE_IMAGE, or the Dockerfile's own, if it is to be had. `debootstrap` asks no registry."""
-    default = re.search(r"ARG BASE_IMAGE=(\S+)", (ROOT / "docker/Dockerfile").read_text())[1]
+    default = re.search(r"BASE_IMAGE:-(\S+)}", (ROOT / "docker/Dockerfile").read_text())[1]
     image = os.environ.get("BASE_IMAGE") or default
     if image == "debootstrap":
         return None
     found = succeeds("docker", "image", "inspect", image) or succeeds("docker", "pull", image)
     return image if found else None
+
+
+def remove_stages(build_output):
+    """The classic builder leaves each stage that was only copied from as a nameless image."""
+    made = set(re.findall(r"---> ([0-9a-f]{12})", build_output))
+    while spent := made & set(docker("images", "--quiet", "--filter", "dangling=true").split()):
+        subprocess.run(["docker", "rmi", *spent], capture_output=True)
+        made -= spent
 
 
 @pytest.fixture(scope="session")
@@ -56,13 +64,13 @@ def checkout(tmp_path_factory):
 
     tag = f"test-{uuid.uuid4().hex[:8]}"
     checkout = Checkout(folder, {"BASE_IMAGE": base, "FEDFLOCK_TAG": tag}, overrides)
+    said = ""
     try:
         with checkout.project() as project:
-            project.compose("build", "--force-rm")
+            said = project.compose("build", "--force-rm")
         yield checkout
     finally:
         images = [f"fedflock-{target}:{tag}" for target in BUILT_BY]
         subprocess.run(["docker", "rmi", *images], capture_output=True)
-        # The classic builder's spent stages. They inherit the label of the base image made here.
-        docker("image", "prune", "--force", "--filter", f"label={LABEL}")
+        remove_stages(said)
         shutil.rmtree(folder / "docker/wheels")

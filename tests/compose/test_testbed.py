@@ -19,14 +19,21 @@ UPLINK = 400_000
 FLEET = {
     "fleet": {"devices": 2, "links": [f"{UPLINK // 1000}kbit", {"rate": {"trace": "../2Mbit"}}]},
     "tasks": {
-        "$digits": {
-            "dataset": "digits",
-            "model": "mlp",
+        "$parity": {
+            "dataset": {"path": "log.csv", "label": "y"},
+            "model": "net.py:build",
             "selector": "random",
             "devices_per_round": 2,
         }
     },
 }
+
+# Some 70 kB of weights.
+NET = """
+from torch import nn
+def build(shape, outputs):
+    return nn.Sequential(nn.Linear(shape[0], 4400), nn.ReLU(), nn.Linear(4400, outputs))
+"""
 
 
 def give_to_a_user(*paths):
@@ -84,14 +91,17 @@ def test_the_demo_reaches_its_targets_and_ends(checkout):
 
 @pytest.fixture
 def fleet(checkout, tmp_path):
-    """A generated file for a workflow in a private folder with an awkward name."""
+    """A generated file for own data and code in a private folder with an awkward name."""
     (workflow := tmp_path / "my $HOME: #1" / "flow.yaml").parent.mkdir(mode=0o700)
     workflow.write_text(yaml.safe_dump(FLEET))
+    workflow.with_name("net.py").write_text(NET)
+    rows = "".join(f"{n * 37 % 100 / 7},{n % 2}\n" for n in range(100))
+    workflow.with_name("log.csv").write_text(f"x,y\n{rows}")
     (trace := tmp_path / "2Mbit").write_text("6\n")
     trace.chmod(0o600)
     give_to_a_user(workflow, workflow.parent, trace)
     file = tmp_path / "compose.yml"
-    options = ["--file", file, "--cpus", "1", "--set", "tasks.$digits.max_rounds=9999"]
+    options = ["--file", file, "--cpus", "1", "--set", "tasks.$parity.max_rounds=9999"]
     subprocess.run([sys.executable, "-m", "fedflock", "testbed", workflow, *options], check=True)
     return file
 

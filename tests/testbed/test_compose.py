@@ -113,7 +113,28 @@ def test_datasets_are_fetched_on_the_host_and_mounted(folder):
     services = generate(folder, {}, tasks={"t": {"dataset": "blood", "model": "mlp"}}, data=data)
     for name in ("server", "device-1"):
         assert "./data:/data:ro" in services[name]["volumes"]
-    assert option(services["device-1"], "--data") == "/data"
+    assert "--data=/data" in services["device-1"]["entrypoint"]
+
+
+def test_devices_are_given_the_users_own_data_and_model(folder):
+    (flows := folder / "flows").mkdir()
+    (flows / "net.py").write_text("def build(): ...")
+    for place in (folder, flows):
+        (place / "log.csv").write_text("x,y\n" + "".join(f"{n / 7},{n % 2}\n" for n in range(40)))
+
+    def generate_for(path):
+        task = {"dataset": {"path": path, "label": "y"}, "model": "net.py:build"}
+        return generate(folder, {}, name="flows/flow.yaml", tasks={"$t": task})
+
+    assert generate_for("log.csv")["device-1"]["entrypoint"][-2:] == [
+        "--data=$$t=/workflow/log.csv",
+        "--model=$$t=/workflow/net.py:build",
+    ]
+    for path in ("../log.csv", str(flows / "log.csv")):
+        with pytest.raises(InputError, match="containers cannot reach"):
+            generate_for(path)
+    with pytest.raises(InputError, match=r"needs dataset\.path"):
+        generate_for(None)
 
 
 def test_an_edited_file_is_replaced_only_on_request(folder):
