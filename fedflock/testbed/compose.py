@@ -8,7 +8,7 @@ import json
 import re
 import stat
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePosixPath
@@ -19,7 +19,6 @@ from fedflock.common.addresses import DEFAULT_PORT
 from fedflock.common.errors import InputError
 from fedflock.common.links import Link
 from fedflock.common.text import count
-from fedflock.server.dealing import deal_own_data
 from fedflock.server.workflow import Workflow
 
 # Linux joins at most 1,023 containers to one network, and memory runs out long before.
@@ -145,8 +144,7 @@ class Testbed:
             # Without DAC_OVERRIDE, even root cannot read another user's private trace.
             shaper_capabilities="NET_ADMIN" + ", DAC_OVERRIDE" * (self.user != IMAGE_USER),
             shaper_volumes=_lines([shared, *traces], indent=4),
-            client_options="".join(f",\n    {_text(word)}" for word in self._client_options())
-            + "".join(f", {_text(flag)}" for flag in self._own_flags()),
+            client_options="".join(f",\n    {_text(word)}" for word in self._client_options()),
             device_volumes=_lines([shared, workflow, *data], indent=4),
             results_arguments=", ".join(map(_text, keeper)),
             results_volumes=_lines([shared, workflow, results], indent=6),
@@ -172,25 +170,6 @@ class Testbed:
             *["--data=/data"] * bool(self.data),
             *(f"--set={assignment}" for assignment in assignments),
         ]
-
-    def _own_flags(self) -> Iterator[str]:
-        """Each device takes its share of the user's data, from the workflow's folder."""
-        for name, task in self.workflow.tasks.items():
-            own = task.own_data
-            if own:
-                deal_own_data(self.workflow, name)  # a bad file is refused now
-                yield f"--data={name}={self._inside(own.path or '')}"
-                for reference in filter(None, [own.validation, own.test]):
-                    self._inside(reference)
-            if ":" in task.model:
-                yield f"--model={name}={self._inside(task.model)}"
-
-    def _inside(self, reference: str) -> str:
-        if Path(reference).is_absolute() or ".." in Path(reference).parts:
-            raise InputError(
-                f"the containers see only the workflow's folder; move {reference} into it"
-            )
-        return str(PurePosixPath("/workflow", reference))
 
     def _client_options(self) -> list[str]:
         """A device reads and runs only what its own command line names."""

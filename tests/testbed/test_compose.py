@@ -126,7 +126,8 @@ def test_devices_are_given_the_users_own_data_and_model(folder):
         task = {"dataset": {"path": path, "label": "y"}, "model": "net.py:build"}
         return generate(folder, {}, name="flows/flow.yaml", tasks={"$t": task})
 
-    assert generate_for("log.csv")["device-1"]["entrypoint"][-2:] == [
+    assert generate_for("log.csv")["device-1"]["entrypoint"][-3:] == [
+        "0",
         "--data=$$t=/workflow/log.csv",
         "--model=$$t=/workflow/net.py:build",
     ]
