@@ -63,7 +63,8 @@ read_option() {
     --torch) torch=$2 ;;
     --wheels)
         [[ -d $2 ]] || fail "--wheels: there is no folder $2" 2
-        export PIP_NO_INDEX=1 PIP_FIND_LINKS=$2
+        PIP_FIND_LINKS=file://$(realpath "$2" | sed 's/ /%20/g') # pip splits it at spaces
+        export PIP_NO_INDEX=1 PIP_FIND_LINKS
         ;;
     --user)
         id -u -- "$2" &>/dev/null || fail "--user: there is no user $2" 2

@@ -8,7 +8,7 @@ import pytest
 
 from tests.boards.one_round import WORKFLOW, assert_trained, save_bars
 from tests.compose import offline
-from tests.compose.engine import ROOT, compose_command, docker
+from tests.compose.engine import LABEL, ROOT, compose_command, docker
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -25,6 +25,7 @@ def checkout(tmp_path_factory):
     offline.prepare(wheels=folder / "docker/wheels")
     yield folder
     shutil.rmtree(folder)
+    docker("image", "prune", "--force", "--filter", f"label={LABEL}")  # the spent stages
 
 
 @pytest.fixture

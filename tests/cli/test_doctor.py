@@ -89,7 +89,7 @@ def test_a_running_device_is_checked_against_the_servers_own_tasks(terminals):
     assert found["torch"][0].startswith("ok") and "trains on" in found["torch"][0]
     assert found["server"] == [f"ok: {terminals.address} answers, with TLS"]
     assert found["device"] == ["ok: enrolled as pi; the run has 2 tasks"]
-    assert [text.split(":")[0] for text in found["data"]] == ["ok", "ok", "FAIL"]
+    assert [text.split(":")[0] for text in found["data"]] == ["ok", "ok", "warn"]
     assert "--data c is not used" in found["data"][2]
     a, b = found["task"]
     assert a.startswith("ok: a: trains on 21 samples")

@@ -30,7 +30,7 @@ _OTHER_TORCH = (
     "install another build: deploy/install.sh finds one that runs on this board, "
     "and docs/boards.md lists those that were tried"
 )
-_SIGNALS = {
+_SIGNALS: dict[int, str] = {
     signal.SIGILL: "an illegal instruction: it was built for a newer processor",
     signal.SIGKILL: "SIGKILL, probably for want of memory",
 }
@@ -131,10 +131,10 @@ def _try_files(
     for name in options.data:
         if tasks and name not in own:
             why = unknown("task", name, own) if own else "every task uses a built-in dataset"
-            yield Finding("fail", "data", f"--data {name} is not used: {why}")
+            yield Finding("warn", "data", f"--data {name} is not used: {why}")
         elif (yield from _report("data", _try_data, options, name, by_name.get(name))):
             sound.add(name)
-    if by_name and len(own) == len(by_name) and not options.data:
+    if by_name and len(own) == len(by_name) and not options.data.keys() & own:
         yield Finding("fail", "data", "none for any task", f"add --data {own[0]}=PATH")
     if not torch_works:
         if options.models:
