@@ -55,13 +55,20 @@ class Server:
         return summary
 
 
+async def _stop(network: grpc.aio.Server) -> None:
+    await network.stop(None)
+    # Its calls need a few more turns of the loop to unwind, or gRPC prints a traceback for each.
+    for _ in range(10):
+        await asyncio.sleep(0.005)
+
+
 @asynccontextmanager
 async def serving(run: Run, endpoint: Endpoint) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
         keys = stack.enter_context(open_keys(endpoint.keys or run.store.state_folder / "keys"))
         network = grpc.aio.server(options=server_options(endpoint.keepalive_s))
         port = bind(network, endpoint, keys.authority)
-        stack.push_async_callback(network.stop, None)
+        stack.push_async_callback(_stop, network)
         driver = Driver(run)
         stack.callback(driver.close)  # first, so that it takes the hang-ups for no loss
         server, gate = Server(driver, endpoint, port, keys), Gate(keys)
