@@ -40,10 +40,10 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-server: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --no-compile -c constraints.txt -e '.[server]'
+	$(BIN)/pip install -c constraints.txt -e '.[server]'
 	touch $@
 
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install --no-compile -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	$(BIN)/pip install --no-deps --upgrade --target $(PROTOC) grpcio-tools==1.66.2
 	touch $@ .venv/has-server
