@@ -36,7 +36,7 @@ import psutil
 from fedflock.common import user_code
 from fedflock.common.errors import InputError, PeerError
 from fedflock.common.links import trace
-from fedflock.common.tensors import Weights, check_like, decode, encode
+from fedflock.common.tensors import Weights, check_update, decode, encode
 from fedflock.server.workflow import load_workflow, selector
 
 MEMORY_BYTES = 1 << 30
@@ -170,7 +170,7 @@ class Target:
 @contextlib.contextmanager
 def update_target() -> Iterator[Target]:
     seeds = [encode(MODEL), encode(MODEL, {"task": "a"})]
-    yield Target(lambda data: check_like(decode(data), MODEL), PeerError, seeds, mutate_update)
+    yield Target(lambda data: check_update(decode(data), MODEL), PeerError, seeds, mutate_update)
 
 
 @contextlib.contextmanager

@@ -84,7 +84,7 @@ def join(
 
     options = DeviceOptions(
         join=invite,
-        data={task: str(path) for task, path in (data or {}).items()},
+        data={task: str(Path(path).expanduser()) for task, path in (data or {}).items()},
         models=[f"{task}={reference}" for task, reference in (models or {}).items()],
         state=Path(state) if state else None,
         name=name or socket.gethostname(),

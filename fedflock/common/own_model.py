@@ -34,6 +34,7 @@ def build_own_model(reference: str, shape: tuple[int, ...], outputs: int, seed: 
         if not isinstance(model, nn.Module):
             raise InputError(f"{name} returned {type(model).__name__}, not a torch.nn.Module")
         _try_out(name, model.cpu(), shape, outputs)  # this also gives lazy layers their weights
+        _try_training(name, model, shape)
     return model
 
 
@@ -52,6 +53,20 @@ def _try_out(name: str, model: nn.Module, shape: tuple[int, ...], outputs: int) 
     for key, value in model.state_dict().items():
         if not isinstance(value, Tensor) or value.dtype == torch.bfloat16 or value.is_complex():
             raise InputError(f"{name}: {key} cannot be exchanged; make it a float32 tensor")
+
+
+def _try_training(name: str, model: nn.Module, shape: tuple[int, ...]) -> None:
+    kept = [buffer.clone() for buffer in model.buffers()]
+    try:
+        with torch.enable_grad():
+            total = model.train()(torch.zeros(2, *shape)).sum()
+            if parameters := [each for each in model.parameters() if each.requires_grad]:
+                torch.autograd.grad(total, parameters, allow_unused=True)
+    except Exception as error:
+        raise InputError(f"{name} runs, but cannot be trained: {error}") from error
+    with torch.no_grad():
+        for buffer, value in zip(model.buffers(), kept, strict=False):
+            buffer.copy_(value)
 
 
 def freeze(model: nn.Module, layers: Sequence[str]) -> frozenset[str]:

@@ -1,5 +1,6 @@
 """Models as bytes: safetensors, which holds numbers and cannot hold code."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from fedflock.common.text import printable
 Weights = dict[str, NDArray[Any]]
 
 MAX_MODEL_BYTES = 2 << 30
+MAX_GROWTH = 1000
+"""Of a tensor's largest value, in one round."""
 
 
 def encode(weights: Weights, metadata: dict[str, str] | None = None) -> bytes:
@@ -29,8 +32,8 @@ def decode(blob: bytes) -> Weights:
         raise PeerError(f"not a readable set of tensors ({printable(str(error), 200)})") from error
 
 
-def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]], finite: bool = True) -> None:
-    """Refuse `weights` unless they match in every name, shape and type, and are `finite`."""
+def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]]) -> None:
+    """Refuse `weights` unless they match in every name, shape and type."""
     if missing := expected.keys() - weights.keys():
         raise PeerError(f"tensor {min(missing)!r} is missing")
     if extra := weights.keys() - expected.keys():
@@ -41,5 +44,24 @@ def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]], finite: b
             raise PeerError(f"tensor {name!r} has shape {tensor.shape}, not {like.shape}")
         if tensor.dtype != like.dtype:
             raise PeerError(f"tensor {name!r} has type {tensor.dtype}, not {like.dtype}")
-        if finite and not np.isfinite(tensor).all():
+
+
+def check_update(update: Weights, base: Weights) -> None:
+    """As `check_like`. Values that have blown up would ruin the mean as surely as a NaN."""
+    check_like(update, base)
+    for name, tensor in update.items():
+        if tensor.dtype.kind != "f" or (peak := _peak(tensor)) <= MAX_GROWTH:
+            continue
+        if not math.isfinite(peak):
             raise PeerError(f"tensor {name!r} holds NaN or infinity")
+        growth = MAX_GROWTH**2 if name.endswith("running_var") else MAX_GROWTH
+        if peak > growth * (1 + _peak(base[name])):
+            raise PeerError(
+                f"tensor {name!r} has blown up to {peak:.1e}; "
+                "check the units of its data, or lower learning_rate"
+            )
+
+
+def _peak(tensor: NDArray[Any]) -> float:
+    """NaN if there is one. It makes no copy."""
+    return float(np.maximum(tensor.max(initial=0), -tensor.min(initial=0)))

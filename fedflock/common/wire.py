@@ -1,12 +1,14 @@
 """Orders and reports, to and from their protobuf messages."""
 
 from dataclasses import asdict
-from typing import get_args
+from typing import Any, get_args
 
+from fedflock.common.codec import Codec
 from fedflock.common.errors import PeerError
 from fedflock.common.score import Loss
 from fedflock.common.training import Training
 from fedflock.common.work import Order, Report, Work
+from fedflock.v1 import codec_pb2
 from fedflock.v1 import work_pb2 as pb
 
 _WORKS: dict[Work, pb.Work] = {
@@ -14,6 +16,12 @@ _WORKS: dict[Work, pb.Work] = {
     "probe": pb.WORK_PROBE,
     "evaluate": pb.WORK_EVALUATE,
     "check link": pb.WORK_CHECK_LINK,
+}
+_CODECS: dict[Codec, codec_pb2.Codec] = {
+    "none": codec_pb2.CODEC_UNSPECIFIED,
+    "16bit": codec_pb2.CODEC_BITS_16,
+    "8bit": codec_pb2.CODEC_BITS_8,
+    "topk": codec_pb2.CODEC_TOP_K,
 }
 STATUSES = {
     "done": pb.STATUS_DONE,
@@ -38,7 +46,8 @@ def read_loss(name: str) -> Loss:
     return known[known.index(name)]
 
 
-def write_order(order: Order, model: pb.Blob, frozen_sha256: bytes = b"") -> pb.Order:
+def write_order(order: Order, model: pb.Blob, **digests: Any) -> pb.Order:
+    """`digests` are the message's fields that say which model it is."""
     return pb.Order(
         id=order.id,
         work=_WORKS[order.work],
@@ -48,13 +57,16 @@ def write_order(order: Order, model: pb.Blob, frozen_sha256: bytes = b"") -> pb.
         seed=order.seed,
         probe_batches=order.probe_batches,
         model=model,
-        frozen_sha256=frozen_sha256,
+        codec=_CODECS[order.codec],
+        samples=order.samples,
+        **digests,
     )
 
 
 def read_order(message: pb.Order) -> Order:
     work = next((name for name, number in _WORKS.items() if number == message.work), None)
-    if work is None:
+    codec = next((name for name, number in _CODECS.items() if number == message.codec), None)
+    if work is None or codec is None:
         raise PeerError("this kind of work is unknown here; upgrade fedflock on the device")
     return Order(
         id=message.id,
@@ -64,6 +76,8 @@ def read_order(message: pb.Order) -> Order:
         training=read_training(message.training),
         seed=message.seed,
         probe_batches=message.probe_batches,
+        codec=codec,
+        samples=message.samples,
     )
 
 
@@ -73,6 +87,7 @@ def write_report(report: Report) -> pb.Report:
         order=report.order,
         status=STATUSES[report.status],
         reason=report.reason,
+        edition=report.edition,
         effort=pb.Effort(**asdict(report.effort)),
         download=pb.Transfer(**asdict(report.download)) if report.download else None,
     )

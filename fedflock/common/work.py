@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fedflock.common.codec import Codec
 from fedflock.common.training import Effort, Training
 
 HEARTBEAT_S = 2.0
@@ -28,6 +29,9 @@ class Order:
     training: Training
     seed: int
     probe_batches: int = 0
+    codec: Codec = "none"
+    samples: int = 0
+    """To train on, in place of whole epochs."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Report:
     effort: Effort = field(default_factory=Effort)
     download: Transfer | None = None
     upload: Transfer | None = None
+    edition: bytes = b""
+    """Of the task's model, that the device now holds."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 import time
+from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
@@ -16,6 +17,7 @@ from fedflock.common.channels import CONNECT_S, KEEPALIVE_S, dial, explain
 from fedflock.common.errors import FedflockError, InputError
 from fedflock.common.wire import write_report
 from fedflock.common.work import HEARTBEAT_S, Holding, Report
+from fedflock.edge_client.coder import Coder
 from fedflock.edge_client.errand import Errand, Line, Performer
 from fedflock.edge_client.identity import Identity
 from fedflock.edge_client.manners import Manners
@@ -69,6 +71,7 @@ class Agent:
         self._telemetry, self._manners = Telemetry(), manners or Manners()
         self._readings = self._telemetry.read()
         self._frozen: dict[str, bytes] = {}
+        self._coders: dict[str, Coder] = defaultdict(Coder)
         self._tasks: pb.GetTasksResponse | None = None
         self._holdings: Mapping[str, Holding] = {}
         self._errand: Errand | None = None
@@ -124,17 +127,18 @@ class Agent:
         ask = partial(stub.GetTasks, metadata=identity.metadata, timeout=CONNECT_S)
         tasks = await ask(pb.GetTasksRequest())
         identity.accepted()
-        unsettled = any(t.HasField("rules") and not t.HasField("layout") for t in tasks.tasks)
-        if unsettled and tasks != self._tasks:
-            outline = await loop.run_in_executor(self._thread, self._worker.describe, tasks)
-            log.info("waiting for the fleet to agree on its classes and columns")
-            await stub.Describe(outline, metadata=identity.metadata)
-            tasks = await ask(pb.GetTasksRequest())
-        if tasks != self._tasks:
+        # Until it stays the same: preparing is slow, and the server may restart meanwhile.
+        while tasks != self._tasks:
             if self._errand:
                 self._errand.stop()
+            if any(task.HasField("rules") and not task.HasField("layout") for task in tasks.tasks):
+                outline = await loop.run_in_executor(self._thread, self._worker.describe, tasks)
+                log.info("waiting for the fleet to agree on its classes and columns")
+                await stub.Describe(outline, metadata=identity.metadata)
+                tasks = await ask(pb.GetTasksRequest())
             self._holdings = await loop.run_in_executor(self._thread, self._worker.prepare, tasks)
-            self._tasks, self._frozen = tasks, {}
+            self._tasks, self._frozen, self._coders = tasks, {}, defaultdict(Coder)
+            tasks = await ask(pb.GetTasksRequest())
 
     async def _attend(self, stub: FleetServiceStub, address: str) -> str | None:
         line = Line(stub, self._identity.metadata)
@@ -144,6 +148,7 @@ class Agent:
             capabilities=self._worker.capabilities(),
             order=self._errand.id if self._errand else None,
             frozen=self._frozen,
+            editions={task: coder.edition for task, coder in self._coders.items()},
         )
         # A report that misses this session is not kept: the next Join sets things right.
         self._outbox = asyncio.Queue()
@@ -194,7 +199,10 @@ class Agent:
             if not errand.delivered:
                 self._report(report)
 
-        errand = Errand(order, self._worker, self._thread, lambda: asyncio.shield(self._line), end)
+        coder = self._coders[order.task]
+        errand = Errand(
+            order, self._worker, coder, self._thread, lambda: asyncio.shield(self._line), end
+        )
         return errand
 
     async def _speak(self, call: Any) -> None:

@@ -13,11 +13,12 @@ from typing import Protocol
 import grpc
 
 from fedflock.common.errors import PeerError
-from fedflock.common.tensors import MAX_MODEL_BYTES, Weights, decode, encode
+from fedflock.common.tensors import MAX_MODEL_BYTES, Weights
 from fedflock.common.training import Effort
 from fedflock.common.transfer import describe, send_pieces
 from fedflock.common.wire import read_order, write_report
 from fedflock.common.work import Order, Report, Status, Transfer
+from fedflock.edge_client.coder import Coder
 from fedflock.edge_client.identity import Metadata
 from fedflock.v1 import fleet_pb2 as pb
 from fedflock.v1 import work_pb2
@@ -51,6 +52,7 @@ class Errand:
         self,
         order: work_pb2.Order,
         performer: Performer,
+        coder: Coder,
         thread: Executor,
         line: Callable[[], Awaitable[Line]],
         on_end: Callable[[Report], None],
@@ -60,6 +62,7 @@ class Errand:
         self.delivered = False
         """Its upload, which carries the report, has been accepted."""
         self._order, self._performer, self._thread, self._line = order, performer, thread, line
+        self._coder = coder
         self._stop = threading.Event()
         self._model = bytearray()
         self._downloaded, self._download_s = 0, 0.0
@@ -86,6 +89,7 @@ class Errand:
         if result:
             await self._persist(partial(self._upload, *result))
             self.delivered = True
+            self._coder.delivered()
         if order.work == "train":
             effort = self._effort
             log.info(
@@ -96,15 +100,15 @@ class Errand:
     def _work(self, order: Order) -> tuple[bytes, work_pb2.Blob] | None:
         if describe(self._model) != self._order.model:
             raise PeerError("the model was damaged on its way here")
-        update, self._effort = self._performer.perform(order, self._take_model(), self._stop)
+        update, self._effort = self._performer.perform(order, self._take_model(order), self._stop)
         if update is None or self._stop.is_set():
             return None
-        blob = encode(update)
+        blob = self._coder.send(update, order.codec)
         return blob, describe(blob)
 
-    def _take_model(self) -> Weights:
+    def _take_model(self, order: Order) -> Weights:
         model, self._model = bytes(self._model), bytearray()
-        return decode(model)
+        return self._coder.receive(model, order.codec, self._order.edition, self._order.reference)
 
     async def _persist(self, transfer: Callable[[Line], Awaitable[None]]) -> None:
         """Try until it is through, the server declines, or the errand is stopped."""
@@ -176,5 +180,10 @@ class Errand:
     def _report(self, status: Status, reason: str = "") -> Report:
         download = Transfer(self._downloaded, self._download_s) if self._downloaded else None
         return Report(
-            order=self.id, status=status, reason=reason, effort=self._effort, download=download
+            order=self.id,
+            status=status,
+            reason=reason,
+            effort=self._effort,
+            download=download,
+            edition=self._coder.edition,
         )

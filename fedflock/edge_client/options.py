@@ -30,6 +30,8 @@ class DeviceOptions:
     """It trains no more samples a second than this."""
     threads: int | None = None
     manners: Manners = field(default_factory=Manners)
+    emulated: bool = False
+    """One of `fedflock run`: it has data for every task, so it must serve them all."""
     withhold_labels: bool = False
     insecure: bool = False
     keepalive_s: float = KEEPALIVE_S

@@ -12,6 +12,7 @@ from fedflock.common.datasets.samples import Indices
 from fedflock.common.evaluation import evaluate
 from fedflock.common.models import get_weights, set_weights
 from fedflock.common.own_data import Layout, Source
+from fedflock.common.own_data.source import NoKnownClass
 from fedflock.common.score import Score
 from fedflock.common.seeds import derive_rng
 from fedflock.common.tensors import Weights
@@ -57,7 +58,9 @@ class Shard:
         Tensors that `weights` leaves out are as the model holds them.
         """
         if order.work == "train":
-            return self.trainer.train(weights, order.training, order.seed, stop)
+            return self.trainer.train(
+                weights, order.training, order.seed, stop, samples=order.samples
+            )
         if order.work == "probe":
             size = order.training.batch_size
             return None, self.trainer.score(weights, order.probe_batches, size, order.seed)
@@ -74,9 +77,19 @@ class Shard:
         )
 
 
-def own_samples(source: Source, layout: Layout, hold_back: bool, seed: int) -> list[Samples]:
-    """For training and then, if `hold_back`, for validation and for testing."""
-    samples = source.samples(layout)
+def own_samples(
+    source: Source, layout: Layout, hold_back: bool, seed: int, dealt: bool
+) -> list[Samples]:
+    """For training and then, if `hold_back`, for validation and for testing.
+
+    A share that was `dealt` may by chance hold none of the task's classes. Then there is nothing.
+    """
+    try:
+        samples = source.samples(layout)
+    except NoKnownClass:
+        if dealt:
+            return []
+        raise
     if not hold_back:
         return [samples]
     return [samples.subset(part) for part in _deal(samples.labels, seed)]

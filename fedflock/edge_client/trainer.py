@@ -51,10 +51,13 @@ class Trainer:
         seed: int,
         stop: threading.Event | None = None,
         score_first: bool = True,
+        *,
+        samples: int = 0,
     ) -> tuple[Weights, Effort]:
         """Train from `weights`, to its end or until `stop` is set.
 
-        The scoring that comes first counts in `compute_s`, and not in `samples_seen`.
+        The scoring that comes first counts in `compute_s`, and not in `samples_seen`. Given
+        `samples`, it trains on that many, in place of whole epochs.
         """
         started = time.perf_counter()
         stop = stop or threading.Event()
@@ -62,7 +65,7 @@ class Trainer:
         before = Effort()
         if score_first:
             before = self._score(BATCHES_SCORED_FIRST, training.batch_size, seed, stop)
-        batches = self._batches(training.epochs, training.batch_size, derive_rng(seed, "train"))
+        batches = self._batches(training, samples, derive_rng(seed, "train"))
         with torch.random.fork_rng(devices=[]):  # dropout draws from the global generator
             torch.default_generator.manual_seed(seed)
             effort = self._descend(_paced(batches, self._least_sample_s, stop), training)
@@ -95,11 +98,16 @@ class Trainer:
         set_weights(self.model, kept)
         return max(float(np.median(steps_s)) / len(batch), self._least_sample_s)
 
-    def _batches(self, epochs: int, size: int, rng: np.random.Generator) -> Iterator[Indices]:
+    def _batches(
+        self, training: Training, samples: int, rng: np.random.Generator
+    ) -> Iterator[Indices]:
         """Batches of nearly equal size, so that no epoch ends on a step led by one sample."""
         count = len(self.samples)
-        for _ in range(epochs if count else 0):
-            yield from np.array_split(rng.permutation(count), math.ceil(count / size))
+        left = (samples or training.epochs * count) if count else 0
+        while left > 0:
+            epoch = rng.permutation(count)[: max(left, training.batch_size)]
+            yield from np.array_split(epoch, math.ceil(len(epoch) / training.batch_size))
+            left -= len(epoch)
 
     @torch.no_grad()
     def _score(self, batches: int, size: int, seed: int, stop: threading.Event) -> Effort:

@@ -57,7 +57,7 @@ class TorchWorker:
     def describe(self, tasks: pb.GetTasksResponse) -> pb.DescribeRequest:
         own = [task for task in self._served(tasks) if task.HasField("rules")]
         others = len(own) < len(self._served(tasks))
-        self._described = _each(own, lambda task: self._source(task, tasks.share), others)
+        self._described = self._each(own, lambda task: self._source(task, tasks.share), others)
         descriptions = {
             task: write_description(source.describe())
             for task, source in self._described.items()
@@ -68,7 +68,7 @@ class TorchWorker:
     def prepare(self, tasks: pb.GetTasksResponse) -> Mapping[str, Holding]:
         torch.set_num_threads(self._threads)
         self._shards.clear()
-        shards = _each(self._served(tasks), lambda task: self._shard(task, tasks.share))
+        shards = self._each(self._served(tasks), lambda task: self._shard(task, tasks.share))
         self._shards = {task: shard for task, shard in shards.items() if shard}
         return {task: self._holding(shard) for task, shard in self._shards.items()}
 
@@ -80,7 +80,7 @@ class TorchWorker:
         shard = self._shards[order.task]
         absent = shard.trainer.frozen - weights.keys()
         try:
-            check_like(weights, outline(shard.trainer.model, absent), finite=False)
+            check_like(weights, outline(shard.trainer.model, absent))
         except PeerError as error:
             raise PeerError(f"the server's model differs from the device's: its {error}") from None
         set_weights(shard.trainer.model, weights)
@@ -111,7 +111,9 @@ class TorchWorker:
             if not (len(source) and task.HasField("layout")):
                 return None
             layout = read_layout(task.layout)
-            samples = own_samples(source, layout, task.hold_back, share.seed)
+            dealt = self._options.shard is not None
+            if not (samples := own_samples(source, layout, task.hold_back, share.seed, dealt)):
+                return None
             classes, deviation = len(layout.classes), layout.label_deviation
         else:
             dataset = load(task.dataset, self._options.data_folder or default_folder(), share.seed)
@@ -160,24 +162,23 @@ class TorchWorker:
             f"copy the file here, and add --model {Path(task.model).name}"
         )
 
+    def _each(
+        self, tasks: Iterable[pb.Task], make: Callable[[pb.Task], T], has_others: bool = False
+    ) -> dict[str, T]:
+        """A task that cannot be served is left out, with a warning, unless that leaves none."""
+        made, problems = {}, []
+        for task in tasks:
+            try:
+                made[task.name] = make(task)
+            except (InputError, PeerError, ValueError) as error:
+                problems.append(f"{task.name}: {error}")
+        if problems and (self._options.emulated or not (made or has_others)):
+            raise InputError("\n".join(problems))
+        for problem in problems:
+            log.warning("this device sits out %s", problem)
+        return made
+
 
 def _partition(share: pb.Share) -> Partition:
     alpha = share.alpha if share.HasField("alpha") else None
     return Partition(share.partition, alpha)  # type: ignore[arg-type]  # it checks
-
-
-def _each(
-    tasks: Iterable[pb.Task], make: Callable[[pb.Task], T], has_others: bool = False
-) -> dict[str, T]:
-    """A task that cannot be served is left out, with a warning, unless that leaves none."""
-    made, problems = {}, []
-    for task in tasks:
-        try:
-            made[task.name] = make(task)
-        except (InputError, PeerError, ValueError) as error:
-            problems.append(f"{task.name}: {error}")
-    if problems and not (made or has_others):
-        raise InputError("\n".join(problems))
-    for problem in problems:
-        log.warning("this device sits out %s", problem)
-    return made

@@ -1,5 +1,6 @@
 """One task's model on the server, with the data that scores it."""
 
+import logging
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -17,16 +18,18 @@ from fedflock.common.own_data import Layout
 from fedflock.common.own_model import freeze
 from fedflock.common.score import Score
 from fedflock.common.seeds import derive_rng, derive_seed
-from fedflock.common.tensors import MAX_MODEL_BYTES, Weights, check_like, decode, encode
-from fedflock.common.transfer import describe
+from fedflock.common.tensors import MAX_MODEL_BYTES, Weights, check_like, decode
+from fedflock.common.text import count
 from fedflock.common.user_code import located
 from fedflock.server.aggregation import clip, weighted_mean
 from fedflock.server.coordinator.commands import Aggregate
 from fedflock.server.coordinator.events import Evaluated
 from fedflock.server.coordinator.guard import guarded
+from fedflock.server.edition import Archive, Edition, Parcel
 from fedflock.server.starting_weights import matching, read_weights
 from fedflock.server.workflow import Task
-from fedflock.v1.work_pb2 import Blob
+
+log = logging.getLogger("fedflock")
 
 MODEL_FORMAT = 1
 APPRAISAL_SAMPLES = 1000
@@ -44,25 +47,10 @@ class ServerData:
     test: Samples | None = None
 
 
-@dataclass(frozen=True)
-class Parcel:
-    """A model, ready to travel."""
-
-    data: bytes
-    described: Blob
-
-    @classmethod
-    def of(cls, weights: Weights, metadata: dict[str, str] | None = None) -> "Parcel":
-        return cls(data := encode(weights, metadata), describe(data))
-
-
 class GlobalModel:
     weights: Weights
     """Those that train. An update has the same names."""
-    whole: Parcel
-    """With the frozen tensors and the layout: the checkpoint, and a device's first download."""
-    part: Parcel
-    """For a device that holds the frozen tensors."""
+    edition: Edition
 
     def __init__(
         self,
@@ -80,6 +68,8 @@ class GlobalModel:
         self._objective = Objective(spec.loss, layout.label_deviation)
         self._network = build_model(model, layout.shape, layout.outputs, derive_seed(seed, name))
         self._frozen_names = freeze(self._network, spec.freeze)
+        self._archive = Archive()
+        self._velocity: Weights = {}
         self._metadata = {
             "format": str(MODEL_FORMAT),
             "task": name,
@@ -92,20 +82,23 @@ class GlobalModel:
         if checkpoint:
             self._resume(decode(checkpoint))
         elif spec.weights:
-            self.start_from(read_weights(folder / spec.weights), spec.weights)
+            self.start_from(read_weights(folder / Path(spec.weights).expanduser()), spec.weights)
         else:
             self._load(self.state)
 
     def start_from(self, weights: Weights, source: str) -> None:
-        self._load(self.state | matching(self._name, self.state, weights, source))
-
-    def parcel_for(self, frozen_held: bytes) -> Parcel:
-        return self.part if frozen_held == self.frozen_digest else self.whole
+        taken = matching(self.state, weights, source)
+        fresh = ", ".join(sorted(self.state.keys() - taken.keys()))[:300]
+        rest = f"; these start anew: {fresh}" if fresh else ""
+        log.info("%s: %s start from %s%s", self._name, count(len(taken), "tensor"), source, rest)
+        self._load(self.state | taken)
 
     def aggregate(self, command: Aggregate, read_update: ReadUpdate) -> Evaluated:
         """Slow. One call at a time for each task, from any thread."""
         updates = _Updates(self, command, read_update)
         weights = updates.mean(updates.devices)
+        for name, velocity in self._velocity.items():
+            weights[name] = weights[name] + command.momentum * velocity
         validation = self.score(weights, self.data.validation) if self.data.validation else None
         if validation and not math.isfinite(validation.loss):
             return Evaluated(task=command.task, validation=validation)
@@ -113,6 +106,11 @@ class GlobalModel:
         test = self.score(weights, self.data.test) if self.data.test and test_due else None
         with guarded(command.task, self.spec.selector.name):
             appraisals = dict(command.appraise(updates))
+        # Not buffers: a variance that overshoots would turn negative.
+        moving = (
+            dict(self._network.named_parameters(remove_duplicate=False)) if command.momentum else {}
+        )
+        self._velocity = {n: weights[n] - self.weights[n] for n in moving if n in weights}
         self._adopt(weights)
         return Evaluated(task=command.task, validation=validation, test=test, appraisals=appraisals)
 
@@ -123,7 +121,7 @@ class GlobalModel:
 
     def _resume(self, saved: Weights) -> None:
         try:
-            check_like(saved, self.state, finite=False)
+            check_like(saved, self.state)
         except PeerError as error:
             raise InputError(
                 f"{self.spec.model} has changed since this run began: in its checkpoint, {error}"
@@ -133,15 +131,14 @@ class GlobalModel:
     def _load(self, state: Weights) -> None:
         set_weights(self._network, state)
         self._frozen = {name: state[name] for name in self._frozen_names}
-        self.frozen_digest = Parcel.of(self._frozen).described.sha256 if self._frozen else b""
+        self._frozen_digest = Parcel.of(self._frozen).described.sha256 if self._frozen else b""
         self._adopt({name: value for name, value in state.items() if name not in self._frozen})
 
     def _adopt(self, weights: Weights) -> None:
         self.weights, self.state = weights, weights | self._frozen
-        self.whole = Parcel.of(self.state, self._metadata)
-        # For a large model, a second copy costs more than sending the layout along.
-        spare = len(self.whole.data) / (1 + sum(tensor.nbytes for tensor in weights.values()))
-        self.part = self.whole if spare < 1.01 else Parcel.of(weights)
+        self.edition = Edition(
+            weights, self._frozen, self._frozen_digest, self._metadata, self._archive
+        )
 
 
 class _Updates:

@@ -23,6 +23,7 @@ class DeviceRecord(BaseModel):
     samples: int
     setting: int
     """Which of the task's training settings it drew, from 0."""
+    codec: str = "none"
     loss: float | None
     compute_s: float | None
     download_s: float | None

@@ -19,7 +19,7 @@ from fedflock.server.global_model import GlobalModel, ServerData
 from fedflock.server.records import Clock, Summary
 from fedflock.server.resuming import differences
 from fedflock.server.scheduling import Policy, Problem
-from fedflock.server.starting_weights import read_weights
+from fedflock.server.starting_weights import matching, read_weights
 from fedflock.server.store import Store
 from fedflock.server.workflow import Workflow
 
@@ -102,9 +102,9 @@ class Run:
         with about(name):
             described = own.describe() if own else None
             layout = agree(spec.own_data, spec.regression, descriptions, described)
-            self._layouts[name] = layout
-            self.store.put("layouts", _LAYOUTS.dump_json(self._layouts))
-            self._build_own(name)
+            self._build_own(name, layout)  # first: a layout that fails must not be kept
+        self._layouts[name] = layout
+        self.store.put("layouts", _LAYOUTS.dump_json(self._layouts))
         what = f"classes {', '.join(layout.classes)[:300]}" if layout.classes else "regression"
         log.info("%s: samples of size %s; %s", name, "x".join(map(str, layout.shape)), what)
         return layout
@@ -120,7 +120,7 @@ class Run:
 
     def prepare_commit(self, commit: Commit) -> Callable[[], None]:
         """Note the round's model now. The slow part, which is returned, may run later."""
-        model = self.models[commit.round.task].whole.data if commit.round else None
+        model = self.models[commit.round.task].edition.whole.data if commit.round else None
 
         def write() -> None:
             self.store.commit(commit, model)
@@ -149,14 +149,16 @@ class Run:
             if (reference := getattr(spec.dataset, part))
         }
         if name in self._layouts:
-            self._build_own(name)
+            self._build_own(name, self._layouts[name])
         elif spec.weights:
-            read_weights(folder / spec.weights)  # a bad file is refused before devices gather
+            read_weights(
+                folder / Path(spec.weights).expanduser()
+            )  # a bad file is refused before devices gather
 
-    def _build_own(self, name: str) -> None:
-        layout, sources = self._layouts[name], self._sources.pop(name)
-        samples = {part: source.samples(layout) for part, source in sources.items()}
+    def _build_own(self, name: str, layout: Layout) -> None:
+        samples = {part: source.samples(layout) for part, source in self._sources[name].items()}
         self._build(name, ServerData(layout, **samples))
+        del self._sources[name]
 
     def _build(self, name: str, data: ServerData) -> None:
         workflow, task = self.workflow, self.coordinator.tasks[name]
@@ -164,7 +166,11 @@ class Run:
         model = GlobalModel(
             name, task.spec, data, seed=workflow.seed, folder=workflow.folder, checkpoint=checkpoint
         )
-        task.model_bytes = len(model.part.data)
+        built = self.models | {name: model}
+        for child in built.values():  # now, rather than when the parent has trained for days
+            if (parent := child.spec.init_from) and parent in built:
+                matching(child.state, built[parent].state, f"task {parent} (see init_from)")
+        task.model_bytes = len(model.edition.part.data)
         if not checkpoint:
             self._heirs.add(name)
         self.models[name] = model

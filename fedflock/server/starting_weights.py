@@ -1,6 +1,5 @@
 """Weights to start from: a user's file, or a parent task's model."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,6 @@ import torch
 
 from fedflock.common.errors import InputError
 from fedflock.common.tensors import Weights
-
-log = logging.getLogger("fedflock")
 
 
 def read_weights(path: Path) -> Weights:
@@ -38,7 +35,7 @@ def read_weights(path: Path) -> Weights:
     }
 
 
-def matching(task: str, own: Weights, offered: Weights, source: str) -> Weights:
+def matching(own: Weights, offered: Weights, source: str) -> Weights:
     """Those of `offered` that have the name and shape of one of `own`."""
     taken = {
         name: np.asarray(offered[name], tensor.dtype)
@@ -53,7 +50,4 @@ def matching(task: str, own: Weights, offered: Weights, source: str) -> Weights:
     for name, tensor in taken.items():
         if np.isfinite(own[name]).all() and not np.isfinite(tensor).all():
             raise InputError(f"tensor {name!r} of {source} holds NaN or infinity")
-    fresh = sorted(own.keys() - taken.keys())
-    rest = f"; these start anew: {', '.join(fresh)[:300]}" if fresh else ""
-    log.info("%s: %d of %d tensors start from %s%s", task, len(taken), len(own), source, rest)
     return taken

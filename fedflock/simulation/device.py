@@ -1,30 +1,36 @@
-"""A simulated device: the real trainer, on a timetable from its compute model and channel."""
+"""A simulated device: the real trainer and codecs, on a timetable from its speed and channel."""
 
+import math
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from fedflock.common.errors import PeerError
 from fedflock.common.links import Direction
-from fedflock.common.tensors import Weights
 from fedflock.common.training import Effort
-from fedflock.common.work import UPLOADING, Holding, Order, Report, Transfer
+from fedflock.common.work import Holding, Order, Report, Transfer
+from fedflock.edge_client.coder import Coder
 from fedflock.edge_client.shard import Shard
 from fedflock.edge_client.trainer import BATCHES_SCORED_FIRST
-from fedflock.server.global_model import GlobalModel
+from fedflock.server.edition import Edition, Held, Parcel
 from fedflock.simulation.timing import Timing
 
 
-@dataclass(frozen=True)
+@dataclass
 class Errand:
     """An order under way, and when each of its parts ends."""
 
     order: Order
-    weights: Weights
-    size: int
-    update_size: int
+    edition: Edition
+    parcel: Parcel
     received_s: float
     downloaded_s: float
     computed_s: float
-    reported_s: float
+    reported_s: float = math.inf
+    """Known once the work is done, like all below."""
+    effort: Effort = field(default_factory=Effort)
+    update: bytes = b""
+    failure: str = ""
 
 
 class VirtualDevice:
@@ -33,8 +39,8 @@ class VirtualDevice:
         self._shards = shards
         self.errand: Errand | None = None
         self.present = False
-        self.frozen: dict[str, bytes] = {}
-        """By task, the digest of the frozen tensors that it has been sent."""
+        self._frozen: dict[str, bytes] = defaultdict(bytes)
+        self._coders: dict[str, Coder] = defaultdict(Coder)
 
     def holdings(self) -> dict[str, Holding]:
         return {
@@ -44,32 +50,41 @@ class VirtualDevice:
             for task, shard in self._shards.items()
         }
 
-    def begin(self, order: Order, model: GlobalModel, now: float) -> Errand:
-        timing = self.timing
-        size = len(model.parcel_for(self.frozen.get(order.task, b"")).data)
-        update_size = len(model.part.data)
-        self.frozen[order.task] = model.frozen_digest
+    def begin(self, order: Order, edition: Edition, now: float) -> Errand:
+        timing, task = self.timing, order.task
+        parcel = edition.parcel(order.codec, Held(self._frozen[task], self._coders[task].edition))
         received_s = timing.message("down", now)
         asked_s = timing.message("up", received_s)
-        downloaded_s = timing.transfer("down", asked_s, timing.charged_bytes("down", size))
+        size = timing.charged_bytes("down", len(parcel.data))
+        downloaded_s = timing.transfer("down", asked_s, size)
         computed_s = downloaded_s + self._compute_s(order)
-        if order.work not in UPLOADING:
-            reported_s = timing.message("up", computed_s)
-        else:
-            reported_s = timing.transfer("up", computed_s, timing.charged_bytes("up", update_size))
-        self.errand = Errand(
-            order, model.state, size, update_size, received_s, downloaded_s, computed_s, reported_s
-        )
+        self.errand = Errand(order, edition, parcel, received_s, downloaded_s, computed_s)
         return self.errand
 
-    def finish(self, errand: Errand) -> tuple[Report, Weights | None]:
-        """Do the work only now, so that an errand that is stopped costs us nothing."""
-        order = errand.order
-        update, effort = self._shards[order.task].perform(order, errand.weights)
-        report = self._measure(errand, errand.reported_s)
-        effort = replace(effort, compute_s=report.effort.compute_s)
-        self.errand = None
-        return replace(report, status="done", effort=effort), update
+    def work(self, errand: Errand) -> None:
+        """Only when its time is up, so that an errand that is stopped costs us nothing."""
+        order, parcel, timing = errand.order, errand.parcel, self.timing
+        coder = self._coders[order.task]
+        weights = coder.receive(parcel.data, order.codec, parcel.edition, parcel.reference)
+        self._frozen[order.task] = errand.edition.frozen_digest
+        trained, errand.effort = self._shards[order.task].perform(order, weights)
+        try:
+            errand.update = b"" if trained is None else coder.send(trained, order.codec)
+        except PeerError as error:
+            errand.failure = str(error)
+        if errand.update:
+            size = timing.charged_bytes("up", len(errand.update))
+            errand.reported_s = timing.transfer("up", errand.computed_s, size)
+        else:
+            errand.reported_s = timing.message("up", errand.computed_s)
+
+    def finish(self, errand: Errand) -> Report:
+        if errand.update:
+            self._coders[errand.order.task].delivered()
+        report = self.stop(errand, errand.reported_s)
+        effort = replace(errand.effort, compute_s=report.effort.compute_s)
+        status = "failed" if errand.failure else "done"
+        return replace(report, status=status, reason=errand.failure, effort=effort)  # type: ignore[arg-type]
 
     def stop(self, errand: Errand, now: float) -> Report:
         self.errand = None
@@ -87,7 +102,13 @@ class VirtualDevice:
         return seconds + self._trained(order) * self.timing.training_sample_s(shard.shape, training)
 
     def _trained(self, order: Order) -> int:
-        return len(self._shards[order.task]) * order.training.epochs if order.work == "train" else 0
+        if order.work != "train":
+            return 0
+        shard, training = self._shards[order.task], order.training
+        if not order.samples:
+            return len(shard) * training.epochs
+        whole, rest = divmod(order.samples, len(shard))  # the last pass is at least a batch
+        return whole * len(shard) + (rest and min(max(rest, training.batch_size), len(shard)))
 
     def _measure(self, errand: Errand, until_s: float) -> Report:
         """What the device would have measured of the errand by `until_s`."""
@@ -97,7 +118,7 @@ class VirtualDevice:
             done = compute_s / (errand.computed_s - errand.downloaded_s)
             effort = Effort(int(done * self._trained(errand.order)), compute_s)
         download = self._transfer("down", errand, errand.received_s, errand.downloaded_s, until_s)
-        if errand.order.work in UPLOADING:
+        if errand.update:
             # The server times an upload from the arrival of its header.
             header_s = self.timing.message("up", errand.computed_s)
             upload = self._transfer("up", errand, header_s, errand.reported_s, until_s)
@@ -109,7 +130,7 @@ class VirtualDevice:
         self, direction: Direction, errand: Errand, start_s: float, end_s: float, until_s: float
     ) -> Transfer | None:
         size = self.timing.charged_bytes(
-            direction, errand.size if direction == "down" else errand.update_size
+            direction, len(errand.parcel.data if direction == "down" else errand.update)
         )
         if not size or until_s <= start_s:
             return None

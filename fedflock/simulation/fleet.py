@@ -43,7 +43,8 @@ def _shares(run: Run, name: str, datasets: Mapping[str, Dataset]) -> dict[str, l
         run.agree(name, {id: source.describe() for id, source in sources.items()})
     layout = run.models[name].data.layout
     with about(name):
-        return {
-            id: own_samples(source, layout, not spec.validation, workflow.seed)
+        shares = {
+            id: own_samples(source, layout, not spec.validation, workflow.seed, dealt=True)
             for id, source in sources.items()
         }
+    return {id: share for id, share in shares.items() if share}

@@ -10,8 +10,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from fedflock.common.codec import read_update
 from fedflock.common.errors import FedflockError, InputError, PeerError
-from fedflock.common.tensors import Weights, check_like
+from fedflock.common.tensors import Weights, check_update
 from fedflock.common.work import HEARTBEAT_S, Order, Report
 from fedflock.server.coordinator import commands, events
 from fedflock.server.records import Summary
@@ -80,8 +81,8 @@ class _Simulator:
             case commands.Send(id, order) if self._devices[id].present:
                 self._check_headway(id, order)
                 device = self._devices[id]
-                errand = device.begin(order, self._run.model_to_send(order.task), self._now)
-                self._at(errand.reported_s, partial(self._finish, device, errand))
+                errand = device.begin(order, self._run.model_to_send(order.task).edition, self._now)
+                self._at(errand.computed_s, partial(self._work, device, errand))
                 self._at(self._now + HEARTBEAT_S, partial(self._beat, device, errand))
             case commands.Cancel(id, order):
                 self._updates.pop(order, None)
@@ -132,13 +133,18 @@ class _Simulator:
             next_s = device.timing.message("up", self._now + HEARTBEAT_S)
             self._at(next_s, partial(self._beat, device, errand))
 
+    def _work(self, device: VirtualDevice, errand: Errand) -> None:
+        if device.errand is errand:
+            device.work(errand)
+            self._at(errand.reported_s, partial(self._finish, device, errand))
+
     def _finish(self, device: VirtualDevice, errand: Errand) -> None:
         if device.errand is not errand:
             return
-        report, update = device.finish(errand)
-        if update is not None and errand.order.work == "train":
+        report, base = device.finish(errand), errand.edition.weights
+        if errand.update and errand.order.work == "train":
             try:
-                check_like(update, self._run.models[errand.order.task].weights)
+                check_update(update := read_update(errand.update, errand.order.codec, base), base)
                 self._updates[report.order] = update
             except PeerError as error:
                 report = replace(report, status="rejected", reason=str(error))

@@ -30,7 +30,7 @@ class DeviceHost:
         """It loads from now on, and starts no device until it is told to."""
         self._started = False
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__],
+            [sys.executable, "-m", __name__, Path.cwd()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=folder,  # where no file of the user's can hide a module
@@ -82,6 +82,7 @@ def _main() -> None:
     import fedflock.edge_client.device
     import fedflock.edge_client.worker  # noqa: F401
 
+    os.chdir(sys.argv[1])  # a user's code may open files as it does in the launcher
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     living = {}
     for options in _OPTIONS.validate_json(sys.stdin.readline() or "[]"):

@@ -81,7 +81,7 @@ async def run_locally(run: Run, data: Path) -> Summary:
 def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> list[DeviceOptions]:
     fleet, folder, tasks = run.workflow.fleet, run.workflow.folder, run.workflow.tasks
     own = {
-        name: str(folder / task.own_data.path)
+        name: str(folder / Path(task.own_data.path).expanduser())
         for name, task in tasks.items()
         if task.own_data and task.own_data.path
     }
@@ -97,6 +97,7 @@ def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> lis
             data=own,
             models=models,
             manners=Manners(max_temperature_c=200, min_battery_percent=0),  # a laptop is no board
+            emulated=True,
             data_folder=data.resolve(),
             shard=index + 1,
             speed=fleet.speed(index),

@@ -131,7 +131,7 @@ def load_model(run: Path | str, task: str, model: str | None = None) -> TrainedM
         name = f"{Path(file).resolve()}:{function}"
     try:
         module = build_model(name, layout.shape, layout.outputs, 0)
-        check_like(weights, outline(module), finite=False)
+        check_like(weights, outline(module))
     except (ValueError, PeerError) as error:
         raise InputError(f"{path} does not fit the model {name}: {error}") from error
     set_weights(module, weights)

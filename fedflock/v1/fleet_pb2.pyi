@@ -99,7 +99,7 @@ class SessionRequest(_message.Message):
     def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., heartbeat: _Optional[_Union[_work_pb2.Readings, _Mapping]] = ..., report: _Optional[_Union[_work_pb2.Report, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("holdings", "capabilities", "order", "frozen")
+    __slots__ = ("holdings", "capabilities", "order", "frozen", "editions")
     class HoldingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -114,15 +114,24 @@ class Join(_message.Message):
         key: str
         value: bytes
         def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    class EditionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     ORDER_FIELD_NUMBER: _ClassVar[int]
     FROZEN_FIELD_NUMBER: _ClassVar[int]
+    EDITIONS_FIELD_NUMBER: _ClassVar[int]
     holdings: _containers.MessageMap[str, Holding]
     capabilities: Capabilities
     order: int
     frozen: _containers.ScalarMap[str, bytes]
-    def __init__(self, holdings: _Optional[_Mapping[str, Holding]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., order: _Optional[int] = ..., frozen: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    editions: _containers.ScalarMap[str, bytes]
+    def __init__(self, holdings: _Optional[_Mapping[str, Holding]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., order: _Optional[int] = ..., frozen: _Optional[_Mapping[str, bytes]] = ..., editions: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("samples", "labels", "seconds_per_sample")

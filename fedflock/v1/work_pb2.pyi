@@ -1,3 +1,4 @@
+from fedflock.v1 import codec_pb2 as _codec_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -59,7 +60,7 @@ class Blob(_message.Message):
     def __init__(self, size: _Optional[int] = ..., sha256: _Optional[bytes] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_sha256")
+    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_sha256", "codec", "edition", "reference", "samples")
     ID_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -69,6 +70,10 @@ class Order(_message.Message):
     PROBE_BATCHES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     FROZEN_SHA256_FIELD_NUMBER: _ClassVar[int]
+    CODEC_FIELD_NUMBER: _ClassVar[int]
+    EDITION_FIELD_NUMBER: _ClassVar[int]
+    REFERENCE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
     id: int
     work: Work
     task: str
@@ -78,7 +83,11 @@ class Order(_message.Message):
     probe_batches: int
     model: Blob
     frozen_sha256: bytes
-    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_sha256: _Optional[bytes] = ...) -> None: ...
+    codec: _codec_pb2.Codec
+    edition: bytes
+    reference: bytes
+    samples: int
+    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_sha256: _Optional[bytes] = ..., codec: _Optional[_Union[_codec_pb2.Codec, str]] = ..., edition: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., samples: _Optional[int] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("samples", "loss_sum", "seen", "correct", "squared_error_sum")
@@ -121,18 +130,20 @@ class Transfer(_message.Message):
     def __init__(self, size: _Optional[int] = ..., seconds: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("order", "status", "reason", "effort", "download")
+    __slots__ = ("order", "status", "reason", "effort", "download", "edition")
     ORDER_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     EFFORT_FIELD_NUMBER: _ClassVar[int]
     DOWNLOAD_FIELD_NUMBER: _ClassVar[int]
+    EDITION_FIELD_NUMBER: _ClassVar[int]
     order: int
     status: Status
     reason: str
     effort: Effort
     download: Transfer
-    def __init__(self, order: _Optional[int] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., effort: _Optional[_Union[Effort, _Mapping]] = ..., download: _Optional[_Union[Transfer, _Mapping]] = ...) -> None: ...
+    edition: bytes
+    def __init__(self, order: _Optional[int] = ..., status: _Optional[_Union[Status, str]] = ..., reason: _Optional[str] = ..., effort: _Optional[_Union[Effort, _Mapping]] = ..., download: _Optional[_Union[Transfer, _Mapping]] = ..., edition: _Optional[bytes] = ...) -> None: ...
 
 class Readings(_message.Message):
     __slots__ = ("cpu_percent", "memory_used_bytes", "memory_available_bytes", "temperature_c", "battery_percent", "charging", "throttled")

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import struct
 
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 
 from fedflock.common.errors import PeerError
-from fedflock.common.tensors import check_like, decode, encode
+from fedflock.common.tensors import check_update, decode, encode
 
 MODEL = {"weight": np.array([[1, 2, 3], [4, 5, 6]], np.float32), "count": np.array(7, np.int64)}
 
@@ -17,7 +18,7 @@ def by_hand(name, dtype, shape, offsets, body=b""):
 
 def test_a_model_keeps_its_values_shapes_and_types():
     weights = decode(encode(MODEL))
-    check_like(weights, MODEL)
+    check_update(weights, MODEL)
     assert weights["weight"].tolist() == [[1, 2, 3], [4, 5, 6]]
     assert (weights["count"].shape, weights["count"].dtype, weights["count"]) == ((), np.int64, 7)
 
@@ -43,7 +44,7 @@ def test_a_transposed_tensor_keeps_its_values():
 def test_a_bad_update_is_refused_with_the_reason(change, reason):
     update = {name: tensor for name, tensor in (MODEL | change).items() if tensor is not None}
     with pytest.raises(PeerError) as caught:
-        check_like(decode(encode(update)), MODEL)
+        check_update(decode(encode(update)), MODEL)
     assert str(caught.value) == f"tensor {reason}"
 
 
@@ -65,3 +66,19 @@ def test_unreadable_bytes_are_the_peers_fault(blob):
     with pytest.raises(PeerError, match="not a readable set of tensors") as caught:
         decode(blob)
     assert str(caught.value).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "refused"),
+    [
+        ("weight", 0, 999, False),
+        ("weight", 1, -2001, True),
+        ("weight", 5000, 6000, False),
+        ("norm.running_var", 1, 10**6, False),
+        ("norm.running_var", 1, 10**7, True),
+    ],
+)
+def test_an_update_that_has_blown_up_is_refused(name, before, after, refused):
+    base, update = ({name: np.array([0, value], np.float32)} for value in (before, after))
+    with pytest.raises(PeerError, match="blown up") if refused else contextlib.nullcontext():
+        check_update(update, base)

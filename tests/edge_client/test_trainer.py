@@ -173,3 +173,12 @@ def test_calibrating_leaves_the_model_as_it_was():
 def test_a_speed_must_be_above_zero(speed):
     with pytest.raises(ValueError, match="must be above 0"):
         trainer_of("mlp", 1, samples_per_second=speed)
+
+
+@pytest.mark.parametrize(("samples", "seen"), [(3, 4), (7, 7), (10, 10), (25, 25), (21, 24)])
+def test_sized_work_goes_round_the_shard_and_ends_on_a_whole_batch(samples, seen):
+    trainer = Trainer(nn.Linear(1, 2), unscaled([[1]] * 10, [0, 1] * 5))
+    _, effort = trainer.train(
+        get_weights(trainer.model), Training(batch_size=4), 0, samples=samples
+    )
+    assert effort.samples_seen == seen

@@ -172,7 +172,7 @@ class Field:
 
     @property
     def model_bytes(self):
-        return len(self.server.driver.run.models["task"].part.data)
+        return len(self.server.driver.run.models["task"].edition.part.data)
 
     async def close(self):
         for task in self._devices:

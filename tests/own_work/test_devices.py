@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors import safe_open
-from tests.processes import free_port
 
 from fedflock.common.datasets import load
+from tests.processes import free_port
 
 TASK = {"dataset": {"label": "fault"}, "model": "models.py:build", "selector": "random"}
 MODEL = ("--model", "models.py:build")
@@ -59,8 +59,14 @@ def test_another_model_is_reported_by_tensor_and_a_hot_device_declines(terminals
 
 
 def test_the_layout_outlives_the_server_and_a_task_waits_for_its_first_device(terminals, readings):
-    task = TASK | {"model": "mlp", "max_rounds": 2}
-    terminals.workflow({"fleet": {"devices": 1}, "tasks": {"a": task, "b": task | {"after": "a"}}})
+    task = TASK | {"model": "mlp", "max_rounds": 2, "max_samples": 10}
+    terminals.workflow(
+        {
+            "fleet": {"devices": 1},
+            "join_wait_s": 2,
+            "tasks": {"a": task, "b": task | {"after": "a"}},
+        }
+    )
     server = terminals.server()
     first = terminals.client("first", "--data", f"a={readings('two.csv', ('ok', 'hot'))}")
     server.says("b: waiting for a device that has data for it")
@@ -70,6 +76,48 @@ def test_the_layout_outlives_the_server_and_a_task_waits_for_its_first_device(te
     assert [each.wait() for each in (server, first, late)] == [0, 0, 0]
     assert "left out 70 samples of classes that the task does not have" in late.output
     assert [len(layout(terminals, task)["classes"]) for task in "ab"] == [2, 3]
+
+
+def test_a_late_device_whose_data_will_not_do_waits_for_another(terminals, readings):
+    task = TASK | {"model": "mlp", "max_rounds": 8}
+    tasks = {"a": task | {"max_rounds": 1}, "b": task | {"after": "a"}}
+    terminals.workflow({"fleet": {"devices": 3}, "join_wait_s": 1, "tasks": tasks})
+    server = terminals.server()
+    terminals.client("first", "--data", f"a={readings('all.csv')}")
+    server.says("b: waiting for a device")
+    terminals.client("hot", "--data", f"b={readings('hot.csv', ['hot'])}")
+    server.says("It waits for more devices")
+    server.says("hot joined")
+    terminals.client("ok", "--data", f"b={readings('ok.csv', ['ok'])}", "--speed", 60)
+    assert server.wait() == 0
+    assert layout(terminals, "b")["classes"] == ["hot", "ok"]
+    assert {device["id"] for device in terminals.rounds()[-1]["devices"]} == {"hot", "ok"}
+
+
+def test_a_restart_while_a_device_prepares_is_noticed(terminals, readings):
+    (terminals.folder / "slow.py").write_text(
+        "import pathlib, time\nfrom torch import nn\n"
+        "def build():\n"
+        "    print('building', flush=True)\n"
+        "    while not pathlib.Path('go').exists():\n"
+        "        time.sleep(0.05)\n"
+        "    return nn.Linear(2, 3)\n"
+    )
+    (terminals.folder / "quick.py").write_text(
+        "from torch import nn\nbuild = lambda: nn.Linear(2, 3)"
+    )
+    task = TASK | {"model": "quick.py:build", "max_rounds": 1}
+    terminals.workflow({"fleet": {"devices": 1}, "tasks": {"a": task}})
+    server = terminals.server()
+    device = terminals.client(
+        "d", "--data", f"a={readings('all.csv')}", "--model", "a=slow.py:build"
+    )
+    device.says("building")
+    server.kill()
+    server = terminals.server()
+    server.says("listening")
+    (terminals.folder / "go").touch()
+    assert (server.wait(), device.wait()) == (0, 0)
 
 
 def test_uci_har_with_one_person_on_each_device(terminals):

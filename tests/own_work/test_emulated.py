@@ -105,6 +105,8 @@ def test_starting_weights_are_taken_where_they_fit(play):
         ),
         ({"model": "bad.py:other"}, r"cannot take a float32 batch of samples of shape \(2,\)"),
         ({"model": "bad.py:nothing"}, "returned NoneType, not a torch.nn.Module"),
+        ({"model": "bad.py:InPlace"}, "runs, but cannot be trained"),
+        ({"selector": "greedyfed"}, "greedyfed needs dataset.validation"),
         ({"freeze": "bod"}, "unknown layer 'bod'; did you mean 'body'"),
         ({"freeze": ["body", "head"]}, "nothing left to train"),
         ({"weights": "all.csv"}, "neither safetensors nor a plain state dict"),
@@ -119,7 +121,10 @@ def test_starting_weights_are_taken_where_they_fit(play):
 def test_a_mistake_is_named(play, tmp_path, task, message):
     (tmp_path / "bad.py").write_text(
         "from torch.nn import Linear\n"
-        "wide, other, nothing = lambda: Linear(2, 9), lambda: Linear(5, 3), lambda: None"
+        "wide, other, nothing = lambda: Linear(2, 9), lambda: Linear(5, 3), lambda: None\n"
+        "class InPlace(Linear):\n"
+        "    def __init__(self): super().__init__(2, 3)\n"
+        "    def forward(self, x): return super().forward(x).relu().add_(1)"
     )
     torch.save(torch.nn.Linear(1, 1), "module.pt")
     torch.save(torch.nn.Linear(1, 1).state_dict(), "other.pt")
@@ -135,3 +140,30 @@ def test_a_model_that_was_edited_does_not_resume(play, tmp_path):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(fedflock.InputError, match="body"):
         patch.chdir(moved)
         play(out=tmp_path / "out", a={})
+
+
+def test_a_parent_with_nothing_to_inherit_is_refused_before_it_trains(play, tmp_path):
+    with pytest.raises(fedflock.InputError, match=r"no tensor of task a \(see init_from\)"):
+        play(a={"model": "mlp"}, b={"init_from": "a"})
+    assert not (tmp_path / "out/rounds.jsonl").read_text()
+
+
+def test_a_model_file_that_is_edited_between_calls_is_read_again(play, tmp_path):
+    play(out="first", a={"max_rounds": 1})
+    (tmp_path / "models.py").write_text((tmp_path / "models.py").read_text().replace("256", "128"))
+    play(a={"max_rounds": 1})
+    assert model("a")["body.0.bias"].shape == (128,)
+
+
+def test_a_share_with_none_of_the_listed_classes_is_just_empty(play):
+    dataset = {"path": "all.csv", "label": "fault", "classes": ["ok", "hot"]}
+    task = {"dataset": dataset, "model": "mlp", "max_rounds": 1}
+    workflow = {"fleet": {"devices": 30, "partition": {"dirichlet": 0.01}}, "tasks": {"a": task}}
+    assert fedflock.simulate(workflow, "out").summary.status == "completed"
+
+
+def test_training_that_diverges_fails_the_task_and_spoils_no_file(play, readings):
+    dataset = {"path": readings("power.csv", columns=("heat", "shake", "power")), "label": "power"}
+    task = {"dataset": dataset, "model": "mlp", "loss": "mse", "max_rounds": 10}
+    for _ in range(2):
+        assert play(a=task | {"training": {"learning_rate": 20}}).summary.status == "failed"

@@ -80,7 +80,7 @@ def global_model(checkpoint=None, **keys):
     return GlobalModel("a", Task(dataset="iris", model="mlp", **keys), held, checkpoint=checkpoint)
 
 
-def average(model, values, test_from=math.inf, appraise=lambda updates: {}):
+def average(model, values, test_from=math.inf, appraise=lambda updates: {}, momentum=0):
     """Of a device with 100 samples and one with 300, whose weights all have one value."""
     updates = [{n: np.full_like(t, value) for n, t in model.weights.items()} for value in values]
     parts = [Contribution("d0", 0, 100), Contribution("d1", 1, 300)]
@@ -90,6 +90,7 @@ def average(model, values, test_from=math.inf, appraise=lambda updates: {}):
         contributions=parts,
         test_if=lambda score: score.accuracy >= test_from,
         appraise=appraise,
+        momentum=momentum,
     )
     return model.aggregate(command, updates.__getitem__)
 
@@ -102,8 +103,8 @@ def test_the_model_becomes_the_mean_by_samples_and_resumes_from_its_bytes():
     model = global_model()
     average(model, [4, 8])
     assert (
-        set(flat(decode(model.whole.data)))
-        == set(flat(global_model(model.whole.data).weights))
+        set(flat(decode(model.edition.whole.data)))
+        == set(flat(global_model(model.edition.whole.data).weights))
         == {7}
     )
 
@@ -138,3 +139,11 @@ def test_a_selector_appraises_updates_against_the_model_that_was_sent():
     assert (appraisals["d1"] == 1 - before).all()
     with pytest.raises(FedflockError, match="a: selector fedmix failed"):
         average(model, [0, 1], appraise=lambda updates: None)
+
+
+def test_momentum_repeats_a_share_of_the_last_move():
+    model = global_model()
+    average(model, [0, 0])
+    for value, expected in [(4, 4), (6, 6 + 0.5 * 4), (8, 8 + 0.5 * 4)]:
+        average(model, [value, value], momentum=0.5)
+        assert set(flat(model.weights)) == {expected}

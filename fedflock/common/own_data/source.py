@@ -39,6 +39,10 @@ _NOT_TEXT = (
 )
 
 
+class NoKnownClass(InputError):
+    """None of a source's classes is one of the task's."""
+
+
 class Source(Protocol):
     """A table, an .npz, a folder of images by class, or a function that returns a Dataset."""
 
@@ -105,7 +109,7 @@ class _Labelled:
             return samples
         known = np.flatnonzero(labels >= 0)
         if not len(known):
-            raise InputError(
+            raise NoKnownClass(
                 f"{self.inputs.origin} holds only the classes {listing(strange)}, "
                 f"but the task's are {listing(layout.classes)}"
             )

@@ -118,7 +118,13 @@ class Attempt:
         window_s = task.spec.report_window_s or max(SHORTEST_WINDOW_S, MARGIN * usual_s)
         # One that cannot make the window is still asked, which measures it, but not waited for.
         return [
-            task.order(id, "probe", window_s if seconds <= window_s else 0, now, probe.batches)
+            task.order(
+                id,
+                "probe",
+                window_s if seconds <= window_s else 0,
+                now,
+                probe_batches=probe.batches,
+            )
             for id, seconds in expected.items()
         ]
 
@@ -154,9 +160,12 @@ class Attempt:
         with guarded(task.name, task.spec.selector.name):
             self._choice = checked_choice(self._selector.choose(self._round), self._offered)
         for id in sorted(self._choice.reasons):
-            allowed_s = max(SHORTEST_DEADLINE_S, MARGIN * self._offered[id].latency_s)
+            device, samples = self._offered[id], self._choice.samples.get(id, 0)
+            compute_s = (samples or device.samples * device.epochs) * device.seconds_per_sample
+            allowed_s = max(SHORTEST_DEADLINE_S, MARGIN * (compute_s + device.transfer_s))
             allowed_s *= 2 ** min(task.state.devices[id].times_late, 6)
-            self._jobs.append(task.order(id, "train", task.spec.deadline_s or allowed_s, now))
+            allowed_s = task.spec.deadline_s or allowed_s
+            self._jobs.append(task.order(id, "train", allowed_s, now, compute_s, samples=samples))
         task.check_collapsed_links(self._pools()[0], now)
         self.stage = "training"
 
@@ -209,17 +218,18 @@ class Attempt:
         return self._round.number > spec.max_rounds - spec.test_rounds or spec.reached(validation)
 
     def _aggregate(self, accepted: list[Job]) -> None:
+        weights = self._choice.weights or {id: c.samples for id, c in self._offered.items()}
         self.stage = "aggregating"
         self._outbox.append(
             Aggregate(
                 task=self._task.name,
                 round=self._round.number,
                 contributions=[
-                    Contribution(job.device, job.order.id, self._offered[job.device].samples)
-                    for job in accepted
+                    Contribution(job.device, job.order.id, weights[job.device]) for job in accepted
                 ],
                 test_if=self._test_due,
                 appraise=partial(self._selector.appraise, rng=self._task.rng("appraise")),
+                momentum=self._choice.momentum,
             )
         )
 
@@ -263,6 +273,7 @@ class Attempt:
             problem=report.reason if report and report.reason else None,
             samples=self._offered[job.device].samples,
             setting=job.setting,
+            codec=job.order.codec,
             loss=_effort(job).loss,
             compute_s=report.effort.compute_s if report else None,
             download_s=download.seconds if download else None,
@@ -284,6 +295,7 @@ def _participation(job: Job, scores: Evaluated) -> Participation:
         id=job.device,
         counted=job.outcome == "accepted",
         latency_s=job.ended_s - job.sent_s,
+        compute_s=effort.compute_s,
         samples_seen=effort.samples_seen,
         loss=effort.loss,
         rms_loss=effort.rms_loss,

@@ -44,6 +44,7 @@ class Aggregate:
     test_if: Callable[[Score], bool]
     """Whether, given the validation score, test data is scored too."""
     appraise: Callable[[Updates], Mapping[str, Sequence[float]]]
+    momentum: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

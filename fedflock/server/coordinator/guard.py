@@ -40,10 +40,21 @@ def checked_choice(choice: object, offered: Collection[str]) -> Choice:
         raise ValueError("it chose no device")
     _check_offered(choice.reasons, offered)
     notes = {str(name): float(value) for name, value in choice.notes.items()}
+    samples = {str(id): operator.index(number) for id, number in choice.samples.items()}
+    weights = {str(id): float(weight) for id, weight in choice.weights.items()}
+    if not all(0 < figure < 2**63 for figure in [*samples.values(), *weights.values()]):
+        raise ValueError("`samples` and `weights` must be above 0, and finite")
+    if weights and weights.keys() != choice.reasons.keys():
+        raise ValueError("`weights` must name exactly the chosen devices")
+    if not 0 <= choice.momentum < 1:
+        raise ValueError("`momentum` must lie between 0 and 1")
     return Choice(
         {str(id): str(reason) for id, reason in choice.reasons.items()},
         None if choice.enough is None else operator.index(choice.enough),
         {name: value for name, value in notes.items() if math.isfinite(value)},  # JSON has no NaN
+        samples,
+        weights,
+        float(choice.momentum),
     )
 
 

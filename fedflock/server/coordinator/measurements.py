@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from statistics import median
 
+from fedflock.common.codec import Codec
+from fedflock.common.score import Score
 from fedflock.common.text import printable
 from fedflock.common.work import Report, Transfer
 from fedflock.server.coordinator.state import Device, Direction
@@ -16,6 +18,16 @@ _TELLING_BYTES = 64 << 10
 """A smaller transfer is mostly overhead, and says little about a much larger one."""
 _COLLAPSE_FACTOR = 3
 _COLLAPSE_S = 0.2
+_SHARES: dict[str, tuple[float, float]] = {
+    "none": (1, 1),
+    "16bit": (0.45, 0.5),
+    "8bit": (0.12, 0.18),
+    "topk": (0.12, 0.04),
+}
+"""Roughly how much of a model's size each codec moves, down and up."""
+_TOLERATED = 0.05
+_CODING_BYTES_A_SECOND = 50e6
+"""On a faster link than this, coding takes longer than it saves."""
 
 
 def bounded(report: Report) -> Report:
@@ -25,8 +37,24 @@ def bounded(report: Report) -> Report:
         loss=_bounded_loss(report.effort.loss),
         rms_loss=_bounded_loss(report.effort.rms_loss),
         loss_before=_bounded_loss(report.effort.loss_before),
+        validation=_bounded_score(report.effort.validation),
+        test=_bounded_score(report.effort.test),
     )
     return replace(report, effort=effort, reason=printable(report.reason))
+
+
+def _bounded_score(score: Score) -> Score:
+    """What is no number counts as the worst there is."""
+
+    def within(total: float, most: float) -> float:
+        return max(total, 0.0) if total <= most else most
+
+    squared = score.squared_error_sum
+    return replace(
+        score,
+        loss_sum=within(score.loss_sum, MAX_LOSS * score.samples),
+        squared_error_sum=None if squared is None else within(squared, 1e300),
+    )
 
 
 def _bounded_loss(loss: float | None) -> float | None:
@@ -61,28 +89,47 @@ def link_collapsed(device: Device) -> bool:
     return False
 
 
+def lightest_codec(device: Device, model_bytes: int, compute_s: float) -> Codec:
+    """For `auto`: the first under which moving the model takes little of the device's round."""
+    down, up = device.down.last, device.up.last
+    if down is None:
+        return "8bit"
+    # A small download's pace holds a round trip, and so errs towards fewer bytes.
+    down_s = _pace(down) * model_bytes
+    up_s = max(_pace(up) * model_bytes if up else 0, down_s)
+    if up_s < model_bytes / _CODING_BYTES_A_SECOND:
+        return "none"
+    for codec in ("none", "16bit", "8bit"):
+        down_share, up_share = _SHARES[codec]
+        if down_share * down_s + up_share * up_s <= _TOLERATED * compute_s:
+            return codec
+    return "topk"
+
+
 class TransferTimes:
     """Seconds to move one model. A device not yet measured is taken to be like the median."""
 
-    def __init__(self, devices: Iterable[Device], size: int) -> None:
-        self._size = size
-        known = [(self._measured(d.down), self._measured(d.up)) for d in devices]
+    def __init__(self, devices: Iterable[Device], size: int, codec: str = "none") -> None:
+        self._down, self._up = (share * size for share in _SHARES.get(codec, _SHARES["topk"]))
+        known = [(_measured(d.down, self._down), _measured(d.up, self._up)) for d in devices]
         self._usual_down = median([down for down, _ in known if down is not None] or [0.0])
-        self._usual_up = median([up for _, up in known if up is not None] or [self._usual_down])
+        self._usual_up = median([up for _, up in known if up is not None] or [0.0])
 
     def download_s(self, device: Device) -> float:
-        return self._measured(device.down) or self._usual_down
+        return _measured(device.down, self._down) or self._usual_down
 
     def both_ways_s(self, device: Device) -> float:
         # A probe measures only the way down, and the way up is seldom faster.
         down = self.download_s(device)
-        return down + (self._measured(device.up) or max(self._usual_up, down))
+        guess = max(self._usual_up, down * self._up / (self._down or 1))
+        return down + (_measured(device.up, self._up) or guess)
 
-    def _measured(self, direction: Direction) -> float | None:
-        last = direction.last
-        if last and (last.size >= min(self._size / 2, _TELLING_BYTES) or last.seconds > 1):
-            return _pace(last) * self._size
-        return None
+
+def _measured(direction: Direction, size: float) -> float | None:
+    last = direction.last
+    if last and (last.size >= min(size / 2, _TELLING_BYTES) or last.seconds > 1):
+        return _pace(last) * size
+    return None
 
 
 def _pace(transfer: Transfer) -> float:

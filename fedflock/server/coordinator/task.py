@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from pydantic_core import from_json, to_json
 
+from fedflock.common.codec import Codec
 from fedflock.common.seeds import derive_rng, derive_seed
 from fedflock.common.work import UPLOADING, Order, Work
-from fedflock.server.coordinator.measurements import TransferTimes, link_collapsed
+from fedflock.server.coordinator.measurements import TransferTimes, lightest_codec, link_collapsed
 from fedflock.server.coordinator.roster import Job, Roster
 from fedflock.server.coordinator.state import History, Progress, State
 from fedflock.server.records import TaskStatus, TaskSummary, figures
@@ -66,7 +68,7 @@ class TaskRun:
         return min(self.state.devices[device].holdings[self.name].samples, self.spec.max_samples)
 
     def transfer_times(self) -> TransferTimes:
-        return TransferTimes(self.state.devices.values(), self.model_bytes)
+        return TransferTimes(self.state.devices.values(), self.model_bytes, self.spec.codec)
 
     def candidates(self, ids: Iterable[str], probe_losses: dict[str, float]) -> list[Candidate]:
         transfers = self.transfer_times()
@@ -92,7 +94,16 @@ class TaskRun:
             probe_loss=probe_loss,
         )
 
-    def order(self, device: str, work: Work, allowed_s: float, now: float, batches: int = 0) -> Job:
+    def order(
+        self,
+        device: str,
+        work: Work,
+        allowed_s: float,
+        now: float,
+        compute_s: float = 0.0,
+        **terms: Any,
+    ) -> Job:
+        """`compute_s` is how long it is expected to work. `terms` are fields of the order."""
         setting = self.setting(device)
         order = Order(
             id=next(self.roster.order_ids),
@@ -101,13 +112,23 @@ class TaskRun:
             round=self.next_round,
             training=self.spec.training[setting],
             seed=derive_seed(self.seed, self.name, self.next_round, device, work),
-            probe_batches=batches,
+            codec=self._codec(device, work, compute_s),
+            **terms,
         )
         job = Job(device, order, setting, now, allowed_s)
         self.roster.send(job)
         if work in UPLOADING:
             self._link_used[device] = self.next_round
         return job
+
+    def _codec(self, device: str, work: Work, compute_s: float) -> Codec:
+        if work == "check link" or self.spec.codec == "none":
+            return "none"
+        if work == "evaluate":
+            return "16bit"  # the score must be that of the model which is saved
+        if self.spec.codec != "auto":
+            return self.spec.codec
+        return lightest_codec(self.state.devices[device], self.model_bytes, compute_s)
 
     def check_collapsed_links(self, idle: Iterable[str], now: float) -> None:
         """A device shunned for its link would otherwise never be seen to recover."""

@@ -8,7 +8,6 @@ from fedflock.common.score import Score
 from fedflock.common.text import printable
 from fedflock.common.training import Effort
 from fedflock.common.work import Holding, Report, Status, Transfer
-from fedflock.server.coordinator.measurements import MAX_LOSS
 from fedflock.v1 import fleet_pb2, work_pb2
 
 MAX_SAMPLES = 10**9
@@ -31,14 +30,14 @@ def read_holding(task: str, message: fleet_pb2.Holding, classes: int, settings: 
     )
 
 
-def read_score(message: work_pb2.Score, classes: int, most_samples: int) -> Score:
+def read_score(message: work_pb2.Score, classes: int) -> Score:
     """`classes` is 0 in regression. A score that does not add up counts for nothing."""
     samples, seen, correct = message.samples, tuple(message.seen), tuple(message.correct)
     sound = len(seen) == len(correct) == classes and all(map(int.__le__, correct, seen))
-    if not (sound and 0 < samples <= most_samples and (not classes or sum(seen) == samples)):
+    if not (sound and 0 < samples <= MAX_SAMPLES and (not classes or sum(seen) == samples)):
         return Score()
-    squared = None if classes else _within(message.squared_error_sum, 0, 1e300)
-    return Score(samples, _within(message.loss_sum, 0, MAX_LOSS * samples), seen, correct, squared)
+    squared = None if classes else message.squared_error_sum
+    return Score(samples, message.loss_sum, seen, correct, squared)
 
 
 def read_report(
@@ -60,6 +59,7 @@ def read_report(
         effort=Effort(seen, _within(effort.compute_s, seen * _SAMPLE_S[0], elapsed_s), **losses),
         download=Transfer(min(download.size, model_bytes), seconds) if download.size else None,
         upload=upload,
+        edition=message.edition[:32],
     )
 
 

@@ -10,6 +10,7 @@ from functools import partial
 from fedflock.common.wire import write_order
 from fedflock.common.work import Order, Report
 from fedflock.server.coordinator import commands, events
+from fedflock.server.edition import Held, Parcel
 from fedflock.server.records import Summary
 from fedflock.server.rpc.peers import Errand, Peer
 from fedflock.server.rpc.planner import Planner
@@ -64,8 +65,10 @@ class Driver:
         """End an errand that has been taken from its device."""
         if errand.spool and errand.order.work == "train" and report.status == "done":
             self._updates[errand.order.task][device] = errand.spool
-        if report.status == "done":
-            self.peers[device].frozen[errand.order.task] = errand.frozen_digest
+        held = self.peers[device].held
+        frozen = held.get(task := errand.order.task, Held()).frozen
+        frozen = errand.edition.frozen_digest if report.status == "done" else frozen
+        held[task] = Held(frozen, report.edition)
         self.tell(events.Reported(device, report))
 
     def fail(self, error: BaseException) -> None:
@@ -107,11 +110,28 @@ class Driver:
                 self.begin(self._finish(summary))
 
     def _send(self, peer: Peer, order: Order) -> None:
-        model = self.run.model_to_send(order.task)
-        parcel = model.parcel_for(peer.frozen.get(order.task, b""))
+        edition = self.run.model_to_send(order.task).edition
         peer.take_errand()
-        peer.errand = Errand(order, parcel.data, model.weights, model.frozen_digest)
-        peer.send(SessionResponse(order=write_order(order, parcel.described, model.frozen_digest)))
+        peer.errand = errand = Errand(order, edition)
+        wrap = partial(edition.parcel, order.codec, peer.held.get(order.task, Held()))
+
+        def dispatch(parcel: Parcel) -> None:
+            if peer.errand is not errand:
+                return
+            errand.model, errand.sent_s = parcel.data, time.monotonic()
+            names = {"edition": parcel.edition, "reference": parcel.reference}
+            message = write_order(
+                order, parcel.described, frozen_sha256=edition.frozen_digest, **names
+            )
+            peer.send(SessionResponse(order=message))  # if cancelled by now, it must still report
+
+        async def wrap_first() -> None:
+            dispatch(await asyncio.to_thread(wrap))
+
+        if order.codec == "none":
+            dispatch(wrap())
+        else:
+            self.begin(wrap_first())
 
     def _cancel(self, peer: Peer, order: int) -> None:
         peer.send(SessionResponse(cancel=order))

@@ -13,6 +13,7 @@ from fedflock.common.wire import write_training
 from fedflock.common.work import UPLOADING, Holding
 from fedflock.server.access.registry import Refusal, Registry
 from fedflock.server.coordinator import events
+from fedflock.server.edition import Held
 from fedflock.server.rpc.claims import read_holding, read_score
 from fedflock.server.rpc.driver import Driver
 from fedflock.server.rpc.gate import Context, Gate, caller
@@ -139,7 +140,10 @@ class FleetService:
         peer = self._driver.peers.setdefault(id, Peer())
         peer.send(_REPLACED)
         peer.outbox = outbox = Outbox()
-        peer.frozen = {name: join.frozen.get(name, b"")[:32] for name in holdings}
+        peer.held = {
+            name: Held(join.frozen.get(name, b"")[:32], join.editions.get(name, b"")[:32])
+            for name in holdings
+        }
         if join.capabilities.ByteSize() <= _MAX_CAPABILITIES_BYTES:
             peer.capabilities = pb.Capabilities.FromString(join.capabilities.SerializeToString())
         peer.send(pb.SessionResponse(welcome=pb.Welcome()))
@@ -181,9 +185,9 @@ class FleetService:
             report = replace(report, status="failed", reason="it sent no update")
         elif errand.order.work == "evaluate":
             model = self._driver.run.models[errand.order.task]
-            bounds = (len(model.data.layout.classes), model.spec.max_samples)
-            validation = read_score(message.effort.validation, *bounds)
-            test = read_score(message.effort.test, *bounds)
+            classes = len(model.data.layout.classes)
+            validation = read_score(message.effort.validation, classes)
+            test = read_score(message.effort.test, classes)
             report = replace(
                 report, effort=replace(report.effort, validation=validation, test=test)
             )

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from fedflock.common.tensors import Weights
 from fedflock.common.work import Order, Report
+from fedflock.server.edition import Edition, Held
 from fedflock.server.rpc.claims import read_report
 from fedflock.server.rpc.spool import Spool
 from fedflock.v1 import fleet_pb2, work_pb2
@@ -27,10 +27,9 @@ class Errand:
     """An order under way. It keeps its own model, since the task's may move on."""
 
     order: Order
-    model: bytes
-    weights: Weights
-    """What its update must be like."""
-    frozen_digest: bytes = b""
+    edition: Edition
+    model: bytes = b""
+    """As it travels to this device."""
     sent_s: float = field(default_factory=time.monotonic)
     wanted: bool = True
     spool: Spool | None = None
@@ -50,8 +49,8 @@ class Peer:
     outbox: Outbox | None = None
     """Of its session, while it has one."""
     errand: Errand | None = None
-    frozen: dict[str, bytes] = field(default_factory=dict)
-    """By task, the digest of the frozen tensors that it holds."""
+    held: dict[str, Held] = field(default_factory=dict)
+    """By task."""
     heard_s: float = field(default_factory=time.monotonic)
     capabilities: fleet_pb2.Capabilities | None = None
     readings: work_pb2.Readings | None = None

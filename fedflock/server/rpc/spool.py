@@ -11,8 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
+from fedflock.common.codec import Codec, read_update
 from fedflock.common.errors import PeerError
-from fedflock.common.tensors import Weights, check_like, decode
+from fedflock.common.tensors import Weights, check_update
 from fedflock.common.transfer import SMALL_MODEL_BYTES
 from fedflock.common.work import Transfer
 from fedflock.server.store import write_failure
@@ -22,7 +23,9 @@ from fedflock.v1.work_pb2 import Blob
 class Spool:
     """Its file has no name, so it goes when the last reference does, or the process."""
 
-    def __init__(self, announced: Blob, folder: Path) -> None:
+    def __init__(self, announced: Blob, folder: Path, codec: Codec, base: Weights) -> None:
+        """`base` is the model that the device was sent."""
+        self._codec, self._base = codec, base
         self.announced, self.received = announced, 0
         self._folder = folder
         # Not a SpooledTemporaryFile: on a full disk it would lose bytes as it rolls over.
@@ -63,12 +66,12 @@ class Spool:
             except OSError as error:
                 raise write_failure(self._folder, error) from error
 
-    def check(self, like: Weights) -> None:
+    def check(self) -> None:
         if self._hash.digest() != self.announced.sha256:
             raise PeerError("its digest is not the one announced")
-        check_like(self.read(), like)
+        check_update(self.read(), self._base)
 
     def read(self) -> Weights:
         with self._lock:
             self._file.seek(0)
-            return decode(self._file.read())
+            return read_update(self._file.read(), self._codec, self._base)

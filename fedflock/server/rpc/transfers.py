@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 
@@ -29,13 +29,13 @@ class Transfers:
         self._checks = asyncio.Semaphore(1)  # each holds a whole update in memory
 
     async def download(self, device: str, context: Context) -> None:
-        if (first := await context.read()) is not grpc.aio.EOF:
+        if (first := await _first_request(context)) is not grpc.aio.EOF:
             errand = await self._errand(device, first.order, context)
             send = partial(self._send, device, errand.model, first.received, context)
             await self._alone(errand, send, context)
 
     async def upload(self, device: str, context: Context) -> None:
-        if (first := await context.read()) is grpc.aio.EOF:
+        if (first := await _first_request(context)) is grpc.aio.EOF:
             return
         errand = await self._errand(device, first.header.report.order, context)
         verdict = {"status": "done", "reason": ""}
@@ -99,13 +99,14 @@ class Transfers:
     async def _receive(
         self, device: str, errand: Errand, header: UploadHeader, context: Context
     ) -> None:
-        size = header.update.size
+        size, most = header.update.size, len(errand.edition.part.data)
         if errand.order.work not in UPLOADING:
             raise PeerError("it was asked only for a score")
-        if size > len(errand.model) + _HEADER_ALLOWANCE:
-            raise PeerError(f"it has {size:,} bytes, and the model only {len(errand.model):,}")
+        if size > most + _HEADER_ALLOWANCE:
+            raise PeerError(f"it has {size:,} bytes, and the model only {most:,}")
         if not (header.resume and errand.spool and errand.spool.announced == header.update):
-            errand.spool = Spool(header.update, self._driver.run.store.state_folder)
+            folder = self._driver.run.store.state_folder
+            errand.spool = Spool(header.update, folder, errand.order.codec, errand.edition.weights)
         spool, offset = errand.spool, errand.spool.received
         if header.resume:
             await context.write(UploadResponse(received=offset))
@@ -118,10 +119,17 @@ class Transfers:
                 offset += len(piece)
                 await context.write(UploadResponse(received=offset))
         async with self._checks:
-            await off_loop(size, partial(spool.check, errand.weights))
+            await off_loop(most, spool.check)
 
 
 _BROKEN = (ConnectionError, grpc.aio.BaseError)
+
+
+async def _first_request(context: Context) -> Any:
+    # Otherwise the first write sends the metadata. If we cancel that write, gRPC takes it for
+    # unsent, fails to send it again with the status, and leaves the caller waiting for ever.
+    await context.send_initial_metadata(())
+    return await context.read()
 
 
 def _hung_up() -> NoReturn:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from fedflock.server.selection.adaptive import Adaptive
 from fedflock.server.selection.afl import Afl
 from fedflock.server.selection.base import Selector
 from fedflock.server.selection.coda import Coda
@@ -19,6 +20,7 @@ from fedflock.server.selection.random import Random
 from fedflock.server.selection.tdcfl import TdcflLike
 
 SELECTORS: Mapping[str, type[Selector]] = {
+    "adaptive": Adaptive,
     "random": Random,
     "fedcsga": FedCsga,
     "fedmix": FedMix,

@@ -88,6 +88,12 @@ class Choice:
     """Close the round once this many updates have arrived. By default it waits for all."""
     notes: Mapping[str, float] = field(default_factory=dict)
     """Figures to log with the round."""
+    samples: Mapping[str, int] = field(default_factory=dict)
+    """How many a device is to train on. By default it makes `training.epochs` passes."""
+    weights: Mapping[str, float] = field(default_factory=dict)
+    """Each update's weight in the mean. By default, its device's number of samples."""
+    momentum: float = 0.0
+    """The model moves on by this share of its last move."""
 
 
 class Updates(Protocol):
@@ -111,6 +117,7 @@ class Participation:
     counted: bool
     latency_s: float
     """From the order to the update, or to the moment when it was given up."""
+    compute_s: float = 0.0
     samples_seen: int = 0
     loss: float | None = None
     rms_loss: float | None = None

@@ -83,6 +83,8 @@ class Task(Settings):
     """Tasks that must complete first."""
     selector: SelectorKey = Field(DEFAULT_SELECTOR, validate_default=True)
     """Who trains in each round."""
+    codec: AnyCase[Literal["none", "16bit", "8bit", "topk", "auto"]] = "none"
+    """How models and updates are compressed."""
     devices_per_round: int = Field(10, ge=1, le=MAX_DEVICES)
     target_accuracy: Fraction[float | None] = Field(None, gt=0, le=1)
     """On validation data. Without it the task runs `max_rounds`."""
@@ -139,6 +141,8 @@ class Task(Settings):
             )
         if self.target_error and not self.regression:
             raise refusal(f"loss {self.loss} predicts a class; use target_accuracy", "target_error")
+        if self.selector.name == "greedyfed" and self.own_data and not self.own_data.validation:
+            raise refusal("greedyfed needs dataset.validation, on the server", "selector")
         if isinstance(self.dataset, str):
             if self.regression:
                 raise refusal(f"{self.dataset} has classes; use cross_entropy or focal", "loss")

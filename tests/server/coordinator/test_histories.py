@@ -7,7 +7,7 @@ from fedflock.server.coordinator.commands import TrainPolicy
 from tests.server.coordinator.world import World, workflow
 
 HISTORIES = 1000
-SELECTORS = ["random", "fedmix", "fedmix", "powd"]
+SELECTORS = ["random", "fedmix", "adaptive", "fedmix", "powd"]
 SELECTORS += [{"name": "oort", "overselect": 2}, {"name": "fedcsga", "solver": "sweep"}]
 FAULTS = ["cut", "kill", "freeze", "fail", "slow", "reconnect", "restart", "overflow", "decline"]
 
@@ -127,6 +127,7 @@ def test_every_history_keeps_the_rules_and_ends():
         seen.update({device.outcome for record in world.rounds() for device in record.devices})
         seen["policy"] += bool(world.issued(TrainPolicy))
         seen["poll"] += world.polling and bool(world.rounds())
+        seen["declined"] += any("declines" in notice for notice in world.notices())
         seen["probe"] += any(record.probed for record in world.rounds())
 
     # The histories are worth something only if they get to all of these.

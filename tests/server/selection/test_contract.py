@@ -34,7 +34,7 @@ def variant(request):
 def check(name, fleet, choice):
     round = fleet.round
     offered = {c.id for c in round.members}
-    if name in ("fedmix", "inter", "psi", "tdcfl-like"):
+    if name in ("adaptive", "fedmix", "inter", "psi", "tdcfl-like"):
         offered |= {c.id for c in round.outsiders}
     assert choice.reasons and choice.reasons.keys() <= offered
     assert all(0 < len(reason) < 100 and "nan" not in reason for reason in choice.reasons.values())

@@ -1,0 +1,51 @@
+"""A device's end of the codecs, for one task. After a restart it starts afresh, at no harm."""
+
+import numpy as np
+
+from fedflock.common.codec import Codec, Rounded, keep_largest, pack, round_to_steps, unpack
+from fedflock.common.errors import PeerError
+from fedflock.common.tensors import Weights, decode, encode
+
+
+class Coder:
+    def __init__(self) -> None:
+        self.edition = b""
+        """Of the rounded model that it holds. The server codes the next download against it."""
+        self._held: Rounded = {}
+        self._unsent: Weights = {}
+        """Error feedback: what `topk` has left out so far. It joins the next update."""
+        self._unsent_if_delivered: Weights | None = None
+
+    def receive(self, blob: bytes, codec: Codec, edition: bytes, reference: bytes) -> Weights:
+        if codec == "none":
+            return decode(blob)
+        if reference not in (b"", self.edition):
+            raise PeerError("it no longer holds the model that this one was coded against")
+        self._held, exact = unpack(blob, codec, self._held if reference else {})
+        self.edition = edition
+        return exact | {name: steps.values() for name, steps in self._held.items()}
+
+    def send(self, trained: Weights, codec: Codec) -> bytes:
+        """It uses `trained` up."""
+        self._unsent_if_delivered = None
+        if codec == "none":
+            return encode(trained)
+        changes, unsent = {}, {}
+        for name, held in self._held.items():
+            change = trained.pop(name) - held.values()
+            if name in self._unsent:
+                change += self._unsent[name]
+            changes[name] = round_to_steps(
+                keep_largest(change) if codec == "topk" else change, codec
+            )
+            if codec == "topk":
+                unsent[name] = np.clip(change - changes[name].values(), -6e4, 6e4).astype(
+                    np.float16
+                )
+        self._unsent_if_delivered = unsent
+        return pack(changes, trained, {})
+
+    def delivered(self) -> None:
+        """Only now, so that an update that is lost does not take earlier leftovers with it."""
+        if self._unsent_if_delivered is not None:
+            self._unsent, self._unsent_if_delivered = self._unsent_if_delivered, None

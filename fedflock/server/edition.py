@@ -1,0 +1,91 @@
+"""A task's model as it stood after one round, in each form in which it may travel."""
+
+import secrets
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from fedflock.common.codec import Codec, Rounded, code_type, is_packed, pack, round_to_steps
+from fedflock.common.tensors import Weights, encode
+from fedflock.common.transfer import describe
+from fedflock.v1.work_pb2 import Blob
+
+ARCHIVE_BYTES = 32 << 20
+"""For a task's earlier editions. The last two are kept whatever their size."""
+
+
+@dataclass(frozen=True)
+class Parcel:
+    data: bytes
+    described: Blob
+    edition: bytes = b""
+    """Names the rounded model, if it is one."""
+    reference: bytes = b""
+    """The edition that it is coded against."""
+
+    @classmethod
+    def of(cls, weights: Weights, metadata: dict[str, str] | None = None) -> "Parcel":
+        return cls(data := encode(weights, metadata), describe(data))
+
+
+@dataclass(frozen=True)
+class Held:
+    """What a device has of a task's model."""
+
+    frozen: bytes = b""
+    edition: bytes = b""
+
+
+class Archive:
+    """The rounded models that devices may still hold."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.models: OrderedDict[bytes, Rounded] = OrderedDict()
+
+    def add(self, edition: bytes, rounded: Rounded) -> None:
+        self.models[edition] = rounded
+        size = max(sum(steps.codes.nbytes for steps in rounded.values()), 64 << 10)
+        while len(self.models) > max(2, ARCHIVE_BYTES // size):
+            self.models.popitem(last=False)
+
+
+class Edition:
+    """It never changes, so any thread may use it while the task moves on."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        frozen: Weights,
+        frozen_digest: bytes,
+        metadata: dict[str, str],
+        archive: Archive,
+    ) -> None:
+        self.weights, self.frozen_digest = weights, frozen_digest
+        self._frozen, self._archive = frozen, archive
+        self._name = secrets.token_bytes(8)  # no device can hold it from before a restart
+        self._packed: dict[tuple[bytes, bytes, bool], Parcel] = {}
+        self.whole = Parcel.of(weights | frozen, metadata)
+        """With the frozen tensors and the layout. It is also the checkpoint."""
+        # For a large model, a second copy costs more than sending the layout along.
+        spare = len(self.whole.data) / (1 + sum(tensor.nbytes for tensor in weights.values()))
+        self.part = self.whole if spare < 1.01 else Parcel.of(weights)
+
+    def parcel(self, codec: Codec, held: Held) -> Parcel:
+        """With a codec this is slow, the first time that it is asked."""
+        has_frozen = held.frozen == self.frozen_digest
+        if codec == "none":
+            return self.part if has_frozen else self.whole
+        edition, models = self._name + code_type(codec).char.encode(), self._archive.models
+        with self._archive.lock:
+            if edition not in models:
+                large = {name: tensor for name, tensor in self.weights.items() if is_packed(tensor)}
+                self._archive.add(edition, {n: round_to_steps(t, codec) for n, t in large.items()})
+            reference = held.edition if held.edition in models else b""
+            if (key := (edition, reference, has_frozen)) not in self._packed:
+                rounded = models[edition]
+                exact = {name: t for name, t in self.weights.items() if name not in rounded}
+                exact |= {} if has_frozen else self._frozen
+                data = pack(rounded, exact, models.get(reference, {}))
+                self._packed[key] = Parcel(data, describe(data), edition, reference)
+            return self._packed[key]
