@@ -1,7 +1,7 @@
-"""`fedflock`, with LeNet's convolutions compiled for this CPU: python -m benchmarks.quick_lenet ...
+"""`fedflock`, with LeNet's arithmetic compiled for this CPU: python -m benchmarks.quick_lenet ...
 
-The long studies spend nearly all their time there. The network is the same, and its outputs and
-gradients differ from PyTorch's only by rounding. It needs gcc.
+The long studies spend nearly all their time in SGD steps so small that PyTorch's overhead outweighs
+them. These are the same steps, and differ only by rounding. It needs gcc.
 """
 
 import ctypes
@@ -10,14 +10,16 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch.nn.functional import relu
 
 from fedflock.cli import main
 from fedflock.common.models import LeNet
+from fedflock.common.training import Effort
+from fedflock.edge_client.trainer import Trainer
 
 _SHAPES = {(1, 28, 28), (3, 32, 32)}
-_plain_forward = LeNet.forward
+_plain_forward, _plain_descend = LeNet.forward, Trainer._descend
 
 
 @cache
@@ -29,43 +31,82 @@ def _library(channels: int, side: int) -> ctypes.CDLL:
         return ctypes.CDLL(built)
 
 
-def _call(function, count: int, *tensors: torch.Tensor) -> None:
-    function(count, *(ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors))
+def _call(function, count: int, *arrays: np.ndarray) -> None:
+    function(count, *(ctypes.c_void_p(array.ctypes.data) for array in arrays))
 
 
-class _Stages(torch.autograd.Function):
-    @staticmethod
-    def forward(context, images, kernel1, bias1, kernel2, bias2):
+def _parameters(net: LeNet) -> list[np.ndarray]:
+    """Views of the network's own memory, where a kernel's input channel comes last."""
+    arrays = [parameter.detach().numpy() for parameter in net.parameters()]
+    return [each.transpose(0, 2, 3, 1) if each.ndim == 4 else each for each in arrays]
+
+
+class _Pass:
+    def __init__(self, parameters: list[np.ndarray], images: np.ndarray) -> None:
         count, channels, side, _ = images.shape
-        library = context.library = _library(channels, side)
-        trace_bytes = ctypes.c_int.in_dll(library, "trace_bytes").value
-        traces = torch.empty(count * trace_bytes, dtype=torch.uint8)
-        out = torch.empty(count, 16 * (side // 4 - 3) ** 2)
-        kernel1, kernel2 = (
-            each.contiguous(memory_format=torch.channels_last) for each in (kernel1, kernel2)
-        )
-        parameters = kernel1, bias1, kernel2, bias2
-        _call(library.forward, count, traces, out, images.contiguous(), *parameters)
-        context.save_for_backward(traces, out, *parameters)
-        return out
+        self._library, self._parameters = _library(channels, side), parameters
+        trace_bytes = ctypes.c_int.in_dll(self._library, "trace_bytes").value
+        self._traces = np.empty(count * trace_bytes, np.uint8)
+        x = np.empty((count, parameters[4].shape[1]), np.float32)
+        images = np.ascontiguousarray(images)
+        _call(self._library.forward, count, self._traces, x, images, *parameters[:4])
+        self._inputs = {}
+        for layer in (4, 6, 8):
+            self._inputs[layer] = x = np.maximum(x, 0)
+            x = x @ parameters[layer].T + parameters[layer + 1]
+        self.logits = x
 
-    @staticmethod
-    def backward(context, slopes):
-        traces, out, *parameters = context.saved_tensors
-        gradients = [torch.zeros_like(each) for each in parameters]
-        given = traces, out, slopes.contiguous(), parameters[2]
-        _call(context.library.backward, len(out), *given, *gradients)
-        return None, *gradients
+    def gradients(self, slopes: np.ndarray) -> list[np.ndarray]:
+        parameters, dense = self._parameters, []
+        for layer in (8, 6, 4):
+            dense = [slopes.T @ self._inputs[layer], slopes.sum(0), *dense]
+            slopes = (slopes @ parameters[layer]) * (self._inputs[layer] > 0)
+        stages = [np.zeros(each.shape, np.float32) for each in parameters[:4]]
+        given = self._traces, self._inputs[4], slopes, parameters[2]
+        _call(self._library.backward, len(slopes), *given, *stages)
+        return stages + dense
 
 
 def forward(net: LeNet, images: torch.Tensor) -> torch.Tensor:
-    if images.shape[1:] not in _SHAPES or not images.is_cpu:
+    if torch.is_grad_enabled() or images.shape[1:] not in _SHAPES or not images.is_cpu:
         return _plain_forward(net, images)
-    x = _Stages.apply(images, net.conv1.weight, net.conv1.bias, net.conv2.weight, net.conv2.bias)
-    return net.output(relu(net.dense2(relu(net.dense1(x)))))
+    return torch.from_numpy(_Pass(_parameters(net), images.numpy()).logits)
+
+
+def descend(trainer: Trainer, batches, training) -> Effort:
+    usual = (training.optimizer, training.weight_decay, trainer.objective.loss, trainer.frozen)
+    if not (
+        isinstance(trainer.model, LeNet)
+        and trainer.model.conv1.weight.is_cpu
+        and trainer.samples.shape in _SHAPES
+        and usual == ("sgd", 0, "cross_entropy", frozenset())
+    ):
+        return _plain_descend(trainer, batches, training)
+    parameters, seen = _parameters(trainer.model), []
+    anchors, velocities = ([make(each) for each in parameters] for make in (np.copy, np.zeros_like))
+    for indices in batches:
+        images, labels = trainer.samples.batch(indices)
+        step, right = _Pass(parameters, images), (np.arange(len(labels)), labels)
+        logits = step.logits - step.logits.max(1, keepdims=True)
+        logits -= np.log(np.exp(logits).sum(1, keepdims=True))
+        seen.append(-logits[right])
+        slopes = np.exp(logits)
+        slopes[right] -= 1
+        for value, anchor, velocity, gradient in zip(
+            parameters, anchors, velocities, step.gradients(slopes / len(labels)), strict=True
+        ):
+            if training.proximal_mu:
+                gradient += training.proximal_mu * (value - anchor)
+            velocity *= training.momentum
+            velocity += gradient
+            value -= training.learning_rate * velocity
+    if not seen:
+        return Effort()
+    every = np.concatenate(seen, dtype=float)
+    return Effort(len(every), loss=float(every.mean()), rms_loss=float(np.sqrt((every**2).mean())))
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the second is how a study's workers import it
-    LeNet.forward = forward
+    LeNet.forward, Trainer._descend = forward, descend
 if __name__ == "__main__":
     main()

@@ -1,22 +1,39 @@
+import numpy as np
 import pytest
-import torch
 
-from benchmarks.quick_lenet import forward
-from fedflock.common.models import build_model
+from benchmarks import quick_lenet
+from fedflock.common.models import LeNet, build_model, get_weights
+from fedflock.common.training import Training
+from fedflock.edge_client.trainer import Trainer
+
+
+class Noise:
+    def __init__(self, shape):
+        self.shape = shape
+        self._images = np.random.default_rng(0).normal(size=(45, *shape)).astype(np.float32)
+        self._images[:, :, :9] = -0.8  # a plain background makes ties in the pools
+
+    def __len__(self):
+        return len(self._images)
+
+    def batch(self, indices):
+        return self._images[indices], indices % 10
 
 
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 32)])
-@pytest.mark.parametrize("batch", [1, 7, 32])
-def test_the_studies_kernel_agrees_with_pytorch(shape, batch):
-    net = build_model("lenet", shape, 10, seed=batch).cpu()
-    images = torch.randn(batch, *shape, generator=torch.Generator().manual_seed(0))
-    images[:, :, :9] = -0.8  # a plain background makes ties in the pools
-    labels = torch.arange(batch) % 10
+@pytest.mark.parametrize("training", [Training(epochs=2), Training(batch_size=8, proximal_mu=0.1)])
+def test_the_studies_steps_are_the_trainer_s(shape, training, monkeypatch):
+    trainer = Trainer(build_model("lenet", shape, 10, seed=0).cpu(), Noise(shape))
+    start = get_weights(trainer.model)
+    expected, usual = trainer.train(start, training, seed=1)
+    monkeypatch.setattr(LeNet, "forward", quick_lenet.forward)
+    monkeypatch.setattr(Trainer, "_descend", quick_lenet.descend)
+    monkeypatch.delattr(quick_lenet, "_plain_descend")
+    monkeypatch.delattr(quick_lenet, "_plain_forward")
+    weights, effort = trainer.train(start, training, seed=1)
 
-    def outcome(logits):
-        loss = torch.nn.functional.cross_entropy(logits, labels)
-        return logits, torch.autograd.grad(loss, list(net.parameters()))
-
-    torch.testing.assert_close(
-        outcome(forward(net, images)), outcome(net(images)), rtol=1e-4, atol=1e-6
-    )
+    for name, before in start.items():
+        moved = expected[name] - before
+        np.testing.assert_allclose(weights[name] - before, moved, atol=1e-3 * abs(moved).max())
+    for figure in ("samples_seen", "loss", "rms_loss", "loss_before"):
+        assert getattr(effort, figure) == pytest.approx(getattr(usual, figure), rel=1e-5)
