@@ -63,9 +63,13 @@ services:
       - "/workflow/demo.yaml"
       - "--listen=0.0.0.0:7461"
       - "--advertise=server:7461"
+      - "--page=0.0.0.0:7462"
+      - "--page-open"
       - "--invite-file=/shared/invite"
       - "--out=/shared/out"
       - "--set=join_wait_s=120"
+    # The live page. Docker picks a free port unless FEDFLOCK_PAGE_PORT names one.
+    ports: ["127.0.0.1:${FEDFLOCK_PAGE_PORT:-}:7462"]
     depends_on: {results: {condition: service_healthy}}
     volumes:
       - "shared:/shared"

@@ -16,6 +16,7 @@ from fedflock.cli import (
     shaper,
     testbed,
     validate,
+    watching,
 )
 from fedflock.cli.output import report_error, show_notices
 from fedflock.common.errors import FedflockError, InputError
@@ -35,7 +36,9 @@ _COMMANDS: dict[str, list[Callable[..., None]]] = {
         running.simulate,
         compare.compare,
         validate.validate,
+        validate.schema,
     ],
+    "About a run": [watching.status, watching.report],
     "On a fleet": [
         running.server,
         operator.invite,

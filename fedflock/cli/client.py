@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedflock.cli.options import Keepalive
+from fedflock.cli.options import JsonLogs, Keepalive
 from fedflock.common.errors import InputError
 
 if TYPE_CHECKING:
@@ -88,6 +88,7 @@ def _device_options(
         bool, typer.Option("--insecure", help="Accept an invite to a server without TLS.")
     ] = False,
     keepalive: Keepalive = 20,
+    json_logs: JsonLogs = False,
 ) -> "DeviceOptions":
     from fedflock.edge_client.manners import Manners
     from fedflock.edge_client.options import DeviceOptions

@@ -112,6 +112,22 @@ def health(join: Join = None, join_file: JoinFile = None, server: Server = None)
     print("the server is serving")
 
 
+def ask_status(ticket: "Ticket", server: str | None) -> bytes:
+    """As JSON."""
+    from fedflock.common.channels import TOKEN_KEY
+    from fedflock.v1.operator_pb2 import StatusRequest
+    from fedflock.v1.operator_pb2_grpc import OperatorServiceStub
+
+    async def ask(channel: "grpc.aio.Channel") -> bytes:
+        metadata = ((TOKEN_KEY, ticket.secret),)
+        call = OperatorServiceStub(channel).Status(
+            StatusRequest(), metadata=metadata, timeout=_CALL_S
+        )
+        return b"".join([piece.json async for piece in call])
+
+    return _call(ticket, server, ask)
+
+
 def _row(device: "Device") -> list[str]:
     state = "revoked" if device.revoked else "connected" if device.connected else "away"
     if not device.HasField("readings"):

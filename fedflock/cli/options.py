@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedflock.cli.output import ask_for_json_logs
 from fedflock.common.errors import require_server
 
 if TYPE_CHECKING:
@@ -29,6 +30,22 @@ Set = Annotated[
 Keepalive = Annotated[
     float,
     typer.Option(min=0.1, max=3600, help="Seconds of silence before a ping."),
+]
+PageAddress = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT|off",
+        help="Where the live page and the metrics are. By default 127.0.0.1:7462, or a free port.",
+    ),
+]
+JsonLogs = Annotated[
+    bool,
+    typer.Option(
+        "--json-logs",
+        envvar="FEDFLOCK_JSON_LOGS",
+        callback=ask_for_json_logs,
+        help="Print each line as a JSON object.",
+    ),
 ]
 
 

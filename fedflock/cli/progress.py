@@ -1,5 +1,6 @@
 """A run on the terminal: live bars while it goes, and a table when it ends."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,17 +11,18 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from fedflock.cli.output import figure, print_table
+from fedflock.cli.output import figure, json_logs, print_table
 from fedflock.common.text import printable
-from fedflock.server.records import Summary, TaskSummary
+from fedflock.server.records import Summary
 from fedflock.server.run import Watcher
+from fedflock.server.web.document import REPORT
 
 
 @contextmanager
 def live_view() -> Iterator[Watcher | None]:
     """In a pipe there is none: the notices are plain lines already."""
     console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
+    if json_logs() or not console.is_terminal:
         yield None
         return
     with Live(console=console, transient=True) as live:
@@ -35,7 +37,7 @@ def _bars(summary: Summary) -> Table:
         standing = f"{task.metric.replace('_', ' ')} {figure(reached)}"
         table.add_row(
             Text(printable(name), "bold"),
-            ProgressBar(total=1, completed=_share_done(task), width=24),
+            ProgressBar(total=1, completed=task.share_done, width=24),
             f"round {task.rounds}" if task.rounds else "",
             standing + (f", target {target:g}" if target else "") if task.rounds else "",
             Text(task.status.replace("_", " "), "green" if task.status == "completed" else "dim"),
@@ -43,14 +45,11 @@ def _bars(summary: Summary) -> Table:
     return table
 
 
-def _share_done(task: TaskSummary) -> float:
-    reached, target, _ = task.standing
-    of_target = reached / target if reached and target else 0
-    of_target = 1 / of_target if of_target and task.metric == "error" else of_target
-    return max(of_target, task.rounds / task.max_rounds)
-
-
 def print_result(summary: Summary, out: Path) -> None:
+    if json_logs():
+        keys = {"summary": summary.model_dump(mode="json")}
+        logging.getLogger("fedflock").info("the run is over: %s", summary.status, extra=keys)
+        return
     print()
     print_table(
         ["task", "status", "rounds", "metric", "validation", "target", "test"],
@@ -74,3 +73,5 @@ def print_result(summary: Summary, out: Path) -> None:
         print("To go on, repeat the command with a higher max_rounds.")
     if (out / "models").is_dir():
         print(f"The models are in {printable(str(out / 'models'))}")
+    if (out / REPORT).exists():
+        print(f"The report is {printable(str(out / REPORT))}")

@@ -10,7 +10,18 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflock.cli.options import RUNS, Data, Keepalive, Out, Seed, Set, WorkflowFile, read_workflow
+from fedflock.cli.options import (
+    RUNS,
+    Data,
+    JsonLogs,
+    Keepalive,
+    Out,
+    PageAddress,
+    Seed,
+    Set,
+    WorkflowFile,
+    read_workflow,
+)
 from fedflock.common.addresses import DEFAULT_PORT
 from fedflock.common.errors import InputError
 
@@ -18,6 +29,7 @@ if TYPE_CHECKING:
     from fedflock.server.records import Summary
     from fedflock.server.rpc.serving import Server
     from fedflock.server.run import Run, Watcher
+    from fedflock.server.web.site import Page
 
 log = logging.getLogger("fedflock")
 
@@ -25,13 +37,19 @@ DEMO = Path(__file__).parents[1] / "demo.yaml"
 _INVITE_FILE_S = 24 * 3600
 
 
-def demo(out: Out = None) -> None:
+def demo(out: Out = None, page: PageAddress = None, json_logs: JsonLogs = False) -> None:
     """Train four small tasks on six local devices. It downloads nothing."""
-    run(DEMO, out)
+    run(DEMO, out, page=page)
 
 
 def run(
-    workflow: WorkflowFile, out: Out = None, data: Data = None, seed: Seed = None, set: Set = None
+    workflow: WorkflowFile,
+    out: Out = None,
+    data: Data = None,
+    seed: Seed = None,
+    set: Set = None,
+    page: PageAddress = None,
+    json_logs: JsonLogs = False,
 ) -> None:
     """Run a workflow with a server and a process for each device, on this machine."""
     settings = read_workflow(workflow, seed, set)
@@ -39,17 +57,22 @@ def run(
     from fedflock.server.run import open_run
     from fedflock.testbed.launcher import for_local_fleet, run_locally
 
-    settings = for_local_fleet(settings)
+    settings, shown = for_local_fleet(settings), _page(page)
 
     def play(folder: Path, watcher: "Watcher | None") -> "Summary":
         with open_run(settings, folder, _data(data), watcher) as opened:
-            return until_stopped(run_locally(opened, _data(data)))
+            return until_stopped(run_locally(opened, _data(data), shown))
 
     _present(play, out or _new_folder(workflow))
 
 
 def simulate(
-    workflow: WorkflowFile, out: Out = None, data: Data = None, seed: Seed = None, set: Set = None
+    workflow: WorkflowFile,
+    out: Out = None,
+    data: Data = None,
+    seed: Seed = None,
+    set: Set = None,
+    json_logs: JsonLogs = False,
 ) -> None:
     """Run a workflow with real training on a virtual clock."""
     settings = read_workflow(workflow, seed, set)
@@ -84,6 +107,16 @@ def server(
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Serve without TLS.")] = False,
     keepalive: Keepalive = 20,
+    page: PageAddress = None,
+    page_open: Annotated[
+        bool,
+        typer.Option(
+            "--page-open",
+            help="Ask no credential for the page: in a container whose port is published on "
+            "the host's loopback.",
+        ),
+    ] = False,
+    json_logs: JsonLogs = False,
 ) -> None:
     """Serve a workflow to real devices."""
     settings = read_workflow(workflow, seed, set)
@@ -98,6 +131,7 @@ def server(
         keys=keys,
         plaintext=insecure,
         keepalive_s=keepalive,
+        page=_page(page, page_open),
     )
 
     async def serve(opened: "Run") -> "Summary":
@@ -150,6 +184,17 @@ def _present(play: Callable[[Path, "Watcher | None"], "Summary"], out: Path) -> 
         raise typer.Exit(130) from None
     print_result(summary, out)
     raise typer.Exit(0 if summary.status == "completed" else 1)
+
+
+def _page(address: str | None, open: bool = False) -> "Page | None":
+    from fedflock.server.web.site import Page
+
+    try:
+        return None if address and address.lower() == "off" else Page(address, open)
+    except InputError:
+        raise InputError(
+            f"--page {address}: write HOST:PORT, as in 127.0.0.1:7462, or off"
+        ) from None
 
 
 def _new_folder(workflow: Path) -> Path:

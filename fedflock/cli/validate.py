@@ -1,7 +1,10 @@
-"""`fedflock validate`: check a workflow file, and show how it was understood."""
+"""`fedflock validate` checks a workflow file, and `fedflock schema` lets an editor do so."""
+
+import json
 
 from fedflock.cli.options import Seed, Set, WorkflowFile, read_workflow
 from fedflock.cli.output import figure, print_table
+from fedflock.common.errors import require_server
 from fedflock.common.text import count, printable
 
 
@@ -29,3 +32,11 @@ def validate(workflow: WorkflowFile, seed: Seed = None, set: Set = None) -> None
         f"\n{printable(str(workflow))} is valid: {count(len(settings.tasks), 'task')}, "
         f"{count(settings.fleet.devices, 'device')}, {count(settings.cluster_count, 'cluster')}"
     )
+
+
+def schema() -> None:
+    """Print the workflow file's JSON Schema, for an editor."""
+    require_server()
+    from fedflock.server.workflow.json_schema import workflow_schema
+
+    print(json.dumps(workflow_schema(), indent=1))

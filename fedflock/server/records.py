@@ -91,6 +91,14 @@ class TaskSummary(Figures):
         )
         return validation, self.target_error or self.target_accuracy, test
 
+    @property
+    def share_done(self) -> float:
+        """Towards its target or its last round, whichever is nearer."""
+        reached, target, _ = self.standing
+        of_target = reached / target if reached and target else 0
+        of_target = 1 / of_target if of_target and self.metric == "error" else of_target
+        return min(1, max(of_target, self.rounds / self.max_rounds))
+
 
 class Summary(BaseModel):
     """Times count from the first round's planning, and leave out spells with no server running."""

@@ -6,11 +6,12 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
 from fedflock.common.datasets import Dataset, load
-from fedflock.common.errors import InputError
+from fedflock.common.errors import FedflockError, InputError
 from fedflock.common.own_data import Description, Layout, Source, agree, builtin_layout, open_source
 from fedflock.common.tensors import decode, encode
 from fedflock.server.coordinator import Coordinator
@@ -21,7 +22,13 @@ from fedflock.server.resuming import differences
 from fedflock.server.scheduling import Policy, Problem
 from fedflock.server.starting_weights import matching, read_weights
 from fedflock.server.store import Store
+from fedflock.server.web.document import write_report
+from fedflock.server.web.observer import observe
+from fedflock.server.web.scene import SCENE_KEY, Scene
 from fedflock.server.workflow import Workflow
+
+if TYPE_CHECKING:
+    from fedflock.server.rpc.peers import Peer
 
 log = logging.getLogger("fedflock")
 
@@ -80,6 +87,9 @@ class Run:
             # Devices may still hold orders from before a restart.
             first_order=secrets.randbits(62),
         )
+        self.now: Callable[[], float] = lambda: self.coordinator.state.clock_s
+        self.peers: Mapping[str, Peer] = {}
+        """Its driver sets these two, so that a scene shows more than the last commit."""
         self._sources: dict[str, dict[str, Source]] = {}
         self._heirs: set[str] = set()
         saved = store.get("layouts") if store.settings() else None
@@ -128,6 +138,38 @@ class Run:
                 self._watcher(commit.summary)
 
         return write
+
+    def scene(self) -> Scene:
+        """From any thread."""
+        classes = {name: model.data.layout.classes for name, model in self.models.copy().items()}
+        return observe(self.workflow, self.coordinator, classes, self.peers, self.now())
+
+    @contextmanager
+    def reported(self) -> Iterator[None]:
+        """Write `report.html` afterwards, however the run ends."""
+        # A finished run that is opened again meets no device, and keeps the scene that it has.
+        goes_on, stopped = self.coordinator.summary().status == "running", None
+        if goes_on and self.store.get(SCENE_KEY):
+            self.store.put(SCENE_KEY, b"")
+        try:
+            yield
+        except BaseException as error:
+            stopped = str(error) if isinstance(error, Exception) else "It was interrupted"
+            raise
+        finally:
+            try:
+                if goes_on:
+                    self._store_scene(stopped)
+                write_report(self.store.folder)
+            except FedflockError as error:  # it must not hide how the run ended
+                log.warning("there is no report: %s", error)
+
+    def _store_scene(self, stopped: str | None) -> None:
+        last = self.scene()
+        last.stopped, last.under_way = stopped, []
+        for task in last.tasks.values():
+            task.awaited = []
+        self.store.put(SCENE_KEY, last.model_dump_json().encode())
 
     def stored_policy(self, problem: Problem) -> Policy | None:
         blob = self.store.get(_policy_key(problem)) if self.store.settings() else None
@@ -182,7 +224,9 @@ def open_run(
 ) -> Iterator[Run]:
     """For a server on the real clock."""
     with closing(open_store(workflow, out, "wall")) as store:
-        yield Run(workflow, store, load_datasets(workflow, data), "wall", watcher)
+        run = Run(workflow, store, load_datasets(workflow, data), "wall", watcher)
+        with run.reported():
+            yield run
 
 
 def announce(notice: Notice) -> None:

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,7 +27,9 @@ MAX_FRUITLESS_ORDERS = 200
 """To one device for one round. A server waits for better times, but here none will come."""
 
 
-def simulate(workflow: Workflow, out: Path, data: Path, watcher: Watcher | None = None) -> Summary:
+def simulate(
+    workflow: Workflow, out: Path, data: Path, watcher: Watcher | None = None, report: bool = True
+) -> Summary:
     if workflow.min_devices > workflow.fleet.devices:
         raise InputError(
             f"min_devices is {workflow.min_devices}, "
@@ -38,7 +40,8 @@ def simulate(workflow: Workflow, out: Path, data: Path, watcher: Watcher | None 
         run = Run(workflow, store, datasets, "virtual", watcher)
         devices = make_devices(run, datasets)
         del datasets  # the shards are copies
-        return _Simulator(run, devices).play()
+        with run.reported() if report else nullcontext():
+            return _Simulator(run, devices).play()
 
 
 class _Simulator:
@@ -47,6 +50,7 @@ class _Simulator:
         self._settings = run.workflow.simulation
         self._devices = {device.id: device for device in devices}
         self._now = run.coordinator.state.clock_s
+        run.now = lambda: self._now
         self._queue: list[tuple[float, int, Callable[[], None]]] = []
         self._tiebreak = itertools.count()
         self._updates: dict[int, Weights] = {}

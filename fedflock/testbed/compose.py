@@ -19,6 +19,7 @@ from fedflock.common.addresses import DEFAULT_PORT
 from fedflock.common.errors import InputError
 from fedflock.common.links import Link
 from fedflock.common.text import count
+from fedflock.server.web.site import PAGE_PORT
 from fedflock.server.workflow import Workflow
 
 # Linux joins at most 1,023 containers to one network, and memory runs out long before.
@@ -76,6 +77,8 @@ services:
     user: "{user}"
     entrypoint: [in-testbed, server, fedflock, server]
     command:{server_command}
+    # The live page. Docker picks a free port unless FEDFLOCK_PAGE_PORT names one.
+    ports: ["127.0.0.1:${{FEDFLOCK_PAGE_PORT:-}}:{page_port}"]
     depends_on: {{results: {{condition: service_healthy}}}}
     volumes:{server_volumes}
 {devices}
@@ -149,6 +152,7 @@ class Testbed:
             results_arguments=", ".join(map(_text, keeper)),
             results_volumes=_lines([shared, workflow, results], indent=6),
             server_command=_lines([_text(word) for word in self._server_command()], indent=6),
+            page_port=PAGE_PORT,
             server_volumes=_lines([shared, workflow, results, *data], indent=6),
             build_shaper=self._build("shaper"),
             build_server=self._build("server"),
@@ -165,6 +169,8 @@ class Testbed:
             self._workflow_inside,
             f"--listen=0.0.0.0:{DEFAULT_PORT}",
             f"--advertise=server:{DEFAULT_PORT}",
+            f"--page=0.0.0.0:{PAGE_PORT}",
+            "--page-open",
             "--invite-file=/shared/invite",
             "--out=/shared/out",
             *["--data=/data"] * bool(self.data),

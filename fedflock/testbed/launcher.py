@@ -18,6 +18,7 @@ from fedflock.server.records import Summary
 from fedflock.server.rpc.listener import Endpoint
 from fedflock.server.rpc.serving import Server, serving
 from fedflock.server.run import Run
+from fedflock.server.web.site import Page
 from fedflock.server.workflow import Workflow
 from fedflock.testbed.device_host import DeviceHost
 from fedflock.testbed.relay import Relay
@@ -55,11 +56,11 @@ def for_local_fleet(workflow: Workflow) -> Workflow:
 
 
 @asynccontextmanager
-async def local_fleet(run: Run, data: Path) -> AsyncIterator[LocalFleet]:
+async def local_fleet(run: Run, data: Path, page: Page | None = None) -> AsyncIterator[LocalFleet]:
     async with AsyncExitStack() as stack:
         # The server stops before these, or it would report each of them as lost.
         outer = await stack.enter_async_context(AsyncExitStack())
-        server = await stack.enter_async_context(serving(run, Endpoint()))
+        server = await stack.enter_async_context(serving(run, Endpoint(page=page)))
         fleet = LocalFleet(server, {})
         if server.driver.running:
             host = outer.enter_context(closing(DeviceHost(run.store.state_folder)))
@@ -73,8 +74,8 @@ async def local_fleet(run: Run, data: Path) -> AsyncIterator[LocalFleet]:
         yield fleet
 
 
-async def run_locally(run: Run, data: Path) -> Summary:
-    async with local_fleet(run, data) as fleet:
+async def run_locally(run: Run, data: Path, page: Page | None = None) -> Summary:
+    async with local_fleet(run, data, page) as fleet:
         return await fleet.finish()
 
 

@@ -50,6 +50,11 @@ class OperatorServiceStub(object):
                 request_serializer=fedflock_dot_v1_dot_operator__pb2.RevokeRequest.SerializeToString,
                 response_deserializer=fedflock_dot_v1_dot_operator__pb2.RevokeResponse.FromString,
                 _registered_method=True)
+        self.Status = channel.unary_stream(
+                '/fedflock.v1.OperatorService/Status',
+                request_serializer=fedflock_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
+                response_deserializer=fedflock_dot_v1_dot_operator__pb2.StatusResponse.FromString,
+                _registered_method=True)
 
 
 class OperatorServiceServicer(object):
@@ -77,6 +82,13 @@ class OperatorServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Status(self, request, context):
+        """How the run is going. A large fleet's answer does not fit in one message.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OperatorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +106,11 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     servicer.Revoke,
                     request_deserializer=fedflock_dot_v1_dot_operator__pb2.RevokeRequest.FromString,
                     response_serializer=fedflock_dot_v1_dot_operator__pb2.RevokeResponse.SerializeToString,
+            ),
+            'Status': grpc.unary_stream_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=fedflock_dot_v1_dot_operator__pb2.StatusRequest.FromString,
+                    response_serializer=fedflock_dot_v1_dot_operator__pb2.StatusResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +195,33 @@ class OperatorService(object):
             '/fedflock.v1.OperatorService/Revoke',
             fedflock_dot_v1_dot_operator__pb2.RevokeRequest.SerializeToString,
             fedflock_dot_v1_dot_operator__pb2.RevokeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/fedflock.v1.OperatorService/Status',
+            fedflock_dot_v1_dot_operator__pb2.StatusRequest.SerializeToString,
+            fedflock_dot_v1_dot_operator__pb2.StatusResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -17,6 +17,7 @@ from typing import Literal
 from fedflock.common.score import Score
 from fedflock.common.training import Effort
 from fedflock.server.coordinator.commands import Aggregate, Cancel, Command, Contribution, Notice
+from fedflock.server.coordinator.decision import Decision
 from fedflock.server.coordinator.events import Evaluated
 from fedflock.server.coordinator.guard import checked_choice, checked_probe, guarded
 from fedflock.server.coordinator.poll import Poll
@@ -144,7 +145,7 @@ class Attempt:
         members, outsiders = ([id for id in pool if id not in silent] for pool in self._pools())
         if members:
             self._round = self._view(members, outsiders, losses, "choose")
-            self._send_training(now)
+            self._send_training(silent, now)
             return
         # The window is stretched until some member answers, but not for the dead.
         own = {member.id for member in self._round.members}
@@ -155,10 +156,11 @@ class Attempt:
         if all(job.outcome for job in waiting):
             self.stage = "abandoned"
 
-    def _send_training(self, now: float) -> None:
+    def _send_training(self, silent: set[str], now: float) -> None:
         task = self._task
         with guarded(task.name, task.spec.selector.name):
             self._choice = checked_choice(self._selector.choose(self._round), self._offered)
+        busy = self._roster.jobs.copy()
         for id in sorted(self._choice.reasons):
             device, samples = self._offered[id], self._choice.samples.get(id, 0)
             compute_s = (samples or device.samples * device.epochs) * device.seconds_per_sample
@@ -166,6 +168,21 @@ class Attempt:
             allowed_s *= 2 ** min(task.state.devices[id].times_late, 6)
             allowed_s = task.spec.deadline_s or allowed_s
             self._jobs.append(task.order(id, "train", allowed_s, now, compute_s, samples=samples))
+        troubles = self._roster.troubles[task.name]
+        task.state.decisions[task.name] = Decision(
+            task=task.name,
+            number=self._round.number,
+            cluster=self._round.members[0].cluster,
+            started_s=self._started_s,
+            made_s=now,
+            offered=self._offered,
+            reasons=self._choice.reasons,
+            jobs=self._jobs,
+            connected=self._roster.connected.copy(),
+            silent=silent,
+            busy=busy,
+            resting={id: t.reason for id, t in troubles.items() if t.rests_until_s > now},
+        )
         task.check_collapsed_links(self._pools()[0], now)
         self.stage = "training"
 

@@ -7,6 +7,7 @@ from pydantic import TypeAdapter
 
 from fedflock.common.score import Score
 from fedflock.common.work import Holding, Transfer
+from fedflock.server.coordinator.decision import Decision
 from fedflock.server.records import TaskStatus
 
 
@@ -78,6 +79,10 @@ class State:
     tasks: dict[str, Progress] = field(default_factory=dict)
     bytes_up: int = 0
     bytes_down: int = 0
+
+    def __post_init__(self) -> None:
+        self.decisions: dict[str, Decision] = {}
+        """Each task's last. They are only shown, and so are no field, and are not saved."""
 
     def elapsed(self, now: float) -> float:
         return round(now - (self.origin_s or 0.0), 6)

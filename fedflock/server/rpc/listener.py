@@ -13,6 +13,7 @@ from fedflock.common.addresses import WILDCARDS, dialable, join_address, split_a
 from fedflock.common.channels import KEEPALIVE_S
 from fedflock.common.errors import InputError
 from fedflock.server.access.authority import Authority
+from fedflock.server.web.site import Page
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,7 @@ class Endpoint:
     """By default they are the run's own."""
     plaintext: bool = False
     keepalive_s: float = KEEPALIVE_S
+    page: Page | None = None
 
     def __post_init__(self) -> None:
         split_address(self.listen, lowest_port=0)

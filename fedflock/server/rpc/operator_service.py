@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import grpc
 
@@ -11,12 +11,15 @@ from fedflock.common.errors import FedflockError
 from fedflock.server.access.registry import Member, Refusal, Registry
 from fedflock.server.rpc.driver import Driver
 from fedflock.server.rpc.gate import Context, Gate
+from fedflock.server.web.monitor import Monitor
+from fedflock.server.web.view import View
 from fedflock.server.workflow import MAX_DEVICES
 from fedflock.v1 import operator_pb2 as pb
 
 log = logging.getLogger("fedflock")
 
 LONGEST_INVITE_S = 366 * 24 * 3600
+_PIECE_BYTES = 256 << 10
 
 
 class OperatorService:
@@ -27,9 +30,10 @@ class OperatorService:
         registry: Registry,
         invite: Callable[[int, float], pb.Ticket],
         expel: Callable[[str], None],
+        monitor: Monitor,
     ) -> None:
         self._driver, self._gate, self._registry = driver, gate, registry
-        self._invite, self._expel = invite, expel
+        self._invite, self._expel, self._monitor = invite, expel, monitor
 
     async def Invite(self, request: pb.InviteRequest, context: Context) -> pb.InviteResponse:
         await self._gate.operator(context)
@@ -63,6 +67,14 @@ class OperatorService:
         self._expel(request.device)
         return pb.RevokeResponse()
 
+    async def Status(
+        self, _: pb.StatusRequest, context: Context
+    ) -> AsyncIterator[pb.StatusResponse]:
+        await self._gate.operator(context)
+        text = await self._monitor.read(_status_json)
+        for start in range(0, len(text), _PIECE_BYTES):
+            yield pb.StatusResponse(json=text[start : start + _PIECE_BYTES])
+
     def _describe(self, member: Member) -> pb.Device:
         peer = self._driver.peers.get(member.id)
         if peer is None:
@@ -75,3 +87,7 @@ class OperatorService:
             capabilities=peer.capabilities,
             readings=peer.readings,
         )
+
+
+def _status_json(view: View) -> bytes:
+    return view.status.model_dump_json().encode()

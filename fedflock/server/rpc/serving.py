@@ -1,6 +1,7 @@
 """A run on the network: everything that `fedflock server` starts, and stops again in order."""
 
 import asyncio
+import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -21,8 +22,12 @@ from fedflock.server.rpc.listener import Endpoint, bind
 from fedflock.server.rpc.operator_service import OperatorService
 from fedflock.server.run import Run
 from fedflock.server.store import write_failure
+from fedflock.server.web.monitor import Monitor
+from fedflock.server.web.site import Site, open_site
 from fedflock.v1 import fleet_pb2_grpc, operator_pb2_grpc
 from fedflock.v1.operator_pb2 import Ticket
+
+log = logging.getLogger("fedflock")
 
 _FAREWELL_S = 5.0
 
@@ -33,6 +38,7 @@ class Server:
     endpoint: Endpoint
     port: int
     keys: Keys
+    site: Site | None
 
     def invite(self, uses: int, valid_s: float) -> Ticket:
         secret = self.keys.registry.invite(uses, valid_s)
@@ -52,6 +58,8 @@ class Server:
         leave_s = time.monotonic() + _FAREWELL_S
         while time.monotonic() < leave_s and any(p.outbox for p in self.driver.peers.values()):
             await asyncio.sleep(0.02)
+        if self.site:
+            await self.site.goodbye()
         return summary
 
 
@@ -69,12 +77,20 @@ async def serving(run: Run, endpoint: Endpoint) -> AsyncIterator[Server]:
         network = grpc.aio.server(options=server_options(endpoint.keepalive_s))
         port = bind(network, endpoint, keys.authority)
         stack.push_async_callback(_stop, network)
+        monitor, site = Monitor(run), None
+        if page := endpoint.page:
+            opening = open_site(page, monitor, keys, endpoint.plaintext)
+            site = await stack.enter_async_context(opening)
+            note = ", or wherever that port is published" if page.open else ""
+            log.info("watch it at %s%s", monitor.page, note)
+        zero_s = time.monotonic() - run.coordinator.state.clock_s
         driver = Driver(run)
+        run.now, run.peers = lambda: time.monotonic() - zero_s, driver.peers
         stack.callback(driver.close)  # first, so that it takes the hang-ups for no loss
-        server, gate = Server(driver, endpoint, port, keys), Gate(keys)
+        server, gate = Server(driver, endpoint, port, keys, site), Gate(keys)
 
         fleet = FleetService(driver, gate, keys.registry)
-        operator = OperatorService(driver, gate, keys.registry, server.invite, fleet.expel)
+        operator = OperatorService(driver, gate, keys.registry, server.invite, fleet.expel, monitor)
         fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, network)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(operator, network)
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), network)

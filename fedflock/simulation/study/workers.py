@@ -33,7 +33,8 @@ def run_trial(trial: Trial, out: Path, data: Path | None) -> Outcome:
     torch.set_num_threads(1)  # sums, and so results, vary with the number of threads
     logging.getLogger("fedflock").setLevel(logging.ERROR)
     try:
-        return condense(trial, simulate(trial.workflow(), out, data or default_folder()), out)
+        summary = simulate(trial.workflow(), out, data or default_folder(), report=False)
+        return condense(trial, summary, out)
     except FedflockError as error:
         return error
 

@@ -1,0 +1,142 @@
+"""`fedflock status` and `fedflock report`."""
+
+import json
+import os
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedflock.cli.client import Server
+from fedflock.cli.operator import ask_status
+from fedflock.cli.options import RUNS
+from fedflock.cli.output import figure, print_table
+from fedflock.common.errors import FedflockError, InputError, require_server
+from fedflock.common.text import printable
+
+if TYPE_CHECKING:
+    from fedflock.server.web.status import DeviceStatus, Status
+
+_WATCH_S = 2.0
+_DEVICES_SHOWN = 12
+
+
+def status(
+    run: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[RUN]",
+            help="A run's folder, or a copy of a server's state/operator. By default "
+            "FEDFLOCK_OPERATOR, or the latest run in runs/.",
+        ),
+    ] = None,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Show it every 2 s, until the run ends.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
+    out: Annotated[Path | None, typer.Option("--out", help="The same as RUN.")] = None,
+    server: Server = None,
+) -> None:
+    """Show how a run is going, or how it went."""
+    with suppress(KeyboardInterrupt):
+        for shown in _statuses(run or out, server):
+            if as_json:
+                print(json.dumps(shown.model_dump(mode="json")))
+            else:
+                if watch:
+                    print("\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n", end="")
+                _print(shown)
+            sys.stdout.flush()
+            if not watch or shown.status != "running":
+                return
+            time.sleep(_WATCH_S)
+
+
+def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]) -> None:
+    """Write a run's report.html again, also while it is going on."""
+    require_server()
+    from fedflock.server.web.document import write_report
+
+    print(f"The report is {printable(str(write_report(run)))}")
+
+
+def _statuses(run: Path | None, server: str | None) -> Iterator["Status"]:
+    """From the server while it answers, and otherwise from its folder."""
+    from fedflock.common.ticket import OPERATOR_FILE, parse_ticket, read_ticket
+    from fedflock.server.web.status import Status
+
+    text = None if run else os.environ.get("FEDFLOCK_OPERATOR")
+    if text or (run and run.is_file()):
+        ticket = read_ticket(run) if run else parse_ticket(text or "")
+        while True:
+            yield Status.model_validate_json(ask_status(ticket, server))
+    require_server()
+    from fedflock.server.web.folder import Folder
+
+    folder = Folder(run or _latest())
+    credential = folder.path / OPERATOR_FILE
+    while True:
+        answer = None
+        if folder.summary().status == "running" and os.access(credential, os.R_OK):
+            with suppress(FedflockError):
+                answer = ask_status(read_ticket(credential), server)
+        yield Status.model_validate_json(answer) if answer else folder.view().status
+
+
+def _latest() -> Path:
+    if found := list(RUNS.glob("*/summary.json")):
+        return max(found, key=lambda path: path.stat().st_mtime).parent
+    raise InputError(f"there is no run in {RUNS}/; name a run's folder")
+
+
+def _print(status: "Status") -> None:
+    from fedflock.server.web.words import duration
+
+    for finding in status.diagnosis:
+        print(f"{finding.topic:9} {printable(finding.headline)}. {printable(finding.detail, 2000)}")
+    if status.page:
+        print(f"{'page':9} {printable(status.page)}")
+    print()
+    print_table(
+        ["task", "status", "rounds", "metric", "validation", "target", "test", "to go"],
+        [
+            [
+                name,
+                task.status.replace("_", " "),
+                str(task.rounds),
+                task.metric.replace("_", " "),
+                *map(figure, task.standing),
+                "-" if task.remaining_s is None else duration(task.remaining_s),
+            ]
+            for name, task in status.tasks.items()
+        ],
+    )
+    devices = status.devices
+    if len(devices) > _DEVICES_SHOWN:
+        states = Counter(device.state or "unknown" for device in devices).most_common()
+        print(f"\n{', '.join(f'{number:,} {state}' for state, number in states)}.", end=" ")
+        print("These were last most often; --json has all.", end="")
+        devices = sorted(devices, key=lambda device: -device.rounds_ended)[:_DEVICES_SHOWN]
+    if devices:
+        print()
+        header = ["device", "state", "cluster", "samples/s", "Mbit/s up", "rounds", "last in"]
+        print_table([*header, "last selection"], [_row(device) for device in devices])
+
+
+def _row(device: "DeviceStatus") -> list[str]:
+    uplink = device.uplink_bits_per_second
+    return [
+        device.id,
+        device.state or "-",
+        figure(device.cluster, "d"),
+        figure(device.samples_per_second, ",.0f"),
+        figure(uplink and uplink / 1e6, ".2f"),
+        str(device.rounds),
+        str(device.rounds_ended),
+        device.why or "-",
+    ]

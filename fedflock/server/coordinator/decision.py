@@ -1,0 +1,83 @@
+"""A task's last selection, kept so that an operator can ask why a device was left out.
+
+Making one costs a round next to nothing. The words are found only when somebody asks.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from fedflock.common.text import count
+from fedflock.server.selection.base import Candidate
+
+if TYPE_CHECKING:
+    from fedflock.server.coordinator.roster import Job
+    from fedflock.server.coordinator.state import Device
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    task: str
+    number: int
+    """Of the round."""
+    cluster: int
+    started_s: float
+    made_s: float
+    offered: Mapping[str, Candidate]
+    reasons: Mapping[str, str]
+    jobs: Sequence["Job"]
+    """Those of the chosen."""
+    connected: Collection[str]
+    silent: Collection[str]
+    """Probed, with no answer in time."""
+    busy: Mapping[str, "Job"]
+    resting: Mapping[str, str]
+    """Each with its last failure, if it has had one."""
+
+    def explain(self, id: str, device: "Device") -> tuple[str, str]:
+        """What became of the device, in a word or two, and the facts behind that."""
+        if id in self.reasons:
+            return "chosen", self.reasons[id]
+        if candidate := self.offered.get(id):
+            if candidate.cluster == self.cluster:
+                return "passed over", self._compare(candidate)
+            return "in another cluster", "it was free, but the selector did not borrow it"
+        if id not in self.connected:
+            return "away", "it was not connected"
+        if self.task not in device.holdings:
+            return "without data", "it holds no samples for this task"
+        if id in self.silent:
+            return "too slow to answer", "it did not score the model within the report window"
+        if id in self.resting:
+            return "resting", self.resting[id] or "it declined work"
+        if job := self.busy.get(id):
+            return "busy", f"it was still at round {job.order.round} of {job.order.task}"
+        return "in another cluster", "that cluster's own task had first call"
+
+    def _compare(self, candidate: Candidate) -> str:
+        """By the measurements that selectors go by. How they weigh them is their own affair."""
+        latencies, losses, turns = self._chosen
+        facts = [f"needs {candidate.latency_s:.2f} s (the chosen: {latencies})"]
+        if (loss := _loss(candidate)) is not None and losses:
+            facts.append(f"loss {loss:.2f} ({losses})")
+        facts.append(f"{count(candidate.times_chosen, 'turn')} so far ({turns})")
+        return ", ".join(facts)
+
+    @cached_property
+    def _chosen(self) -> tuple[str, str, str]:
+        chosen = [self.offered[id] for id in self.reasons]
+        return (
+            _span([each.latency_s for each in chosen], ".2f"),
+            _span([loss for each in chosen if (loss := _loss(each)) is not None], ".2f"),
+            _span([each.times_chosen for each in chosen], "d"),
+        )
+
+
+def _loss(candidate: Candidate) -> float | None:
+    return candidate.loss if candidate.probe_loss is None else candidate.probe_loss
+
+
+def _span(values: Sequence[float], pattern: str) -> str:
+    ends = (min(values), max(values)) if values else ()
+    return " to ".join(dict.fromkeys(format(end, pattern) for end in ends))

@@ -1,0 +1,56 @@
+"""The one HTML document, which is both the live page and the report."""
+
+import base64
+import hashlib
+from functools import cache
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from fedflock.common.errors import FedflockError
+from fedflock.common.files import write_atomically
+from fedflock.server.web.folder import Folder
+from fedflock.server.web.history import MAX_BARS
+from fedflock.server.web.view import View
+
+REPORT = "report.html"
+_REPORT_BARS = 50_000
+"""About 3 MB. A longer run's report has the timeline of its last rounds."""
+_SCRIPTS = ("dom.js", "charts.js", "timeline.js", "fleet.js", "page.js")
+_STATIC = files("fedflock.server.web") / "static"
+
+
+def write_report(run: Path) -> Path:
+    folder = Folder(run)
+    view, history = folder.view(), folder.history
+    bars = min(MAX_BARS, history.outcomes.total() // max(1, history.rounds) + 1)
+    view.laps = history.laps(history.rounds, _REPORT_BARS // max(bars, 5))
+    try:
+        write_atomically(run / REPORT, render(view), durable=False)
+    except OSError as error:
+        raise FedflockError(f"cannot write {run / REPORT}: {error.strerror}") from None
+    return run / REPORT
+
+
+def render(view: View) -> bytes:
+    """Names reach the document only escaped, or as JSON that the scripts set as text."""
+    scripts = [(files("plotly") / "package_data" / "plotly.min.js").read_bytes(), _own_script()]
+    digests = (base64.b64encode(hashlib.sha256(script).digest()).decode() for script in scripts)
+    head = Template((_STATIC / "page.html").read_text("utf-8")).substitute(
+        title=escape(view.name),
+        allowed=" ".join(f"'sha256-{digest}'" for digest in digests),
+        style=(_STATIC / "page.css").read_text("utf-8"),
+        diagnosis="".join(
+            f"<p><b>{escape(each.headline)}.</b> {escape(each.detail)}</p>\n"
+            for each in view.status.diagnosis
+        ),
+        view=view.model_dump_json().replace("<", "\\u003c"),
+    )
+    return b"".join([head.encode(), *(b"<script>%b</script>\n" % script for script in scripts)])
+
+
+@cache
+def _own_script() -> bytes:
+    text = "\n".join((_STATIC / name).read_text("utf-8") for name in _SCRIPTS)
+    return f'"use strict";\n{text}'.encode()

@@ -1,0 +1,127 @@
+"""Takes a scene from a run in progress.
+
+It may do so from any thread while the coordinator goes on, since it changes nothing and walks only
+copies of what can grow.
+"""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from fedflock.common.text import printable
+from fedflock.server.coordinator import Coordinator
+from fedflock.server.coordinator.decision import Decision
+from fedflock.server.coordinator.roster import Job
+from fedflock.server.web.history import Bar, Lap, slowest
+from fedflock.server.web.scene import Awaited, Scene, Selection, Verdict, scene_of
+from fedflock.server.web.status import DeviceState, DeviceStatus
+from fedflock.server.workflow import Workflow
+
+if TYPE_CHECKING:
+    from fedflock.server.rpc.peers import Peer
+
+_LISTED_CHOSEN, _LISTED = 10, 3
+"""A selection lists some devices of each verdict. The fleet's table has every device's."""
+
+
+def observe(
+    workflow: Workflow,
+    coordinator: Coordinator,
+    classes: Mapping[str, Sequence[str]],
+    peers: Mapping[str, "Peer"],
+    now: float,
+) -> Scene:
+    """`now` is on the coordinator's clock. A simulation has no peers."""
+    state, roster = coordinator.state, coordinator.roster
+    scene = scene_of(workflow.model_dump(mode="json"), state, classes)
+    scene.elapsed_s = None if state.origin_s is None else state.elapsed(now)
+    jobs = roster.jobs.copy()
+    troubles = [each.copy() for each in roster.troubles.copy().values()]
+    resting = {id for each in troubles for id, t in each.items() if t.rests_until_s > now}
+    for device in scene.devices:
+        id, peer = device.id, peers.get(device.id)
+        if id not in roster.connected:
+            device.state = "away"
+        elif id in jobs:
+            device.state = _doing(jobs[id], peer)
+        else:
+            device.state = "resting" if id in resting else "idle"
+        if peer:
+            _sense(device, peer)
+        elif id in roster.heard_s:
+            device.silent_s = round(max(0, now - roster.heard_s[id]), 1)
+    states = {device.id: device.state or "idle" for device in scene.devices}
+    for job in sorted(jobs.values(), key=lambda job: job.sent_s):
+        if not job.outcome and 0 < job.allowed_s < math.inf:
+            doing, for_s = states.get(job.device, "idle"), max(0, now - job.sent_s)
+            awaited = Awaited(id=job.device, doing=doing, for_s=for_s)
+            scene.tasks[job.order.task].awaited.append(awaited)
+    for name, progress in state.tasks.items():
+        if progress.status == "failed":
+            scene.tasks[name].problem = roster.hopeless(name)
+    _explain(scene, coordinator, states, now)
+    return scene
+
+
+def _doing(job: Job, peer: "Peer | None") -> DeviceState:
+    if job.stuck:
+        return "silent"
+    errand = peer.errand if peer else None
+    if errand and errand.spool:
+        return "uploading"
+    return "downloading" if errand and errand.transfer else "computing"
+
+
+def _sense(device: DeviceStatus, peer: "Peer") -> None:
+    device.silent_s = round(time.monotonic() - peer.heard_s, 1)
+    readings = peer.readings
+    if readings and readings.HasField("temperature_c") and math.isfinite(readings.temperature_c):
+        device.temperature_c = round(readings.temperature_c, 1)
+
+
+def _explain(scene: Scene, coordinator: Coordinator, states: Mapping[str, str], now: float) -> None:
+    state = coordinator.state
+    decisions = sorted(state.decisions.copy().values(), key=lambda each: -each.made_s)
+    if not decisions:
+        return
+    for device in scene.devices:
+        own = (d for d in decisions if device.id in d.reasons or d.cluster == device.cluster)
+        decision = next(own, decisions[0])
+        verdict, facts = decision.explain(device.id, state.devices[device.id])
+        when = f"{decision.task}, round {decision.number}"
+        device.why = f"{verdict} ({when}): {printable(facts, 200)}"
+    for decision in decisions:
+        counts: Counter[str] = Counter()
+        listed = []
+        for device in scene.devices:
+            verdict, facts = decision.explain(device.id, state.devices[device.id])
+            counts[verdict] += 1
+            if counts[verdict] <= (_LISTED_CHOSEN if verdict == "chosen" else _LISTED):
+                listed.append(Verdict(id=device.id, verdict=verdict, facts=printable(facts, 200)))
+        scene.tasks[decision.task].selection = Selection(
+            round=decision.number, cluster=decision.cluster, counts=counts, devices=listed
+        )
+        progress = state.tasks[decision.task]
+        if progress.status == "running" and decision.number > progress.rounds:
+            scene.under_way.append(_lap(decision, states, now, state.origin_s or 0.0))
+
+
+def _lap(decision: Decision, states: Mapping[str, str], now: float, origin_s: float) -> Lap:
+    def bar(job: Job) -> Bar:
+        start_s, end_s = job.sent_s - origin_s, (job.ended_s if job.outcome else now) - origin_s
+        if not (report := job.report):
+            return job.device, job.outcome or states.get(job.device, ""), start_s, 0, 0, 0, end_s
+        down, up = (part.seconds if part else 0 for part in (report.download, report.upload))
+        return job.device, job.outcome or "", start_s, down, report.effort.compute_s, up, end_s
+
+    return Lap(
+        task=decision.task,
+        round=decision.number,
+        started_s=decision.started_s - origin_s,
+        finished_s=now - origin_s,
+        chosen=len(decision.jobs),
+        bars=slowest(map(bar, decision.jobs)),
+        under_way=True,
+    )

@@ -1,0 +1,118 @@
+"""The fleet at one moment: all that is shown which `summary.json` and `rounds.jsonl` do not hold.
+
+A run stores its last scene when it ends, so that its report can be written again.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from fedflock.common.work import Transfer
+from fedflock.server.coordinator.state import Device, State
+from fedflock.server.web.history import Lap
+from fedflock.server.web.status import DeviceStatus
+
+FORMAT = 1
+SCENE_KEY = "scene"
+"""In the store."""
+
+
+class Verdict(BaseModel):
+    id: str
+    verdict: str
+    facts: str
+
+
+class Selection(BaseModel):
+    round: int
+    cluster: int
+    counts: dict[str, int]
+    """Of devices, by verdict."""
+    devices: list[Verdict]
+    """Some of each verdict."""
+
+
+class Awaited(BaseModel):
+    """A device that a round is waiting for."""
+
+    id: str
+    doing: str
+    for_s: float
+
+
+class TaskScene(BaseModel):
+    after: list[str] = []
+    layer: int = 0
+    selector: str | None = None
+    classes: list[tuple[str, float]] = []
+    """Validation accuracy by class."""
+    selection: Selection | None = None
+    awaited: list[Awaited] = []
+    """The longest wait first."""
+    problem: str | None = None
+
+
+class Scene(BaseModel):
+    format: int = FORMAT
+    elapsed_s: float | None = None
+    """None until training starts."""
+    stopped: str | None = None
+    """Why the run broke off."""
+    expected: int = 0
+    """Devices."""
+    clusters: int = 1
+    layers: bool = False
+    tasks: dict[str, TaskScene] = {}
+    devices: list[DeviceStatus] = []
+    under_way: list[Lap] = []
+
+
+def scene_of(
+    settings: Mapping[str, Any], state: State, classes: Mapping[str, Sequence[str]]
+) -> Scene:
+    """As far as a commit tells it. `settings` is the workflow as it is stored."""
+    tasks: dict[str, TaskScene] = {}
+    for name, spec in settings["tasks"].items():  # parents come first
+        score = state.tasks[name].validation if name in state.tasks else None
+        names = classes.get(name)
+        tasks[name] = TaskScene(
+            after=spec["after"],
+            layer=max((tasks[parent].layer + 1 for parent in spec["after"]), default=0),
+            selector=spec["selector"]["name"],
+            classes=[
+                (names[number] if names else f"class {number}", accuracy)
+                for number, accuracy in enumerate(score.class_accuracies if score else [])
+                if accuracy is not None
+            ],
+        )
+    # Speeds compare only within one task, so all are given for the one that started last.
+    order = sorted(state.tasks, key=lambda name: -(state.tasks[name].started_s or 0))
+    return Scene(
+        elapsed_s=None if state.origin_s is None else max(0, state.elapsed(state.clock_s)),
+        expected=max(settings["fleet"]["devices"], settings["min_devices"]),
+        clusters=state.cluster_count or 1,
+        layers=settings["layers"],
+        tasks=tasks,
+        devices=[
+            _measured(id, device, state.clusters.get(id), order)
+            for id, device in sorted(state.devices.copy().items())
+        ],
+    )
+
+
+def _measured(id: str, device: Device, cluster: int | None, tasks: Sequence[str]) -> DeviceStatus:
+    holdings = device.holdings
+    pace = next((holdings[task].seconds_per_sample[0] for task in tasks if task in holdings), 0)
+    return DeviceStatus(
+        id=id,
+        state="idle" if device.connected else "away",
+        cluster=cluster,
+        samples_per_second=round(1 / pace, 2) if pace else None,
+        uplink_bits_per_second=_rate(device.up.last),
+        downlink_bits_per_second=_rate(device.down.last),
+    )
+
+
+def _rate(transfer: Transfer | None) -> float | None:
+    return round(8 * transfer.size / transfer.seconds) if transfer and transfer.seconds else None

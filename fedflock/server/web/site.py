@@ -1,0 +1,178 @@
+"""The page and the metrics over HTTP. Nothing here can change a run."""
+
+import asyncio
+import base64
+import hmac
+import ipaddress
+import os
+import socket
+import ssl
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from pydantic import TypeAdapter
+
+from fedflock.common.addresses import WILDCARDS, join_address, split_address
+from fedflock.common.errors import InputError
+from fedflock.common.ticket import parse_ticket
+from fedflock.server.access.keys import Keys
+from fedflock.server.web import metrics
+from fedflock.server.web.document import render
+from fedflock.server.web.history import Lap
+from fedflock.server.web.monitor import Monitor
+from fedflock.server.web.view import View
+
+PAGE_PORT = 7462
+_LONGEST_GOODBYE_S = 3.0
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+}
+_LAPS = TypeAdapter(list[Lap])
+
+
+@dataclass(frozen=True)
+class Page:
+    listen: str | None = None
+    """By default on loopback, at the usual port or else at any that is free."""
+    open: bool = False
+    """Treat `listen` as loopback: it is a container's port, published on the host's loopback."""
+
+    def __post_init__(self) -> None:
+        if self.listen is not None:
+            split_address(self.listen, lowest_port=0)
+
+
+class Site:
+    def __init__(self, monitor: Monitor, secret: bytes | None) -> None:
+        """Given a secret, it asks everyone for it."""
+        self._monitor, self._secret = monitor, secret
+        self._watched_until_s = 0.0
+        self.app = web.Application(middlewares=[self._guard])
+        self.app.add_routes(
+            [
+                web.get("/", self._page),
+                web.get("/view", self._view),
+                web.get(r"/rounds/{end:[0-9]{1,9}}", self._rounds),
+                web.get("/metrics", self._metrics),
+            ]
+        )
+
+    async def goodbye(self) -> None:
+        """Stay until an open page has asked once more, so that it shows how the run ended."""
+        self._monitor.forget()
+        await asyncio.sleep(min(self._watched_until_s - time.monotonic(), _LONGEST_GOODBYE_S))
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._secret is None and not _names_loopback(request.headers.get("Host", "")):
+            # Or any web site could read the page, by pointing its own name at 127.0.0.1.
+            raise web.HTTPForbidden(text="open this page as 127.0.0.1 or localhost\n")
+        offered = _offered_secret(request.headers.get("Authorization", ""))
+        if self._secret and not hmac.compare_digest(offered, self._secret):
+            raise web.HTTPUnauthorized(
+                headers={"WWW-Authenticate": 'Basic realm="fedflock"'},
+                text="the password is the text of state/operator in the run's folder\n",
+            )
+        return await handler(request)
+
+    async def _page(self, _: web.Request) -> web.Response:
+        self._expect_another_visit()
+        return _reply(await self._monitor.read(render, keep=False), "text/html; charset=utf-8")
+
+    async def _view(self, _: web.Request) -> web.Response:
+        body = await self._monitor.read(_as_json)
+        self._expect_another_visit()
+        return _reply(body, "application/json")
+
+    async def _rounds(self, request: web.Request) -> web.Response:
+        laps = await self._monitor.laps(int(request.match_info["end"]))
+        return _reply(_LAPS.dump_json(laps), "application/json")
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return _reply(await self._monitor.read(_as_metrics), metrics.CONTENT_TYPE)
+
+    def _expect_another_visit(self) -> None:
+        self._watched_until_s = time.monotonic() + self._monitor.refresh_s + 1.5
+
+
+@asynccontextmanager
+async def open_site(
+    page: Page, monitor: Monitor, keys: Keys, plaintext: bool
+) -> AsyncIterator[Site]:
+    with _bind(page.listen) as listener:
+        host, port = listener.getsockname()[:2]
+        guarded = not (page.open or ipaddress.ip_address(host).is_loopback)
+        tls = _tls(keys) if guarded and not plaintext else None
+        if host in WILDCARDS:
+            host = socket.gethostname() if guarded else "127.0.0.1"
+        monitor.page = f"{'https' if tls else 'http'}://{join_address(host, port)}"
+        site = Site(monitor, keys.operator_secret if guarded else None)
+        runner = web.AppRunner(site.app, access_log=None, shutdown_timeout=0.5)
+        await runner.setup()
+        try:
+            await web.SockSite(runner, listener, ssl_context=tls).start()
+            yield site
+        finally:
+            await runner.cleanup()
+
+
+def _bind(listen: str | None) -> socket.socket:
+    if listen is None:
+        try:
+            return socket.create_server(("127.0.0.1", PAGE_PORT))
+        except OSError:
+            listen = "127.0.0.1:0"
+    host, port = split_address(listen, lowest_port=0)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except OSError as error:
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error  # type: ignore[arg-type]
+        raise InputError(f"cannot serve the page on {listen}: {cause}; see --page") from None
+
+
+def _tls(keys: Keys) -> ssl.SSLContext:
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    with tempfile.TemporaryDirectory() as private:  # `ssl` reads a key only from a file
+        (path := Path(private, "page.pem")).write_bytes(b"".join(keys.authority.issue()))
+        context.load_cert_chain(path)
+    return context
+
+
+def _names_loopback(authority: str) -> bool:
+    name = authority[1:].partition("]")[0] if authority[:1] == "[" else authority.partition(":")[0]
+    try:
+        return name.lower() == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False
+
+
+def _offered_secret(authorization: str) -> bytes:
+    """From a bearer token, or from a password with any user name."""
+    scheme, _, text = authorization.partition(" ")
+    try:
+        if scheme.lower() == "basic":
+            text = base64.b64decode(text).decode().partition(":")[2]
+        return parse_ticket(text).secret
+    except (ValueError, InputError):
+        return b""
+
+
+def _reply(body: bytes, content_type: str) -> web.Response:
+    return web.Response(body=body, headers={**_HEADERS, "Content-Type": content_type})
+
+
+def _as_json(view: View) -> bytes:
+    return view.model_dump_json().encode()
+
+
+def _as_metrics(view: View) -> bytes:
+    return metrics.exposition(view.status)

@@ -1,0 +1,70 @@
+// Names come from users and devices. They enter the page only through `element` and `plain`.
+
+const byId = (id) => document.getElementById(id);
+
+// A child that is a string becomes text, never markup.
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  if (className) made.className = className;
+  made.append(...children.filter((child) => child !== null));
+  return made;
+}
+
+// Plotly reads some tags in its labels.
+const plain = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+
+const shortened = (text, most) =>
+  text.length > most ? `${text.slice(0, most / 2)}…${text.slice(1 - most / 2)}` : text;
+
+const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
+
+const TASK_COLOURS = ["#7c5cdb", "#0e9f8a", "#e0662b", "#d6409f", "#2f8fd6", "#8a9a1b", "#a1683a", "#64748b"];
+const taskColour = (view, name) =>
+  TASK_COLOURS[view.tasks.findIndex((task) => task.name === name) % TASK_COLOURS.length];
+
+function swatch(fill) {
+  const made = element("span", "swatch");
+  made.style.background = fill;
+  return made;
+}
+
+// Each part is a share, and a colour.
+function bar(...parts) {
+  return element("span", "bar", ...parts.map(([share, fill]) => {
+    const part = element("span");
+    Object.assign(part.style, { width: `${100 * share}%`, background: fill });
+    return part;
+  }));
+}
+
+const TONES = new Map(Object.entries({
+  completed: "good", chosen: "good", running: "busy", downloading: "busy", computing: "busy",
+  uploading: "busy", target_missed: "warning", resting: "warning", "too slow to answer": "warning",
+  stopped: "bad", failed: "bad", silent: "bad", away: "bad",
+}));
+const pill = (word) => element("span", `pill ${TONES.get(word) ?? "plain"}`, word.replace("_", " "));
+
+const whole = (number) => Math.round(number).toLocaleString("en");
+const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+const rough = (number) => (number >= 100 ? whole(number) : String(Number(number.toPrecision(2))));
+const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
+
+function duration(seconds) {
+  if (seconds < 120) return `${seconds.toFixed(seconds < 1 ? 2 : seconds < 10 ? 1 : 0)} s`;
+  if (seconds < 7200) return `${Math.round(seconds / 60)} min`;
+  return seconds < 172800 ? `${(seconds / 3600).toFixed(1)} h` : `${(seconds / 86400).toFixed(1)} days`;
+}
+
+// Whether `data` differs from what `name` was last drawn from. Drawing anew loses a hover.
+const drawnFrom = new Map();
+function changed(name, data) {
+  const before = drawnFrom.get(name);
+  drawnFrom.set(name, JSON.stringify(data));
+  return drawnFrom.get(name) !== before;
+}
+
+async function ask(route) {
+  // Not relative to the document, whose address may hold a password, which `fetch` refuses.
+  const address = new URL(route, location.origin + location.pathname);
+  return (await fetch(address, { signal: AbortSignal.timeout(30000) })).json();
+}

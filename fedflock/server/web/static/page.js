@@ -1,0 +1,98 @@
+// Draws the view that the document holds and, while a server is behind it, keeps it fresh.
+
+let view = JSON.parse(byId("view").textContent);
+let pickedTask = null, pickedRound = null;
+
+// While the run goes on, and afterwards.
+const QUESTIONS = {
+  progress: ["Is it working?", "Did it work?"],
+  finish: ["When will it finish?", "How long did it take?"],
+  holdup: ["Which device holds it up?", "Which device held it up?"],
+  time: ["Where does the time go?", "Where did the time go?"],
+  unused: ["Which devices are left out?", "Which devices were left out?"],
+  classes: ["Which class is weakest?", "Which class is weakest?"],
+};
+
+function timeBar() {
+  const total = Object.values(view.spent_s).reduce((sum, seconds) => sum + seconds);
+  const fills = { compute: "compute", transfer: "upload", waiting: "idle", other: "other" };
+  return bar(...Object.entries(fills).map(([part, fill]) => [view.spent_s[part] / total, colour(fill)]));
+}
+
+function drawDiagnosis() {
+  const { status } = view, over = status.status !== "running" || view.stopped;
+  byId("state").replaceWith(Object.assign(pill(view.stopped ? "stopped" : status.status), { id: "state" }));
+  byId("figures").textContent = [
+    duration(status.elapsed_s) + (status.clock === "virtual" ? " on the virtual clock" : ""),
+    counted(view.rounds, "round"),
+    counted(status.devices.length, "device"),
+    `${rough(status.bytes_up / 1e6)} MB up, ${rough(status.bytes_down / 1e6)} MB down`,
+  ].join(" · ");
+  if (!changed("diagnosis", status.diagnosis)) return;
+  byId("diagnosis").replaceChildren(...status.diagnosis.map(({ topic, tone, headline, detail }) =>
+    element("div", `finding ${tone}`,
+      element("h3", "", QUESTIONS[topic][Number(over)]),
+      element("p", "headline", headline),
+      topic === "time" ? timeBar() : null,
+      element("p", "quiet", detail))));
+}
+
+function drawTask() {
+  const running = view.tasks.find((task) => task.selection && view.status.tasks[task.name].status === "running");
+  const usual = running ?? view.tasks.findLast((task) => task.points.length) ?? view.tasks[0];
+  const task = view.tasks[pickedTask] ?? usual;
+  if (changed("tasks", view.tasks.map((each) => each.name))) {
+    byId("task").replaceChildren(...view.tasks.map((each) => new Option(shortened(each.name, 40))));
+  }
+  byId("task").selectedIndex = view.tasks.indexOf(task);
+  drawSelection(view, task);
+  drawClasses(view, task);
+}
+
+async function drawRounds() {
+  await showRounds(view, pickedRound).catch(sayGone);
+  drawScores(view); // second, since it takes the timeline's height
+}
+
+function draw() {
+  drawDiagnosis();
+  drawDag(view);
+  drawTask();
+  drawFleet(view);
+  return drawRounds();
+}
+
+function sayGone() {
+  byId("gone").hidden = false;
+  byId("gone").textContent = view.status.status === "running"
+    ? "The server does not answer. This is the last that it said; the page goes on when it is back."
+    : "The run is over. Its folder has report.html, with all the rounds.";
+}
+
+async function follow() {
+  while (view.status.status === "running") {
+    await new Promise((resolve) => setTimeout(resolve, 1000 * view.refresh_s));
+    try {
+      view = await ask("view");
+    } catch {
+      sayGone();
+      continue;
+    }
+    byId("gone").hidden = true;
+    await draw();
+  }
+  sayGone();
+}
+
+byId("fleet").tHead.append(element("tr", "", ...COLUMNS.map(([key, title]) => heading(key, title, () => drawFleet(view)))));
+byId("search").oninput = () => { table.rows = PAGE_ROWS; drawFleet(view); };
+byId("more").onclick = () => { table.rows *= 4; drawFleet(view); };
+byId("task").onchange = ({ target }) => { pickedTask = target.selectedIndex; drawTask(); };
+byId("position").oninput = ({ target }) => {
+  pickedRound = target.valueAsNumber < view.rounds ? target.valueAsNumber : null;
+  drawRounds();
+};
+addEventListener("resize", draw);
+matchMedia("(prefers-color-scheme: dark)").onchange = () => { drawnFrom.clear(); draw(); };
+draw();
+if (view.status.live) follow();

@@ -1,0 +1,104 @@
+"""All that the page and the report draw. Unlike `Status`, it may change with any release."""
+
+from pydantic import BaseModel
+
+from fedflock.server.records import Summary
+from fedflock.server.web.diagnosis import diagnose
+from fedflock.server.web.history import Curve, History, Lap
+from fedflock.server.web.outlook import outlook
+from fedflock.server.web.scene import Scene, TaskScene
+from fedflock.server.web.status import DeviceStatus, Status, TaskState
+
+MAX_POINTS = 300
+"""Of one task's curve."""
+LAPS_AT_ONCE = 8
+_MAX_CLASSES = 20
+"""The weakest are shown."""
+
+
+class TaskView(TaskScene):
+    name: str
+    share_done: float
+    points: list[tuple[int, float, float]]
+    """Round, time and score."""
+    class_count: int
+    awaited_count: int
+
+
+class View(BaseModel):
+    name: str
+    status: Status
+    stopped: bool
+    tasks: list[TaskView]
+    spent_s: dict[str, float]
+    rounds: int
+    laps: list[Lap]
+    """The last rounds, and then those under way."""
+    refresh_s: float = 1.0
+
+
+def compose(
+    name: str,
+    summary: Summary,
+    scene: Scene,
+    history: History,
+    *,
+    live: bool = False,
+    page: str | None = None,
+) -> View:
+    """It fills in the scene, which must be the caller's own."""
+    for task in summary.tasks:
+        scene.tasks.setdefault(task, TaskScene())
+    known = {device.id for device in scene.devices}
+    scene.devices += [DeviceStatus(id=id) for id in sorted(history.tallies.keys() - known)]
+    for device in scene.devices:
+        if tally := history.tallies.get(device.id):
+            device.rounds, device.rounds_missed = tally.rounds, tally.missed
+            device.rounds_ended = tally.ended
+    if scene.elapsed_s is None and history.rounds:
+        scene.elapsed_s = max(curve.times_s[-1] for curve in history.curves.values())
+    ahead = outlook(summary, scene, history)
+    status = Status(
+        **summary.model_dump(exclude={"tasks"}),
+        tasks={
+            task: TaskState(**figures.model_dump(), remaining_s=ahead.remaining_s.get(task))
+            for task, figures in summary.tasks.items()
+        },
+        live=live,
+        page=page,
+        elapsed_s=summary.completion_s or scene.elapsed_s or 0.0,
+        remaining_s=max(ahead.remaining_s.values(), default=None),
+        diagnosis=diagnose(summary, scene, history, ahead, live),
+        devices=scene.devices,
+    )
+    under_way = [
+        lap
+        for lap in scene.under_way
+        if lap.round > len(history.curves.get(lap.task, Curve()).scores)
+    ]
+    return View(
+        name=name,
+        status=status,
+        stopped=scene.stopped is not None,
+        tasks=[_task(task, status, scene.tasks[task], history) for task in summary.tasks],
+        spent_s=history.spent_s,
+        rounds=history.rounds,
+        laps=[*history.laps(history.rounds, LAPS_AT_ONCE), *under_way],
+    )
+
+
+def _task(name: str, status: Status, scene: TaskScene, history: History) -> TaskView:
+    curve, classes = history.curves.get(name, Curve()), scene.classes
+    rounds = len(curve.scores)
+    # Counted from the first round, so that the points stay where they are as the curve grows.
+    kept = dict.fromkeys([*range(0, rounds, rounds // MAX_POINTS + 1), *range(rounds)[-1:]])
+    if len(classes) > _MAX_CLASSES:
+        classes = sorted(classes, key=lambda pair: pair[1])[:_MAX_CLASSES]
+    return TaskView(
+        **dict(scene) | {"classes": classes, "awaited": scene.awaited[:1]},
+        name=name,
+        share_done=status.tasks[name].share_done,
+        points=[(n + 1, round(curve.times_s[n], 3), curve.scores[n]) for n in kept],
+        class_count=len(scene.classes),
+        awaited_count=len(scene.awaited),
+    )
