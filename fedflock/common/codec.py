@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from fedflock.common.errors import PeerError
-from fedflock.common.tensors import MAX_MODEL_BYTES, Weights, decode, encode
+from fedflock.common.tensors import MAX_MODEL_BYTES, Bytes, Weights, decode, encode
 from fedflock.v1.codec_pb2 import Packed, PackedTensor
 
 Codec = Literal["none", "16bit", "8bit", "topk"]
@@ -74,11 +74,11 @@ def pack(rounded: Mapping[str, Steps], exact: Weights, reference: Mapping[str, S
 
 
 def unpack(
-    blob: bytes, codec: Codec, reference: Mapping[str, Steps], most_bytes: int = MAX_MODEL_BYTES
+    blob: Bytes, codec: Codec, reference: Mapping[str, Steps], most_bytes: int = MAX_MODEL_BYTES
 ) -> tuple[Rounded, Weights]:
     """The rounded tensors and the exact ones. It refuses to grow past `most_bytes` as float32."""
     try:
-        message = Packed.FromString(blob)
+        message = Packed.FromString(bytes(blob))
     except DecodeError:
         raise PeerError("not a readable set of packed tensors") from None
     rounded = {}
@@ -94,7 +94,7 @@ def unpack(
     return rounded, decode(message.exact)
 
 
-def read_update(blob: bytes, codec: Codec, base: Weights) -> Weights:
+def read_update(blob: Bytes, codec: Codec, base: Weights) -> Weights:
     """The device's model, from its upload and the model that it was sent. Yet to be checked."""
     if codec == "none":
         return decode(blob)

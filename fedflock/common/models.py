@@ -142,10 +142,15 @@ def compute_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def get_weights(model: nn.Module, skip: Collection[str] = ()) -> Weights:
-    """Copies of the parameters and buffers, in C order whatever the model's own layout."""
+def view_weights(model: nn.Module, skip: Collection[str] = ()) -> Weights:
+    """The parameters and buffers. On a CPU they change as the model does."""
     state = model.state_dict()
-    return {name: value.cpu().numpy().copy() for name, value in state.items() if name not in skip}
+    return {name: value.cpu().numpy() for name, value in state.items() if name not in skip}
+
+
+def get_weights(model: nn.Module, skip: Collection[str] = ()) -> Weights:
+    """Copies, in C order whatever the model's own layout."""
+    return {name: value.copy() for name, value in view_weights(model, skip).items()}
 
 
 def outline(model: nn.Module, skip: Collection[str] = ()) -> Weights:
@@ -162,4 +167,4 @@ def set_weights(model: nn.Module, weights: Weights) -> None:
     state = model.state_dict()
     for name, value in weights.items():
         # from_numpy warns of a read-only array, although we only read it.
-        state[name].copy_(torch.from_numpy(np.require(value, requirements="W")))
+        state[name].copy_(torch.from_numpy(np.require(value, requirements=["W", "A"])))

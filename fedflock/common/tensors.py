@@ -1,35 +1,85 @@
-"""Models as bytes: safetensors, which holds numbers and cannot hold code."""
+"""Models as bytes: the safetensors format, which holds numbers and cannot hold code.
 
+Its own library copies a model three times to write it and once to read it. That was most of a large
+round's memory, so here writing copies once, and reading not at all.
+"""
+
+import json
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 from numpy.typing import NDArray
-from safetensors import SafetensorError
+from pydantic import NonNegativeInt, TypeAdapter
+from typing_extensions import TypedDict
 
 from fedflock.common.errors import PeerError
 from fedflock.common.text import printable
 
 Weights = dict[str, NDArray[Any]]
+Bytes = bytes | memoryview
 
 MAX_MODEL_BYTES = 2 << 30
 MAX_GROWTH = 1000
 """Of a tensor's largest value, in one round."""
 
+_MAX_HEADER_BYTES = 16 << 20
+_TYPES = {"BOOL": np.dtype(bool)} | {
+    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+    for kind, sizes in {"f": (2, 4, 8), "i": (1, 2, 4, 8), "u": (1, 2, 4, 8)}.items()
+    for size in sizes
+}
+_TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
+
+
+class _Entry(TypedDict):
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    data_offsets: tuple[int, int]
+
+
+_HEADER = TypeAdapter(dict[str, _Entry | dict[str, str]])
+
 
 def encode(weights: Weights, metadata: dict[str, str] | None = None) -> bytes:
-    # safetensors writes an array's memory as it lies, whatever its strides.
-    tensors = {name: np.asarray(tensor, order="C") for name, tensor in weights.items()}
-    return safetensors.numpy.save(tensors, metadata)
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    bodies, end = [], 0
+    for name in sorted(weights, key=lambda name: (-weights[name].itemsize, name)):  # so all align
+        tensor = weights[name]
+        start, end = end, end + tensor.nbytes
+        kind = _TYPE_NAMES[tensor.dtype]
+        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": (start, end)}
+        bodies.append(np.ravel(tensor).data)
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return b"".join([len(text).to_bytes(8, "little"), text, *bodies])
 
 
-def decode(blob: bytes) -> Weights:
+def decode(blob: Bytes) -> Weights:
+    """Views of `blob`, which can be written to only if it can."""
     try:
-        return safetensors.numpy.load(blob)
-    except (SafetensorError, KeyError, ValueError) as error:  # KeyError: a type numpy lacks
+        return _views(memoryview(blob))
+    except (KeyError, TypeError, ValueError) as error:
         raise PeerError(f"not a readable set of tensors ({printable(str(error), 200)})") from error
+
+
+def _views(blob: memoryview) -> Weights:
+    length = int.from_bytes(blob[:8], "little")
+    if length > min(_MAX_HEADER_BYTES, len(blob) - 8):
+        raise ValueError("its header does not fit")
+    header: dict[str, Any] = _HEADER.validate_json(bytes(blob[8 : 8 + length]))
+    header.pop("__metadata__", None)
+    body, weights, reached = blob[8 + length :], {}, 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        start, end = entry["data_offsets"]
+        if not reached == start <= end <= len(body):
+            raise ValueError(f"tensor {name[:100]!r} is not where it should be")
+        values = np.frombuffer(body[start:end], _TYPES[entry["dtype"]])
+        weights[name], reached = values.reshape(entry["shape"]), end
+    if reached != len(body):
+        raise ValueError("bytes are left over")
+    return weights
 
 
 def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]]) -> None:

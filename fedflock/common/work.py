@@ -8,6 +8,8 @@ from fedflock.common.training import Effort, Training
 
 HEARTBEAT_S = 2.0
 """How often a device that is working gives a sign of life."""
+INLINE_BYTES = 12 << 10
+"""A model this small fits TCP's first flight, and travels inside its order and its report."""
 
 Work = Literal["train", "probe", "evaluate", "check link"]
 """Train the model; score it on a few batches, or on the samples held back; or send it straight

@@ -75,6 +75,8 @@ class Agent:
         self._tasks: pb.GetTasksResponse | None = None
         self._holdings: Mapping[str, Holding] = {}
         self._errand: Errand | None = None
+        self._reply: pb.UploadHeader | None = None
+        """An inline update gets no answer, so it is kept until the next order."""
         self._line: asyncio.Future[Line] = asyncio.get_running_loop().create_future()
         self._outbox: asyncio.Queue[pb.SessionRequest] | None = None
         self._pause_s, self._misses = _FIRST_PAUSE_S, 0
@@ -143,16 +145,18 @@ class Agent:
     async def _attend(self, stub: FleetServiceStub, address: str) -> str | None:
         line = Line(stub, self._identity.metadata)
         call = stub.Session(metadata=line.metadata)
+        replied = self._reply.report.order if self._reply else None
         join = pb.Join(
             holdings={task: pb.Holding(**asdict(held)) for task, held in self._holdings.items()},
             capabilities=self._worker.capabilities(),
-            order=self._errand.id if self._errand else None,
+            order=self._errand.id if self._errand else replied,
             frozen=self._frozen,
             editions={task: coder.edition for task, coder in self._coders.items()},
         )
         # A report that misses this session is not kept: the next Join sets things right.
         self._outbox = asyncio.Queue()
         self._outbox.put_nowait(pb.SessionRequest(join=join))
+        self._send_reply()
         speaking = [asyncio.create_task(job) for job in (self._speak(call), self._beat())]
         try:
             while (message := await call.read()) is not grpc.aio.EOF:
@@ -177,9 +181,13 @@ class Agent:
         if message.HasField("order") and not (errand and errand.id == message.order.id):
             if errand:
                 errand.stop()
-            self._errand = self._begin(message.order)
+            self._reply, self._errand = None, self._begin(message.order)
         elif message.HasField("cancel") and errand and errand.id == message.cancel:
             errand.stop()
+
+    def _send_reply(self) -> None:
+        if self._outbox and self._reply:
+            self._outbox.put_nowait(pb.SessionRequest(update=self._reply))
 
     def _report(self, report: Report) -> None:
         if self._outbox:
@@ -193,10 +201,11 @@ class Agent:
 
         def end(report: Report) -> None:
             if self._errand is errand:
-                self._errand = None
+                self._errand, self._reply = None, errand.reply
+                self._send_reply()
             if report.status == "done":
-                self._frozen[order.task] = order.frozen_sha256
-            if not errand.delivered:
+                self._frozen[order.task] = order.frozen_digest
+            if not (errand.delivered or errand.reply):
                 self._report(report)
 
         coder = self._coders[order.task]

@@ -4,7 +4,7 @@ import numpy as np
 
 from fedflock.common.codec import Codec, Rounded, keep_largest, pack, round_to_steps, unpack
 from fedflock.common.errors import PeerError
-from fedflock.common.tensors import Weights, decode, encode
+from fedflock.common.tensors import Bytes, Weights, decode, encode
 
 
 class Coder:
@@ -16,7 +16,7 @@ class Coder:
         """Error feedback: what `topk` has left out so far. It joins the next update."""
         self._unsent_if_delivered: Weights | None = None
 
-    def receive(self, blob: bytes, codec: Codec, edition: bytes, reference: bytes) -> Weights:
+    def receive(self, blob: Bytes, codec: Codec, edition: bytes, reference: bytes) -> Weights:
         if codec == "none":
             return decode(blob)
         if reference not in (b"", self.edition):

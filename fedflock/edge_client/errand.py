@@ -11,11 +11,12 @@ from functools import partial
 from typing import Protocol
 
 import grpc
+import numpy as np
 
 from fedflock.common.errors import PeerError
 from fedflock.common.tensors import MAX_MODEL_BYTES, Weights
 from fedflock.common.training import Effort
-from fedflock.common.transfer import describe, send_pieces
+from fedflock.common.transfer import LARGEST_WINDOW, describe, send_pieces
 from fedflock.common.wire import read_order, write_report
 from fedflock.common.work import Order, Report, Status, Transfer
 from fedflock.edge_client.coder import Coder
@@ -61,10 +62,12 @@ class Errand:
         self.id = order.id
         self.delivered = False
         """Its upload, which carries the report, has been accepted."""
+        self.reply: pb.UploadHeader | None = None
+        """The report and the update, if the model came inline."""
         self._order, self._performer, self._thread, self._line = order, performer, thread, line
         self._coder = coder
         self._stop = threading.Event()
-        self._model = bytearray()
+        self._model = memoryview(order.model.content)
         self._downloaded, self._download_s = 0, 0.0
         self._effort = Effort()
         self._resume = False
@@ -80,13 +83,19 @@ class Errand:
         order = read_order(self._order)
         if self._order.model.size > MAX_MODEL_BYTES:
             raise PeerError(f"the model is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
-        await self._persist(self._download)
+        if not (inline := bool(self._model)):
+            self._model = np.empty(self._order.model.size, np.uint8).data
+            await self._persist(self._download)
         work = asyncio.get_running_loop().run_in_executor(self._thread, self._work, order)
         try:
             result = await asyncio.shield(work)
-        finally:
-            await asyncio.wait([work])  # if it was stopped, for the batch and the measurements
-        if result:
+        except asyncio.CancelledError:
+            await asyncio.wait([work])  # for the batch under way, and the measurements
+            raise
+        if result and inline:
+            self.reply = self._header(result[1])
+            self.reply.update.content = result[0]
+        elif result:
             await self._persist(partial(self._upload, *result))
             self.delivered = True
             self._coder.delivered()
@@ -98,7 +107,7 @@ class Errand:
             )
 
     def _work(self, order: Order) -> tuple[bytes, work_pb2.Blob] | None:
-        if describe(self._model) != self._order.model:
+        if describe(self._model).digest != self._order.model.digest:
             raise PeerError("the model was damaged on its way here")
         update, self._effort = self._performer.perform(order, self._take_model(order), self._stop)
         if update is None or self._stop.is_set():
@@ -107,7 +116,7 @@ class Errand:
         return blob, describe(blob)
 
     def _take_model(self, order: Order) -> Weights:
-        model, self._model = bytes(self._model), bytearray()
+        model, self._model = self._model, memoryview(b"")
         return self._coder.receive(model, order.codec, self._order.edition, self._order.reference)
 
     async def _persist(self, transfer: Callable[[Line], Awaitable[None]]) -> None:
@@ -136,37 +145,44 @@ class Errand:
         started = time.perf_counter()
         call = line.stub.Download(metadata=line.metadata)
         try:
-            while len(self._model) < self._order.model.size:
-                await call.write(pb.DownloadRequest(order=self.id, received=len(self._model)))
+            while (start := self._downloaded) < len(self._model):
+                await call.write(pb.DownloadRequest(order=self.id, received=start))
                 if (response := await call.read()) is grpc.aio.EOF:
                     raise PeerError("the server sent only a part of the model")
-                self._model += response.piece
-                self._downloaded = len(self._model)
+                piece = response.piece[: len(self._model) - start]
+                self._downloaded += len(piece)
+                self._model[start : self._downloaded] = piece
         finally:
             call.cancel()
             self._download_s += time.perf_counter() - started
 
     async def _upload(self, update: bytes, described: work_pb2.Blob, line: Line) -> None:
         resume, self._resume = self._resume, True
-        report = write_report(self._report("done"))
-        header = pb.UploadHeader(report=report, update=described, resume=resume)
+        header, window = self._header(described, resume), LARGEST_WINDOW
         call = line.stub.Upload(metadata=line.metadata)
 
         async def write(piece: bytes) -> None:
             await call.write(pb.UploadRequest(piece=piece))
 
         async def read_received() -> int:
+            nonlocal window
             if (response := await call.read()) is grpc.aio.EOF:
                 raise _Unwanted
+            window = min(response.window, LARGEST_WINDOW)
             received: int = response.received
             return received
 
         try:
             await call.write(pb.UploadRequest(header=header))
-            await send_pieces(update, await read_received() if resume else 0, write, read_received)
+            offset = await read_received() if resume else 0
+            await send_pieces(update, offset, write, read_received, lambda: window)
             await call.read()  # the verdict: the end of the stream, or an error
         finally:
             call.cancel()
+
+    def _header(self, update: work_pb2.Blob, resume: bool = False) -> pb.UploadHeader:
+        report = write_report(self._report("done"))
+        return pb.UploadHeader(report=report, update=update, resume=resume)
 
     def _outcome(self) -> Report:
         if self.task.cancelled() or isinstance(error := self.task.exception(), _Unwanted):

@@ -7,24 +7,32 @@ import numpy as np
 
 from fedflock.common.tensors import Weights
 
+_BLOCK = 1 << 16
+"""Values at a time: they stay in the cache, and no second copy of a tensor is made."""
+
 
 def weighted_mean(base: Weights, shares: Iterable[tuple[float, Weights]]) -> Weights:
     """`shares` sum to 1, or are none, and then `base` stands. Buffers count like parameters."""
     sums: Weights = {}
     for share, weights in shares:
-        for name, tensor in weights.items():
-            exact = np.promote_types(tensor.dtype, np.float32)  # float64 for BatchNorm's counter
-            part = np.multiply(tensor, share, dtype=exact)
-            if name in sums:
-                sums[name] += part
-            else:
-                sums[name] = part
+        _add(sums, share, weights)
+        del weights  # before the next is read
     if not sums:
         return base
     return {
         name: np.asarray(sums[name] if like.dtype.kind == "f" else np.rint(sums[name]), like.dtype)
         for name, like in base.items()
     }
+
+
+def _add(sums: Weights, share: float, weights: Weights) -> None:
+    for name, tensor in weights.items():
+        if name not in sums:  # float64 for BatchNorm's counter
+            sums[name] = np.zeros(tensor.shape, np.promote_types(tensor.dtype, np.float32))
+        total, values = sums[name].reshape(-1), tensor.reshape(-1)
+        for start in range(0, len(total), _BLOCK):
+            block = slice(start, start + _BLOCK)
+            total[block] += np.multiply(values[block], share, dtype=total.dtype)
 
 
 def clip(weights: Weights, base: Weights, limit: float) -> Weights:

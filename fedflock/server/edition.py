@@ -6,7 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass
 
 from fedflock.common.codec import Codec, Rounded, code_type, is_packed, pack, round_to_steps
-from fedflock.common.tensors import Weights, encode
+from fedflock.common.tensors import Weights, decode, encode
 from fedflock.common.transfer import describe
 from fedflock.v1.work_pb2 import Blob
 
@@ -61,7 +61,7 @@ class Edition:
         metadata: dict[str, str],
         archive: Archive,
     ) -> None:
-        self.weights, self.frozen_digest = weights, frozen_digest
+        self.frozen_digest = frozen_digest
         self._frozen, self._archive = frozen, archive
         self._name = secrets.token_bytes(8)  # no device can hold it from before a restart
         self._packed: dict[tuple[bytes, bytes, bool], Parcel] = {}
@@ -70,6 +70,8 @@ class Edition:
         # For a large model, a second copy costs more than sending the layout along.
         spare = len(self.whole.data) / (1 + sum(tensor.nbytes for tensor in weights.values()))
         self.part = self.whole if spare < 1.01 else Parcel.of(weights)
+        views = decode(self.whole.data)
+        self.weights = {name: views[name] for name in weights}
 
     def parcel(self, codec: Codec, held: Held) -> Parcel:
         """With a codec this is slow, the first time that it is asked."""

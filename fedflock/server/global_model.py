@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fedflock.common.datasets import Samples
 from fedflock.common.errors import InputError, PeerError
 from fedflock.common.evaluation import Objective, evaluate
-from fedflock.common.models import build_model, get_weights, set_weights
+from fedflock.common.models import build_model, set_weights, view_weights
 from fedflock.common.own_data import Layout
 from fedflock.common.own_model import freeze
 from fedflock.common.score import Score
@@ -48,8 +48,6 @@ class ServerData:
 
 
 class GlobalModel:
-    weights: Weights
-    """Those that train. An update has the same names."""
     edition: Edition
 
     def __init__(
@@ -76,15 +74,23 @@ class GlobalModel:
             "model": model,
             "layout": layout.model_dump_json(),
         }
-        self.state = get_weights(self._network)
-        if sum(tensor.nbytes for tensor in self.state.values()) > MAX_MODEL_BYTES:
+        state = view_weights(self._network)
+        if sum(tensor.nbytes for tensor in state.values()) > MAX_MODEL_BYTES:
             raise InputError(f"the model is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
+        self._load(state)
         if checkpoint:
             self._resume(decode(checkpoint))
         elif spec.weights:
             self.start_from(read_weights(folder / Path(spec.weights).expanduser()), spec.weights)
-        else:
-            self._load(self.state)
+
+    @property
+    def weights(self) -> Weights:
+        """Those that train. An update has the same names."""
+        return self.edition.weights
+
+    @property
+    def state(self) -> Weights:
+        return self.weights | self._frozen
 
     def start_from(self, weights: Weights, source: str) -> None:
         taken = matching(self.state, weights, source)
@@ -93,30 +99,45 @@ class GlobalModel:
         log.info("%s: %s start from %s%s", self._name, count(len(taken), "tensor"), source, rest)
         self._load(self.state | taken)
 
-    def aggregate(self, command: Aggregate, read_update: ReadUpdate) -> Evaluated:
+    def aggregate(
+        self,
+        command: Aggregate,
+        read_update: ReadUpdate,
+        on_averaged: Callable[[], None] | None = None,
+    ) -> Evaluated:
         """Slow. One call at a time for each task, from any thread."""
-        updates = _Updates(self, command, read_update)
-        weights = updates.mean(updates.devices)
-        for name, velocity in self._velocity.items():
-            weights[name] = weights[name] + command.momentum * velocity
-        validation = self.score(weights, self.data.validation) if self.data.validation else None
+        before, updates = self.edition, _Updates(self, command, read_update)
+        set_weights(self._network, self._with_momentum(updates.mean(updates.devices), command))
+        self._adopt()
+        if on_averaged:
+            on_averaged()
+        validation = self.score(self.data.validation) if self.data.validation else None
         if validation and not math.isfinite(validation.loss):
+            self.edition = before
             return Evaluated(task=command.task, validation=validation)
         test_due = validation is None or command.test_if(validation)
-        test = self.score(weights, self.data.test) if self.data.test and test_due else None
+        test = self.score(self.data.test) if self.data.test and test_due else None
         with guarded(command.task, self.spec.selector.name):
             appraisals = dict(command.appraise(updates))
         # Not buffers: a variance that overshoots would turn negative.
         moving = (
             dict(self._network.named_parameters(remove_duplicate=False)) if command.momentum else {}
         )
-        self._velocity = {n: weights[n] - self.weights[n] for n in moving if n in weights}
-        self._adopt(weights)
+        self._velocity = {
+            n: self.weights[n] - before.weights[n] for n in moving if n in self.weights
+        }
         return Evaluated(task=command.task, validation=validation, test=test, appraisals=appraisals)
 
-    def score(self, weights: Weights, samples: Samples) -> Score:
+    def _with_momentum(self, mean: Weights, command: Aggregate) -> Weights:
+        for name, velocity in self._velocity.items():
+            mean[name] = mean[name] + command.momentum * velocity
+        return mean
+
+    def score(self, samples: Samples, weights: Weights | None = None) -> Score:
+        """Of `weights`, or else of those that were last loaded."""
         self.samples_scored += len(samples)
-        set_weights(self._network, weights)
+        if weights:
+            set_weights(self._network, weights)
         return evaluate(self._network, samples, self._objective)
 
     def _resume(self, saved: Weights) -> None:
@@ -130,12 +151,13 @@ class GlobalModel:
 
     def _load(self, state: Weights) -> None:
         set_weights(self._network, state)
-        self._frozen = {name: state[name] for name in self._frozen_names}
-        self._frozen_digest = Parcel.of(self._frozen).described.sha256 if self._frozen else b""
-        self._adopt({name: value for name, value in state.items() if name not in self._frozen})
+        self._frozen = {name: state[name].copy() for name in self._frozen_names}
+        self._frozen_digest = Parcel.of(self._frozen).described.digest if self._frozen else b""
+        self._adopt()
 
-    def _adopt(self, weights: Weights) -> None:
-        self.weights, self.state = weights, weights | self._frozen
+    def _adopt(self) -> None:
+        """Make an edition of the network as it stands."""
+        weights = view_weights(self._network, skip=self._frozen)
         self.edition = Edition(
             weights, self._frozen, self._frozen_digest, self._metadata, self._archive
         )
@@ -146,6 +168,7 @@ class _Updates:
 
     def __init__(self, model: GlobalModel, command: Aggregate, read_update: ReadUpdate) -> None:
         self._model, self._read_update = model, read_update
+        self._base = model.weights
         self._parts = {part.device: part for part in command.contributions}
 
     @property
@@ -155,13 +178,13 @@ class _Updates:
     def mean(self, devices: Collection[str]) -> Weights:
         total = sum(self._parts[id].weight for id in devices)
         shares = ((self._parts[id].weight / total, self._read(id)) for id in sorted(devices))
-        return weighted_mean(self._model.weights, shares)
+        return weighted_mean(self._base, shares)
 
     def validation_loss(self, devices: Collection[str]) -> float:
-        return self._model.score(self.mean(devices), self._sample).loss
+        return self._model.score(self._sample, self.mean(devices)).loss
 
     def delta(self, device: str) -> NDArray[np.float32]:
-        update, base = self._read(device), self._model.weights
+        update, base = self._read(device), self._base
         floats = sorted(name for name in base if base[name].dtype.kind == "f")
         return np.concatenate([np.ravel(update[n] - base[n]) for n in floats], dtype=np.float32)
 
@@ -174,4 +197,4 @@ class _Updates:
 
     def _read(self, device: str) -> Weights:
         update, limit = self._read_update(self._parts[device].order), self._model.spec.clip_norm
-        return clip(update, self._model.weights, limit) if limit else update
+        return clip(update, self._base, limit) if limit else update

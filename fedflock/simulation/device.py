@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from fedflock.common.errors import PeerError
 from fedflock.common.links import Direction
 from fedflock.common.training import Effort
-from fedflock.common.work import Holding, Order, Report, Transfer
+from fedflock.common.work import INLINE_BYTES, Holding, Order, Report, Transfer
 from fedflock.edge_client.coder import Coder
 from fedflock.edge_client.shard import Shard
 from fedflock.edge_client.trainer import BATCHES_SCORED_FIRST
@@ -54,7 +54,8 @@ class VirtualDevice:
         timing, task = self.timing, order.task
         parcel = edition.parcel(order.codec, Held(self._frozen[task], self._coders[task].edition))
         received_s = timing.message("down", now)
-        asked_s = timing.message("up", received_s)
+        inline = order.codec == "none" and len(parcel.data) <= INLINE_BYTES
+        asked_s = now if inline else timing.message("up", received_s)
         size = timing.charged_bytes("down", len(parcel.data))
         downloaded_s = timing.transfer("down", asked_s, size)
         computed_s = downloaded_s + self._compute_s(order)

@@ -26,7 +26,7 @@ from fedflock.v1 import data_pb2 as fedflock_dot_v1_dot_data__pb2
 from fedflock.v1 import work_pb2 as fedflock_dot_v1_dot_work__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66\x65\x64\x66lock/v1/fleet.proto\x12\x0b\x66\x65\x64\x66lock.v1\x1a\x16\x66\x65\x64\x66lock/v1/data.proto\x1a\x16\x66\x65\x64\x66lock/v1/work.proto\";\n\x0c\x45nrolRequest\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x1f\n\rEnrolResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"\x11\n\x0fGetTasksRequest\"W\n\x10GetTasksResponse\x12 \n\x05tasks\x18\x01 \x03(\x0b\x32\x11.fedflock.v1.Task\x12!\n\x05share\x18\x02 \x01(\x0b\x32\x12.fedflock.v1.Share\"\xda\x01\n\x04Task\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\'\n\x08training\x18\x04 \x03(\x0b\x32\x15.fedflock.v1.Training\x12\x0c\n\x04loss\x18\x05 \x01(\t\x12\x0e\n\x06\x66reeze\x18\x06 \x03(\t\x12%\n\x05rules\x18\x07 \x01(\x0b\x32\x16.fedflock.v1.DataRules\x12#\n\x06layout\x18\x08 \x01(\x0b\x32\x13.fedflock.v1.Layout\x12\x11\n\thold_back\x18\t \x01(\x08\"\xa6\x01\n\x0f\x44\x65scribeRequest\x12\x44\n\x0c\x64\x65scriptions\x18\x01 \x03(\x0b\x32..fedflock.v1.DescribeRequest.DescriptionsEntry\x1aM\n\x11\x44\x65scriptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.fedflock.v1.Description:\x02\x38\x01\"\x12\n\x10\x44\x65scribeResponse\"c\n\x05Share\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x11\n\tpartition\x18\x02 \x01(\t\x12\x12\n\x05\x61lpha\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05parts\x18\x04 \x01(\r\x12\x0c\n\x04part\x18\x05 \x01(\rB\x08\n\x06_alpha\"\x8e\x01\n\x0eSessionRequest\x12!\n\x04join\x18\x01 \x01(\x0b\x32\x11.fedflock.v1.JoinH\x00\x12*\n\theartbeat\x18\x02 \x01(\x0b\x32\x15.fedflock.v1.ReadingsH\x00\x12%\n\x06report\x18\x03 \x01(\x0b\x32\x13.fedflock.v1.ReportH\x00\x42\x06\n\x04kind\"\x91\x03\n\x04Join\x12\x31\n\x08holdings\x18\x01 \x03(\x0b\x32\x1f.fedflock.v1.Join.HoldingsEntry\x12/\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0b\x32\x19.fedflock.v1.Capabilities\x12\x12\n\x05order\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12-\n\x06\x66rozen\x18\x04 \x03(\x0b\x32\x1d.fedflock.v1.Join.FrozenEntry\x12\x31\n\x08\x65\x64itions\x18\x05 \x03(\x0b\x32\x1f.fedflock.v1.Join.EditionsEntry\x1a\x45\n\rHoldingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.fedflock.v1.Holding:\x02\x38\x01\x1a-\n\x0b\x46rozenEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a/\n\rEditionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x42\x08\n\x06_order\"F\n\x07Holding\x12\x0f\n\x07samples\x18\x01 \x01(\x04\x12\x0e\n\x06labels\x18\x02 \x03(\x04\x12\x1a\n\x12seconds_per_sample\x18\x03 \x03(\x01\"p\n\x0c\x43\x61pabilities\x12\x0f\n\x07machine\x18\x01 \x01(\t\x12\r\n\x05\x63ores\x18\x02 \x01(\r\x12\x0f\n\x07\x63ompute\x18\x03 \x01(\t\x12\x18\n\x10\x66\x65\x64\x66lock_version\x18\x04 \x01(\t\x12\x15\n\rtorch_version\x18\x05 \x01(\t\"\xa0\x01\n\x0fSessionResponse\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x14.fedflock.v1.WelcomeH\x00\x12#\n\x05order\x18\x02 \x01(\x0b\x32\x12.fedflock.v1.OrderH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x04H\x00\x12%\n\x06\x66inish\x18\x04 \x01(\x0b\x32\x13.fedflock.v1.FinishH\x00\x42\x06\n\x04kind\"\t\n\x07Welcome\"\x18\n\x06\x46inish\x12\x0e\n\x06status\x18\x01 \x01(\t\"2\n\x0f\x44ownloadRequest\x12\r\n\x05order\x18\x01 \x01(\x04\x12\x10\n\x08received\x18\x02 \x01(\x04\"!\n\x10\x44ownloadResponse\x12\r\n\x05piece\x18\x01 \x01(\x0c\"U\n\rUploadRequest\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x19.fedflock.v1.UploadHeaderH\x00\x12\x0f\n\x05piece\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"f\n\x0cUploadHeader\x12#\n\x06report\x18\x01 \x01(\x0b\x32\x13.fedflock.v1.Report\x12!\n\x06update\x18\x02 \x01(\x0b\x32\x11.fedflock.v1.Blob\x12\x0e\n\x06resume\x18\x03 \x01(\x08\"\"\n\x0eUploadResponse\x12\x10\n\x08received\x18\x01 \x01(\x04\x32\xbe\x03\n\x0c\x46leetService\x12>\n\x05\x45nrol\x12\x19.fedflock.v1.EnrolRequest\x1a\x1a.fedflock.v1.EnrolResponse\x12G\n\x08GetTasks\x12\x1c.fedflock.v1.GetTasksRequest\x1a\x1d.fedflock.v1.GetTasksResponse\x12G\n\x08\x44\x65scribe\x12\x1c.fedflock.v1.DescribeRequest\x1a\x1d.fedflock.v1.DescribeResponse\x12H\n\x07Session\x12\x1b.fedflock.v1.SessionRequest\x1a\x1c.fedflock.v1.SessionResponse(\x01\x30\x01\x12K\n\x08\x44ownload\x12\x1c.fedflock.v1.DownloadRequest\x1a\x1d.fedflock.v1.DownloadResponse(\x01\x30\x01\x12\x45\n\x06Upload\x12\x1a.fedflock.v1.UploadRequest\x1a\x1b.fedflock.v1.UploadResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x66\x65\x64\x66lock/v1/fleet.proto\x12\x0b\x66\x65\x64\x66lock.v1\x1a\x16\x66\x65\x64\x66lock/v1/data.proto\x1a\x16\x66\x65\x64\x66lock/v1/work.proto\";\n\x0c\x45nrolRequest\x12\x0e\n\x06secret\x18\x01 \x01(\x0c\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0c\n\x04name\x18\x03 \x01(\t\"\x1f\n\rEnrolResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\"\x11\n\x0fGetTasksRequest\"W\n\x10GetTasksResponse\x12 \n\x05tasks\x18\x01 \x03(\x0b\x32\x11.fedflock.v1.Task\x12!\n\x05share\x18\x02 \x01(\x0b\x32\x12.fedflock.v1.Share\"\xda\x01\n\x04Task\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x64\x61taset\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\'\n\x08training\x18\x04 \x03(\x0b\x32\x15.fedflock.v1.Training\x12\x0c\n\x04loss\x18\x05 \x01(\t\x12\x0e\n\x06\x66reeze\x18\x06 \x03(\t\x12%\n\x05rules\x18\x07 \x01(\x0b\x32\x16.fedflock.v1.DataRules\x12#\n\x06layout\x18\x08 \x01(\x0b\x32\x13.fedflock.v1.Layout\x12\x11\n\thold_back\x18\t \x01(\x08\"\xa6\x01\n\x0f\x44\x65scribeRequest\x12\x44\n\x0c\x64\x65scriptions\x18\x01 \x03(\x0b\x32..fedflock.v1.DescribeRequest.DescriptionsEntry\x1aM\n\x11\x44\x65scriptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.fedflock.v1.Description:\x02\x38\x01\"\x12\n\x10\x44\x65scribeResponse\"c\n\x05Share\x12\x0c\n\x04seed\x18\x01 \x01(\x04\x12\x11\n\tpartition\x18\x02 \x01(\t\x12\x12\n\x05\x61lpha\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05parts\x18\x04 \x01(\r\x12\x0c\n\x04part\x18\x05 \x01(\rB\x08\n\x06_alpha\"\xbb\x01\n\x0eSessionRequest\x12!\n\x04join\x18\x01 \x01(\x0b\x32\x11.fedflock.v1.JoinH\x00\x12*\n\theartbeat\x18\x02 \x01(\x0b\x32\x15.fedflock.v1.ReadingsH\x00\x12%\n\x06report\x18\x03 \x01(\x0b\x32\x13.fedflock.v1.ReportH\x00\x12+\n\x06update\x18\x04 \x01(\x0b\x32\x19.fedflock.v1.UploadHeaderH\x00\x42\x06\n\x04kind\"\x91\x03\n\x04Join\x12\x31\n\x08holdings\x18\x01 \x03(\x0b\x32\x1f.fedflock.v1.Join.HoldingsEntry\x12/\n\x0c\x63\x61pabilities\x18\x02 \x01(\x0b\x32\x19.fedflock.v1.Capabilities\x12\x12\n\x05order\x18\x03 \x01(\x04H\x00\x88\x01\x01\x12-\n\x06\x66rozen\x18\x04 \x03(\x0b\x32\x1d.fedflock.v1.Join.FrozenEntry\x12\x31\n\x08\x65\x64itions\x18\x05 \x03(\x0b\x32\x1f.fedflock.v1.Join.EditionsEntry\x1a\x45\n\rHoldingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.fedflock.v1.Holding:\x02\x38\x01\x1a-\n\x0b\x46rozenEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a/\n\rEditionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x42\x08\n\x06_order\"F\n\x07Holding\x12\x0f\n\x07samples\x18\x01 \x01(\x04\x12\x0e\n\x06labels\x18\x02 \x03(\x04\x12\x1a\n\x12seconds_per_sample\x18\x03 \x03(\x01\"p\n\x0c\x43\x61pabilities\x12\x0f\n\x07machine\x18\x01 \x01(\t\x12\r\n\x05\x63ores\x18\x02 \x01(\r\x12\x0f\n\x07\x63ompute\x18\x03 \x01(\t\x12\x18\n\x10\x66\x65\x64\x66lock_version\x18\x04 \x01(\t\x12\x15\n\rtorch_version\x18\x05 \x01(\t\"\xa0\x01\n\x0fSessionResponse\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x14.fedflock.v1.WelcomeH\x00\x12#\n\x05order\x18\x02 \x01(\x0b\x32\x12.fedflock.v1.OrderH\x00\x12\x10\n\x06\x63\x61ncel\x18\x03 \x01(\x04H\x00\x12%\n\x06\x66inish\x18\x04 \x01(\x0b\x32\x13.fedflock.v1.FinishH\x00\x42\x06\n\x04kind\"\t\n\x07Welcome\"\x18\n\x06\x46inish\x12\x0e\n\x06status\x18\x01 \x01(\t\"2\n\x0f\x44ownloadRequest\x12\r\n\x05order\x18\x01 \x01(\x04\x12\x10\n\x08received\x18\x02 \x01(\x04\"!\n\x10\x44ownloadResponse\x12\r\n\x05piece\x18\x01 \x01(\x0c\"U\n\rUploadRequest\x12+\n\x06header\x18\x01 \x01(\x0b\x32\x19.fedflock.v1.UploadHeaderH\x00\x12\x0f\n\x05piece\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"f\n\x0cUploadHeader\x12#\n\x06report\x18\x01 \x01(\x0b\x32\x13.fedflock.v1.Report\x12!\n\x06update\x18\x02 \x01(\x0b\x32\x11.fedflock.v1.Blob\x12\x0e\n\x06resume\x18\x03 \x01(\x08\"2\n\x0eUploadResponse\x12\x10\n\x08received\x18\x01 \x01(\x04\x12\x0e\n\x06window\x18\x02 \x01(\r2\xbe\x03\n\x0c\x46leetService\x12>\n\x05\x45nrol\x12\x19.fedflock.v1.EnrolRequest\x1a\x1a.fedflock.v1.EnrolResponse\x12G\n\x08GetTasks\x12\x1c.fedflock.v1.GetTasksRequest\x1a\x1d.fedflock.v1.GetTasksResponse\x12G\n\x08\x44\x65scribe\x12\x1c.fedflock.v1.DescribeRequest\x1a\x1d.fedflock.v1.DescribeResponse\x12H\n\x07Session\x12\x1b.fedflock.v1.SessionRequest\x1a\x1c.fedflock.v1.SessionResponse(\x01\x30\x01\x12K\n\x08\x44ownload\x12\x1c.fedflock.v1.DownloadRequest\x1a\x1d.fedflock.v1.DownloadResponse(\x01\x30\x01\x12\x45\n\x06Upload\x12\x1a.fedflock.v1.UploadRequest\x1a\x1b.fedflock.v1.UploadResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -60,35 +60,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SHARE']._serialized_start=700
   _globals['_SHARE']._serialized_end=799
   _globals['_SESSIONREQUEST']._serialized_start=802
-  _globals['_SESSIONREQUEST']._serialized_end=944
-  _globals['_JOIN']._serialized_start=947
-  _globals['_JOIN']._serialized_end=1348
-  _globals['_JOIN_HOLDINGSENTRY']._serialized_start=1173
-  _globals['_JOIN_HOLDINGSENTRY']._serialized_end=1242
-  _globals['_JOIN_FROZENENTRY']._serialized_start=1244
-  _globals['_JOIN_FROZENENTRY']._serialized_end=1289
-  _globals['_JOIN_EDITIONSENTRY']._serialized_start=1291
-  _globals['_JOIN_EDITIONSENTRY']._serialized_end=1338
-  _globals['_HOLDING']._serialized_start=1350
-  _globals['_HOLDING']._serialized_end=1420
-  _globals['_CAPABILITIES']._serialized_start=1422
-  _globals['_CAPABILITIES']._serialized_end=1534
-  _globals['_SESSIONRESPONSE']._serialized_start=1537
-  _globals['_SESSIONRESPONSE']._serialized_end=1697
-  _globals['_WELCOME']._serialized_start=1699
-  _globals['_WELCOME']._serialized_end=1708
-  _globals['_FINISH']._serialized_start=1710
-  _globals['_FINISH']._serialized_end=1734
-  _globals['_DOWNLOADREQUEST']._serialized_start=1736
-  _globals['_DOWNLOADREQUEST']._serialized_end=1786
-  _globals['_DOWNLOADRESPONSE']._serialized_start=1788
-  _globals['_DOWNLOADRESPONSE']._serialized_end=1821
-  _globals['_UPLOADREQUEST']._serialized_start=1823
-  _globals['_UPLOADREQUEST']._serialized_end=1908
-  _globals['_UPLOADHEADER']._serialized_start=1910
-  _globals['_UPLOADHEADER']._serialized_end=2012
-  _globals['_UPLOADRESPONSE']._serialized_start=2014
-  _globals['_UPLOADRESPONSE']._serialized_end=2048
-  _globals['_FLEETSERVICE']._serialized_start=2051
-  _globals['_FLEETSERVICE']._serialized_end=2497
+  _globals['_SESSIONREQUEST']._serialized_end=989
+  _globals['_JOIN']._serialized_start=992
+  _globals['_JOIN']._serialized_end=1393
+  _globals['_JOIN_HOLDINGSENTRY']._serialized_start=1218
+  _globals['_JOIN_HOLDINGSENTRY']._serialized_end=1287
+  _globals['_JOIN_FROZENENTRY']._serialized_start=1289
+  _globals['_JOIN_FROZENENTRY']._serialized_end=1334
+  _globals['_JOIN_EDITIONSENTRY']._serialized_start=1336
+  _globals['_JOIN_EDITIONSENTRY']._serialized_end=1383
+  _globals['_HOLDING']._serialized_start=1395
+  _globals['_HOLDING']._serialized_end=1465
+  _globals['_CAPABILITIES']._serialized_start=1467
+  _globals['_CAPABILITIES']._serialized_end=1579
+  _globals['_SESSIONRESPONSE']._serialized_start=1582
+  _globals['_SESSIONRESPONSE']._serialized_end=1742
+  _globals['_WELCOME']._serialized_start=1744
+  _globals['_WELCOME']._serialized_end=1753
+  _globals['_FINISH']._serialized_start=1755
+  _globals['_FINISH']._serialized_end=1779
+  _globals['_DOWNLOADREQUEST']._serialized_start=1781
+  _globals['_DOWNLOADREQUEST']._serialized_end=1831
+  _globals['_DOWNLOADRESPONSE']._serialized_start=1833
+  _globals['_DOWNLOADRESPONSE']._serialized_end=1866
+  _globals['_UPLOADREQUEST']._serialized_start=1868
+  _globals['_UPLOADREQUEST']._serialized_end=1953
+  _globals['_UPLOADHEADER']._serialized_start=1955
+  _globals['_UPLOADHEADER']._serialized_end=2057
+  _globals['_UPLOADRESPONSE']._serialized_start=2059
+  _globals['_UPLOADRESPONSE']._serialized_end=2109
+  _globals['_FLEETSERVICE']._serialized_start=2112
+  _globals['_FLEETSERVICE']._serialized_end=2558
 # @@protoc_insertion_point(module_scope)

@@ -89,14 +89,16 @@ class Share(_message.Message):
     def __init__(self, seed: _Optional[int] = ..., partition: _Optional[str] = ..., alpha: _Optional[float] = ..., parts: _Optional[int] = ..., part: _Optional[int] = ...) -> None: ...
 
 class SessionRequest(_message.Message):
-    __slots__ = ("join", "heartbeat", "report")
+    __slots__ = ("join", "heartbeat", "report", "update")
     JOIN_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
     join: Join
     heartbeat: _work_pb2.Readings
     report: _work_pb2.Report
-    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., heartbeat: _Optional[_Union[_work_pb2.Readings, _Mapping]] = ..., report: _Optional[_Union[_work_pb2.Report, _Mapping]] = ...) -> None: ...
+    update: UploadHeader
+    def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., heartbeat: _Optional[_Union[_work_pb2.Readings, _Mapping]] = ..., report: _Optional[_Union[_work_pb2.Report, _Mapping]] = ..., update: _Optional[_Union[UploadHeader, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("holdings", "capabilities", "order", "frozen", "editions")
@@ -212,7 +214,9 @@ class UploadHeader(_message.Message):
     def __init__(self, report: _Optional[_Union[_work_pb2.Report, _Mapping]] = ..., update: _Optional[_Union[_work_pb2.Blob, _Mapping]] = ..., resume: bool = ...) -> None: ...
 
 class UploadResponse(_message.Message):
-    __slots__ = ("received",)
+    __slots__ = ("received", "window")
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_FIELD_NUMBER: _ClassVar[int]
     received: int
-    def __init__(self, received: _Optional[int] = ...) -> None: ...
+    window: int
+    def __init__(self, received: _Optional[int] = ..., window: _Optional[int] = ...) -> None: ...

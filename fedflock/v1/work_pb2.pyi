@@ -52,15 +52,17 @@ class Training(_message.Message):
     def __init__(self, epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., proximal_mu: _Optional[float] = ..., optimizer: _Optional[str] = ...) -> None: ...
 
 class Blob(_message.Message):
-    __slots__ = ("size", "sha256")
+    __slots__ = ("size", "digest", "content")
     SIZE_FIELD_NUMBER: _ClassVar[int]
-    SHA256_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
     size: int
-    sha256: bytes
-    def __init__(self, size: _Optional[int] = ..., sha256: _Optional[bytes] = ...) -> None: ...
+    digest: bytes
+    content: bytes
+    def __init__(self, size: _Optional[int] = ..., digest: _Optional[bytes] = ..., content: _Optional[bytes] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_sha256", "codec", "edition", "reference", "samples")
+    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_digest", "codec", "edition", "reference", "samples")
     ID_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -69,7 +71,7 @@ class Order(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     PROBE_BATCHES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
-    FROZEN_SHA256_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CODEC_FIELD_NUMBER: _ClassVar[int]
     EDITION_FIELD_NUMBER: _ClassVar[int]
     REFERENCE_FIELD_NUMBER: _ClassVar[int]
@@ -82,12 +84,12 @@ class Order(_message.Message):
     seed: int
     probe_batches: int
     model: Blob
-    frozen_sha256: bytes
+    frozen_digest: bytes
     codec: _codec_pb2.Codec
     edition: bytes
     reference: bytes
     samples: int
-    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_sha256: _Optional[bytes] = ..., codec: _Optional[_Union[_codec_pb2.Codec, str]] = ..., edition: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., samples: _Optional[int] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_digest: _Optional[bytes] = ..., codec: _Optional[_Union[_codec_pb2.Codec, str]] = ..., edition: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., samples: _Optional[int] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("samples", "loss_sum", "seen", "correct", "squared_error_sum")

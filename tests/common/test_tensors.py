@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from fedflock.common.errors import PeerError
 from fedflock.common.tensors import check_update, decode, encode
@@ -21,6 +22,20 @@ def test_a_model_keeps_its_values_shapes_and_types():
     check_update(weights, MODEL)
     assert weights["weight"].tolist() == [[1, 2, 3], [4, 5, 6]]
     assert (weights["count"].shape, weights["count"].dtype, weights["count"]) == ((), np.int64, 7)
+
+
+def test_the_format_s_own_library_reads_what_we_write_and_the_reverse(tmp_path):
+    kinds = ["bool", "uint8", "int16", "float16", "float32", "int64", "float64"]
+    model = {f"é {kind}": np.arange(3).astype(kind) for kind in kinds}
+    model |= {"empty": np.zeros((0, 2), np.float32), **MODEL}
+    (path := tmp_path / "model").write_bytes(encode(model, {"task": "a"}))
+    assert safetensors.safe_open(path, "np").metadata() == {"task": "a"}
+    theirs = safetensors.numpy.save(model, {"task": "a"})
+    for read in (safetensors.numpy.load_file(path), decode(theirs), decode(encode(model))):
+        assert read.keys() == model.keys()
+        for name, tensor in model.items():
+            np.testing.assert_array_equal(read[name], tensor, strict=True)
+            assert read[name].flags.aligned
 
 
 def test_a_transposed_tensor_keeps_its_values():
@@ -58,6 +73,8 @@ def test_a_bad_update_is_refused_with_the_reason(change, reason):
         pytest.param(by_hand("t", "F32", [2**40], [0, 2**42]), id="huge tensor"),
         pytest.param(by_hand("t", "F32", [0, 2**63], [0, 0]), id="huge empty tensor"),
         pytest.param(by_hand("t", "U8", [1] * 70, [0, 1], b"x"), id="70 dimensions"),
+        pytest.param(by_hand("t", "U8", [-1], [0, 1], b"x"), id="a side left to be guessed"),
+        pytest.param(by_hand("t", "U8", "1", "01", b"x"), id="texts for numbers"),
         pytest.param(by_hand("t", "BF16", [1], [0, 2], b"xx"), id="a type that numpy lacks"),
         pytest.param(by_hand("\x1b[2J", "F32", [0], [4, 8]), id="a name that clears the screen"),
     ],

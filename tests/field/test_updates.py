@@ -141,7 +141,7 @@ async def test_16_a_bad_update_is_rejected_with_a_reason(field, caplog, bias, re
 @pytest.mark.parametrize(
     ("forge", "reason"),
     [
-        (lambda blob: (blob, Blob(size=len(blob), sha256=bytes(32))), "digest"),
+        (lambda blob: (blob, Blob(size=len(blob), digest=bytes(16))), "digest"),
         (lambda blob: (b"not tensors", None), "not a readable set of tensors"),
         (lambda blob: (b"", None), "not a readable set of tensors"),
         (lambda blob: (blob, Blob(size=2**60)), "and the model only"),

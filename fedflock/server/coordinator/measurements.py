@@ -8,7 +8,7 @@ from statistics import median
 from fedflock.common.codec import Codec
 from fedflock.common.score import Score
 from fedflock.common.text import printable
-from fedflock.common.work import Report, Transfer
+from fedflock.common.work import INLINE_BYTES, Report, Transfer
 from fedflock.server.coordinator.state import Device, Direction
 
 MAX_LOSS = 100.0
@@ -92,6 +92,8 @@ def link_collapsed(device: Device) -> bool:
 def lightest_codec(device: Device, model_bytes: int, compute_s: float) -> Codec:
     """For `auto`: the first under which moving the model takes little of the device's round."""
     down, up = device.down.last, device.up.last
+    if model_bytes <= INLINE_BYTES:
+        return "none"
     if down is None:
         return "8bit"
     # A small download's pace holds a round trip, and so errs towards fewer bytes.

@@ -121,8 +121,10 @@ class Driver:
             errand.model, errand.sent_s = parcel.data, time.monotonic()
             names = {"edition": parcel.edition, "reference": parcel.reference}
             message = write_order(
-                order, parcel.described, frozen_sha256=edition.frozen_digest, **names
+                order, parcel.described, frozen_digest=edition.frozen_digest, **names
             )
+            if errand.inline:
+                message.model.content = parcel.data
             peer.send(SessionResponse(order=message))  # if cancelled by now, it must still report
 
         async def wrap_first() -> None:

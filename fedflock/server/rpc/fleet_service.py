@@ -103,6 +103,8 @@ class FleetService:
             with suppress(grpc.aio.BaseError):  # the connection broke
                 while not isinstance(message := await outbox.get(), Hangup):
                     await context.write(message)
+                    if inline := len(message.order.model.content):
+                        self._driver.hear(id, bytes_down=inline)
         finally:
             listening.cancel()
             self._leave(id, outbox)
@@ -165,15 +167,34 @@ class FleetService:
         peer = self._driver.peers[id]
         try:
             while (message := await context.read()) is not grpc.aio.EOF and peer.outbox is outbox:
-                self._driver.hear(id)
+                self._driver.hear(id, bytes_up=len(message.update.update.content))
                 if message.HasField("heartbeat"):
                     message.heartbeat.DiscardUnknownFields()
                     peer.readings = message.heartbeat
                 elif message.HasField("report"):
                     self._report(id, peer, message.report)
+                elif message.HasField("update"):
+                    self._take_update(id, peer, message.update)
         except Exception as error:
             log.debug("the session of %s broke: %r", id, error)
         outbox.put_nowait(Hangup(grpc.StatusCode.UNAVAILABLE, "the session has ended"))
+
+    def _take_update(self, id: str, peer: Peer, header: pb.UploadHeader) -> None:
+        errand = peer.errand
+        if errand is None or errand.order.id != header.report.order:
+            return
+        peer.take_errand()
+        try:
+            if not errand.inline:
+                raise PeerError("it came inline, and its model did not")
+            header.resume = False
+            spool = errand.expect(header, self._driver.run.store.state_folder)
+            spool.add(0, header.update.content)
+            spool.check()
+        except PeerError as error:
+            self._driver.conclude(id, errand, errand.judge(header.report, error))
+        else:
+            self._driver.conclude(id, errand, errand.judge(header.report, None))
 
     def _report(self, id: str, peer: Peer, message: Report) -> None:
         errand = peer.errand

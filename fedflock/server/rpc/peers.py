@@ -2,15 +2,19 @@
 
 import asyncio
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import grpc
 
-from fedflock.common.work import Order, Report
+from fedflock.common.errors import PeerError
+from fedflock.common.work import INLINE_BYTES, UPLOADING, Order, Report, Transfer
 from fedflock.server.edition import Edition, Held
 from fedflock.server.rpc.claims import read_report
 from fedflock.server.rpc.spool import Spool
 from fedflock.v1 import fleet_pb2, work_pb2
+
+_HEADER_ALLOWANCE = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,36 @@ class Errand:
         if self.transfer:
             self.transfer.cancel()
 
-    def read(self, report: work_pb2.Report) -> Report:
+    @property
+    def inline(self) -> bool:
+        return self.order.codec == "none" and len(self.model) <= INLINE_BYTES
+
+    def expect(self, header: fleet_pb2.UploadHeader, folder: Path) -> Spool:
+        """The spool for this upload, which may hold a part of it already."""
+        size, most = header.update.size, len(self.edition.part.data)
+        if self.order.work not in UPLOADING:
+            raise PeerError("it was asked only for a score")
+        if size > most + _HEADER_ALLOWANCE:
+            raise PeerError(f"it has {size:,} bytes, and the model only {most:,}")
+        if not (header.resume and self.spool and self.spool.announced == header.update):
+            self.spool = Spool(header.update, folder, self.order.codec, self.edition.weights)
+        return self.spool
+
+    def judge(self, message: work_pb2.Report, refusal: PeerError | None) -> Report:
+        """The report that came with an update."""
+        reason = f"its update was refused: {refusal}" if refusal else ""
+        return replace(self.read(message), status="rejected" if refusal else "done", reason=reason)
+
+    def read(self, message: work_pb2.Report) -> Report:
         upload = self.spool.measured if self.spool else None
-        return read_report(report, len(self.model), time.monotonic() - self.sent_s, upload)
+        elapsed_s = time.monotonic() - self.sent_s
+        report = read_report(message, len(self.model), elapsed_s, upload)
+        if not self.inline or report.download or report.status != "done":
+            return report
+        # No receiver could time a single message, so each way gets half of the round trip.
+        half_s = max(elapsed_s - report.effort.compute_s, 1e-6) / 2
+        upload = upload and Transfer(upload.size, half_s)
+        return replace(report, download=Transfer(len(self.model), half_s), upload=upload)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """An update on its way in. A large one waits on disk, so memory does not grow with the cohort."""
 
-import hashlib
+import mmap
 import threading
 import time
 import weakref
@@ -14,7 +14,7 @@ from typing import IO
 from fedflock.common.codec import Codec, read_update
 from fedflock.common.errors import PeerError
 from fedflock.common.tensors import Weights, check_update
-from fedflock.common.transfer import SMALL_MODEL_BYTES
+from fedflock.common.transfer import SMALL_MODEL_BYTES, Digest
 from fedflock.common.work import Transfer
 from fedflock.server.store import write_failure
 from fedflock.v1.work_pb2 import Blob
@@ -36,7 +36,7 @@ class Spool:
             except OSError as error:
                 raise write_failure(folder, error) from error
         weakref.finalize(self, self._file.close)
-        self._hash = hashlib.sha256()
+        self._hash = Digest()
         self._lock = threading.Lock()  # a thread may outlive the stream that started it
         self._seconds = 0.0
 
@@ -67,11 +67,12 @@ class Spool:
                 raise write_failure(self._folder, error) from error
 
     def check(self) -> None:
-        if self._hash.digest() != self.announced.sha256:
+        if self._hash.digest() != self.announced.digest:
             raise PeerError("its digest is not the one announced")
         check_update(self.read(), self._base)
 
     def read(self) -> Weights:
-        with self._lock:
-            self._file.seek(0)
-            return read_update(self._file.read(), self._codec, self._base)
+        if isinstance(self._file, BytesIO):
+            return read_update(self._file.getvalue(), self._codec, self._base)
+        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return read_update(memoryview(mapped), self._codec, self._base)

@@ -2,30 +2,29 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
 import grpc
 
 from fedflock.common.errors import FedflockError, PeerError
-from fedflock.common.transfer import off_loop, send_pieces
-from fedflock.common.work import UPLOADING
+from fedflock.common.transfer import LARGEST_WINDOW, off_loop, send_pieces
 from fedflock.server.rpc.driver import Driver
 from fedflock.server.rpc.gate import Context
 from fedflock.server.rpc.peers import Errand
-from fedflock.server.rpc.spool import Spool
 from fedflock.v1.fleet_pb2 import DownloadResponse, UploadHeader, UploadResponse
 
 MAX_TRANSFERS = 256
 """At once. More wait their turn."""
-_HEADER_ALLOWANCE = 64 << 10
+_ALL_WINDOWS = 20 << 20
+"""Shared by the transfers under way, so that buffers grow little with the cohort."""
 
 
 class Transfers:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._turns = asyncio.Semaphore(MAX_TRANSFERS)
+        self._moving = 0
         self._checks = asyncio.Semaphore(1)  # each holds a whole update in memory
 
     async def download(self, device: str, context: Context) -> None:
@@ -38,18 +37,18 @@ class Transfers:
         if (first := await _first_request(context)) is grpc.aio.EOF:
             return
         errand = await self._errand(device, first.header.report.order, context)
-        verdict = {"status": "done", "reason": ""}
+        refusal = None
         try:
             receive = partial(self._receive, device, errand, first.header, context)
             await self._alone(errand, receive, context)
         except PeerError as error:
-            verdict = {"status": "rejected", "reason": f"its update was refused: {error}"}
+            refusal = error
         except FedflockError as error:  # our own disk
             self._driver.fail(error)
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
         await self._errand(device, errand.order.id, context)  # it may have ended meanwhile
         self._driver.peers[device].take_errand()
-        report = replace(errand.read(first.header.report), **verdict)  # type: ignore[arg-type]
+        report = errand.judge(first.header.report, refusal)
         self._driver.conclude(device, errand, report)
         if report.status == "rejected":
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, report.reason)
@@ -68,7 +67,11 @@ class Transfers:
 
         async def in_turn() -> None:
             async with self._turns:
-                await move()
+                self._moving += 1
+                try:
+                    await move()
+                finally:
+                    self._moving -= 1
 
         errand.stop_transfer()
         errand.transfer = transfer = asyncio.create_task(in_turn())
@@ -94,22 +97,18 @@ class Transfers:
             self._driver.hear(device)
             return received
 
-        await send_pieces(model, offset, write, read_received)
+        await send_pieces(model, offset, write, read_received, self._window)
+
+    def _window(self) -> int:
+        return min(_ALL_WINDOWS // max(self._moving, 1), LARGEST_WINDOW)
 
     async def _receive(
         self, device: str, errand: Errand, header: UploadHeader, context: Context
     ) -> None:
-        size, most = header.update.size, len(errand.edition.part.data)
-        if errand.order.work not in UPLOADING:
-            raise PeerError("it was asked only for a score")
-        if size > most + _HEADER_ALLOWANCE:
-            raise PeerError(f"it has {size:,} bytes, and the model only {most:,}")
-        if not (header.resume and errand.spool and errand.spool.announced == header.update):
-            folder = self._driver.run.store.state_folder
-            errand.spool = Spool(header.update, folder, errand.order.codec, errand.edition.weights)
-        spool, offset = errand.spool, errand.spool.received
+        spool = errand.expect(header, self._driver.run.store.state_folder)
+        size, offset = header.update.size, spool.received
         if header.resume:
-            await context.write(UploadResponse(received=offset))
+            await context.write(UploadResponse(received=offset, window=self._window()))
         with spool.timed():
             while offset < size:
                 request = await context.read()
@@ -117,9 +116,9 @@ class Transfers:
                 self._driver.hear(device, bytes_up=len(piece))
                 await off_loop(size, partial(spool.add, offset, piece))
                 offset += len(piece)
-                await context.write(UploadResponse(received=offset))
+                await context.write(UploadResponse(received=offset, window=self._window()))
         async with self._checks:
-            await off_loop(most, spool.check)
+            await off_loop(len(errand.edition.part.data), spool.check)
 
 
 _BROKEN = (ConnectionError, grpc.aio.BaseError)
