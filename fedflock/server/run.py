@@ -148,13 +148,13 @@ class Run:
     def reported(self) -> Iterator[None]:
         """Write `report.html` afterwards, however the run ends."""
         # A finished run that is opened again meets no device, and keeps the scene that it has.
-        goes_on, stopped = self.coordinator.summary().status == "running", None
+        goes_on, stopped = self.coordinator.summary().status == "running", "It was interrupted"
         if goes_on and self.store.get(SCENE_KEY):
             self.store.put(SCENE_KEY, b"")
         try:
             yield
-        except BaseException as error:
-            stopped = str(error) if isinstance(error, Exception) else "It was interrupted"
+        except Exception as error:
+            stopped = str(error) or repr(error)
             raise
         finally:
             try:
@@ -164,7 +164,7 @@ class Run:
             except FedflockError as error:  # it must not hide how the run ended
                 log.warning("there is no report: %s", error)
 
-    def _store_scene(self, stopped: str | None) -> None:
+    def _store_scene(self, stopped: str) -> None:
         last = self.scene()
         last.stopped, last.under_way = stopped, []
         for task in last.tasks.values():

@@ -10,6 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 SERVER_ONLY = ["scipy", "cryptography", "grpc_health", "sb3_contrib", "stable_baselines3"]
+SERVER_ONLY += ["aiohttp", "plotly", "prometheus_client"]
 TASK = {"dataset": "iris", "model": "mlp", "max_rounds": 1}
 
 
@@ -23,7 +24,7 @@ def without(modules, *arguments, cwd=None):
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize("command", ["", "run", "client"])
+@pytest.mark.parametrize("command", ["", "run", "client", "status"])
 def test_help_needs_no_torch(command):
     result = without(["torch", "numpy", "grpc"], *command.split(), "--help")
     assert (result.returncode, result.stderr) == (0, "")

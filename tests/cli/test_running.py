@@ -58,6 +58,8 @@ def test_the_demo_reaches_its_targets_beside_a_users_own_server_py(tmp_path):
     assert "ppo" in {task["assigned_by"] for task in tasks.values()}
     assert "(6 devices connected)" in result.stdout
     assert "The models are in runs/demo-1/models" in result.stdout
+    assert re.search(r"watch it at http://127\.0\.0\.1:\d+\n", result.stdout)
+    assert "The report is runs/demo-1/report.html" in result.stdout
     assert "digits: round 1, accuracy" in result.stdout and "\x1b" not in result.stdout
 
 
@@ -83,6 +85,8 @@ def test_ctrl_c_in_a_terminal_and_sigkill_leave_no_process_and_the_run_resumes(t
     assert len(children) == 3 and not any(map(alive, children))
     assert b"repeat the command with --out out" in shown and b"Traceback" not in shown
     assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l") >= 0  # the cursor is back
+
+    assert "It was interrupted" in (folder / "out/report.html").read_text()
 
     kept = rounds()
     second = terminals.start(*command)
@@ -147,6 +151,9 @@ def test_a_missed_target_exits_with_1_and_more_rounds_may_follow(terminals):
         ("server workflow.yaml --listen 127.0.0.1:0 --advertise 0.0.0.0", "cannot be dialled"),
         ("server workflow.yaml --listen 127.0.0.1:0 --keys typo.yaml", "cannot keep the fleet's"),
         ("server workflow.yaml --listen 127.0.0.1:0 --invite-file no/file", "cannot write no/file"),
+        ("run workflow.yaml --page 7462", "--page 7462: write HOST:PORT"),
+        ("status", "there is no run in runs/"),
+        ("report .", "is no run's folder"),
         ("client", "has not joined a fleet yet"),
         ("client --join hello", "that is no invite"),
         ("client --join ff1-abc", "cut short or damaged"),

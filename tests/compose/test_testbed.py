@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import urllib.request
 from statistics import median
 
 import pytest
@@ -81,6 +82,7 @@ def test_the_demo_reaches_its_targets_and_ends(checkout):
     for name, task in summary["tasks"].items():
         assert task["validation_accuracy"] >= task["target_accuracy"]
         assert (run / "models" / f"{name}.safetensors").is_file()
+    assert "Every task completed" in (run / "report.html").read_text()
     assert owners(run.parent) == {user}
 
     devices = [one for name, one in containers.items() if name.startswith("device-")]
@@ -111,6 +113,11 @@ def test_a_restarted_device_is_still_shaped_and_an_interrupted_run_resumes(check
     with Project(fleet, checkout.environment) as project:
         project.start()
         project.wait_until(lambda: rounds(run))
+        page = project.compose("port", "server", "7462")
+        assert page.startswith("127.0.0.1:")
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(f"http://{page}/metrics", timeout=60) as reply:
+            assert b'fedflock_task_rounds_total{task="$parity"}' in reply.read()
         project.compose("restart", "device-1")
         # The round under way may hold an update that was sent before the restart.
         later = len(rounds(run)) + 1

@@ -59,6 +59,13 @@ def test_each_device_has_its_own_shaper_shard_speed_and_limit(folder):
     assert (shaper["cap_add"], "cap_add" in device) == (["NET_ADMIN"], False)
 
 
+def test_only_the_page_is_published_and_only_on_the_hosts_loopback(folder):
+    services = generate(folder, {"devices": 1})
+    published = {name: each["ports"] for name, each in services.items() if "ports" in each}
+    assert published == {"server": ["127.0.0.1:${FEDFLOCK_PAGE_PORT:-}:7462"]}
+    assert "--page=0.0.0.0:7462" in services["server"]["command"]
+
+
 def test_a_fleet_with_no_links_or_speeds_is_not_slowed(folder):
     services = generate(folder, {"devices": 1})
     assert Link.model_validate(yaml.safe_load(option(services["shaper-1"], "--link"))) == Link()

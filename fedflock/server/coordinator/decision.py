@@ -57,18 +57,20 @@ class Decision:
 
     def _compare(self, candidate: Candidate) -> str:
         """By the measurements that selectors go by. How they weigh them is their own affair."""
-        latencies, losses, turns = self._chosen
+        latencies, samples, losses, turns = self._chosen
         facts = [f"needs {candidate.latency_s:.2f} s (the chosen: {latencies})"]
+        facts.append(f"{count(candidate.samples, 'sample')} ({samples})")
         if (loss := _loss(candidate)) is not None and losses:
             facts.append(f"loss {loss:.2f} ({losses})")
-        facts.append(f"{count(candidate.times_chosen, 'turn')} so far ({turns})")
+        facts.append(f"{count(candidate.times_chosen, 'turn')} ({turns})")
         return ", ".join(facts)
 
     @cached_property
-    def _chosen(self) -> tuple[str, str, str]:
+    def _chosen(self) -> tuple[str, str, str, str]:
         chosen = [self.offered[id] for id in self.reasons]
         return (
             _span([each.latency_s for each in chosen], ".2f"),
+            _span([each.samples for each in chosen], "d"),
             _span([loss for each in chosen if (loss := _loss(each)) is not None], ".2f"),
             _span([each.times_chosen for each in chosen], "d"),
         )

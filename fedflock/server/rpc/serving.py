@@ -38,6 +38,7 @@ class Server:
     endpoint: Endpoint
     port: int
     keys: Keys
+    monitor: Monitor
     site: Site | None
 
     def invite(self, uses: int, valid_s: float) -> Ticket:
@@ -87,7 +88,7 @@ async def serving(run: Run, endpoint: Endpoint) -> AsyncIterator[Server]:
         driver = Driver(run)
         run.now, run.peers = lambda: time.monotonic() - zero_s, driver.peers
         stack.callback(driver.close)  # first, so that it takes the hang-ups for no loss
-        server, gate = Server(driver, endpoint, port, keys, site), Gate(keys)
+        server, gate = Server(driver, endpoint, port, keys, monitor, site), Gate(keys)
 
         fleet = FleetService(driver, gate, keys.registry)
         operator = OperatorService(driver, gate, keys.registry, server.invite, fleet.expel, monitor)

@@ -56,18 +56,28 @@ def _progress(
     if scene.elapsed_s is None:
         return "plain", "Waiting for devices", f"{here:,} of {scene.expected:,} have joined."
     fleet = f"{here:,} of {count(len(scene.devices), 'device')} connected; {done} completed."
-    running = [name for name, task in tasks.items() if task.status == "running"]
     if scene.devices and not here:
         return "bad", "No device is connected", fleet
+    tone, headline, cause = _training(summary, scene, history)
+    return tone, headline, f"{cause} {fleet}".strip()
+
+
+def _training(summary: Summary, scene: Scene, history: History) -> tuple[Tone, str, str]:
+    states = {name: task.status for name, task in summary.tasks.items()}
+    for name, task in scene.tasks.items():
+        ready = all(states[parent] == "completed" for parent in task.after)
+        if not (ready and states[name] in ("waiting", "running")):
+            continue
+        if task.problem:
+            return "warning", f"A device failed at {name}", f"{printable(task.problem, 200)}."
+        if task.starved:
+            return "warning", f"{name} has no device", "None that holds its data is fit to work."
+    running = [name for name, state in states.items() if state == "running"]
     if not running:
-        return (
-            "plain",
-            "No task is running",
-            f"It is planning, or lacks a device with data. {fleet}",
-        )
+        return "plain", "Planning", "It trains the scheduler, or gives devices time to rejoin."
     if overdue := [name for name in running if _overdue(name, scene, history)]:
-        return "warning", f"A round of {listing(overdue)} is overdue", fleet
-    return "good", f"Training {listing(running, 3)}", fleet
+        return "warning", f"A round of {listing(overdue)} is overdue", ""
+    return "good", f"Training {listing(running, 3)}", ""
 
 
 def _verdict(summary: Summary, scene: Scene) -> tuple[Tone, str, str]:

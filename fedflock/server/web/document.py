@@ -24,7 +24,7 @@ _STATIC = files("fedflock.server.web") / "static"
 def write_report(run: Path) -> Path:
     folder = Folder(run)
     view, history = folder.view(), folder.history
-    bars = min(MAX_BARS, history.outcomes.total() // max(1, history.rounds) + 1)
+    bars = min(MAX_BARS, history.outcomes.total() // max(1, history.rounds))
     view.laps = history.laps(history.rounds, _REPORT_BARS // max(bars, 5))
     try:
         write_atomically(run / REPORT, render(view), durable=False)

@@ -22,6 +22,7 @@ from fedflock.server.workflow import Workflow
 if TYPE_CHECKING:
     from fedflock.server.rpc.peers import Peer
 
+_UNFIT = ("away", "resting", "silent")
 _LISTED_CHOSEN, _LISTED = 10, 3
 """A selection lists some devices of each verdict. The fleet's table has every device's."""
 
@@ -38,8 +39,8 @@ def observe(
     scene = scene_of(workflow.model_dump(mode="json"), state, classes)
     scene.elapsed_s = None if state.origin_s is None else state.elapsed(now)
     jobs = roster.jobs.copy()
-    troubles = [each.copy() for each in roster.troubles.copy().values()]
-    resting = {id for each in troubles for id, t in each.items() if t.rests_until_s > now}
+    troubles = {task: each.copy() for task, each in roster.troubles.copy().items()}
+    resting = {id for each in troubles.values() for id, t in each.items() if t.rests_until_s > now}
     for device in scene.devices:
         id, peer = device.id, peers.get(device.id)
         if id not in roster.connected:
@@ -58,9 +59,12 @@ def observe(
             doing, for_s = states.get(job.device, "idle"), max(0, now - job.sent_s)
             awaited = Awaited(id=job.device, doing=doing, for_s=for_s)
             scene.tasks[job.order.task].awaited.append(awaited)
+    fit = [state.devices[id] for id, doing in states.items() if doing not in _UNFIT]
     for name, progress in state.tasks.items():
-        if progress.status == "failed":
-            scene.tasks[name].problem = roster.hopeless(name)
+        scene.tasks[name].starved = not any(name in device.holdings for device in fit)
+        if progress.status == "failed" or not progress.rounds:
+            failures = (t.reason for t in troubles.get(name, {}).values() if t.failures)
+            scene.tasks[name].problem = next(failures, None)
     _explain(scene, coordinator, states, now)
     return scene
 
@@ -86,9 +90,10 @@ def _explain(scene: Scene, coordinator: Coordinator, states: Mapping[str, str], 
     decisions = sorted(state.decisions.copy().values(), key=lambda each: -each.made_s)
     if not decisions:
         return
+    current = [d for d in decisions if state.tasks[d.task].status == "running"] or decisions
     for device in scene.devices:
-        own = (d for d in decisions if device.id in d.reasons or d.cluster == device.cluster)
-        decision = next(own, decisions[0])
+        own = (d for d in current if device.id in d.reasons or d.cluster == device.cluster)
+        decision = next(own, current[0])
         verdict, facts = decision.explain(device.id, state.devices[device.id])
         when = f"{decision.task}, round {decision.number}"
         device.why = f"{verdict} ({when}): {printable(facts, 200)}"

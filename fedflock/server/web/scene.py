@@ -50,7 +50,10 @@ class TaskScene(BaseModel):
     selection: Selection | None = None
     awaited: list[Awaited] = []
     """The longest wait first."""
+    starved: bool = False
+    """No device that has its data is fit to work."""
     problem: str | None = None
+    """Why it failed, or why devices are failing at its first round."""
 
 
 class Scene(BaseModel):
@@ -58,7 +61,7 @@ class Scene(BaseModel):
     elapsed_s: float | None = None
     """None until training starts."""
     stopped: str | None = None
-    """Why the run broke off."""
+    """Why the run broke off, if the summary says that it is still running."""
     expected: int = 0
     """Devices."""
     clusters: int = 1

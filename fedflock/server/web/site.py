@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hmac
 import ipaddress
+import logging
 import os
 import socket
 import ssl
@@ -27,6 +28,8 @@ from fedflock.server.web.document import render
 from fedflock.server.web.history import Lap
 from fedflock.server.web.monitor import Monitor
 from fedflock.server.web.view import View
+
+log = logging.getLogger("fedflock")
 
 PAGE_PORT = 7462
 _LONGEST_GOODBYE_S = 3.0
@@ -115,7 +118,7 @@ async def open_site(
             host = socket.gethostname() if guarded else "127.0.0.1"
         monitor.page = f"{'https' if tls else 'http'}://{join_address(host, port)}"
         site = Site(monitor, keys.operator_secret if guarded else None)
-        runner = web.AppRunner(site.app, access_log=None, shutdown_timeout=0.5)
+        runner = web.AppRunner(site.app, access_log=None, logger=log, shutdown_timeout=0.5)
         await runner.setup()
         try:
             await web.SockSite(runner, listener, ssl_context=tls).start()

@@ -79,7 +79,7 @@ def compose(
     return View(
         name=name,
         status=status,
-        stopped=scene.stopped is not None,
+        stopped=bool(scene.stopped) and summary.status == "running",
         tasks=[_task(task, status, scene.tasks[task], history) for task in summary.tasks],
         spent_s=history.spent_s,
         rounds=history.rounds,

@@ -64,6 +64,11 @@ class _Generator(GenerateJsonSchema):
             dict(_QUANTITY) if module.endswith(".units") else super().function_plain_schema(schema)
         )
 
+    def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
+        return (
+            dict(_QUANTITY) if schema.get("coerce_numbers_to_str") else super().str_schema(schema)
+        )
+
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
         """Only plain defaults: the others are not typed as they are kept."""
         described = self.generate_inner(schema["schema"])

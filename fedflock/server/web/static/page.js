@@ -69,8 +69,12 @@ function sayGone() {
     : "The run is over. Its folder has report.html, with all the rounds.";
 }
 
+// The last round is written a moment after the run has ended.
+const isOver = ({ status, rounds }) =>
+  status.status !== "running" && rounds >= Object.values(status.tasks).reduce((sum, task) => sum + task.rounds, 0);
+
 async function follow() {
-  while (view.status.status === "running") {
+  while (!isOver(view)) {
     await new Promise((resolve) => setTimeout(resolve, 1000 * view.refresh_s));
     try {
       view = await ask("view");
