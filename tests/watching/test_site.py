@@ -15,11 +15,14 @@ import pytest
 from fedflock.common.channels import SERVER_NAME, TOKEN_KEY, dial
 from fedflock.common.errors import InputError
 from fedflock.common.ticket import OPERATOR_FILE, write_ticket
+from fedflock.server.coordinator.events import Joined
 from fedflock.server.rpc import operator_service
+from fedflock.server.rpc.peers import Peer
 from fedflock.server.web import monitor, site
 from fedflock.server.web.site import Page
 from fedflock.v1.operator_pb2 import StatusRequest
 from fedflock.v1.operator_pb2_grpc import OperatorServiceStub
+from fedflock.v1.work_pb2 import Readings
 from tests.field.harness import Field, ScriptedWorker, until, workflow
 
 ROUTES = ("/", "/view", "/rounds/1", "/metrics")
@@ -130,6 +133,19 @@ def test_a_task_that_fails_on_every_device_is_reported_with_the_cause(tmp_path):
     asyncio.run(check())
     report = (tmp_path / "out/report.html").read_text()
     assert re.search("A task failed.*on every device: .*&lt;b&gt;out of memory", report)
+
+
+def test_a_devices_temperature_reaches_the_metrics_unless_it_is_no_number(tmp_path):
+    async def check():
+        async with served(tmp_path, LOOPBACK, workflow(3)) as field:
+            driver = field.server.driver
+            for name, degrees in {"hot": 81.5, "odd": float("nan")}.items():
+                driver.peers[name] = Peer(readings=Readings(temperature_c=degrees))
+                driver.tell(Joined(name, {}))
+            return (await ask(field, "/metrics"))[1]
+
+    found = re.findall("^fedflock_device_temperature_celsius(.*)", asyncio.run(check()), re.M)
+    assert found == ['{device="hot"} 81.5']
 
 
 def test_the_status_call_comes_in_pieces_and_only_to_the_operator(tmp_path, monkeypatch):

@@ -46,6 +46,14 @@ function drawDag(view) {
   for (const task of view.tasks) (layers[task.layer] ??= element("div", "layer")).append(cards.get(task.name));
   byId("layers").replaceChildren(...layers);
 
+  // A parent that is also an earlier ancestor gets no arrow, which would pass behind other tasks.
+  const ancestors = new Map(), arrows = new Map();
+  for (const { name, after } of view.tasks) {
+    const earlier = new Set(after.flatMap((parent) => [...ancestors.get(parent)]));
+    arrows.set(name, after.filter((parent) => !earlier.has(parent)));
+    ancestors.set(name, new Set([...earlier, ...after]));
+  }
+
   const origin = byId("dag").getBoundingClientRect();
   const downward = getComputedStyle(byId("layers")).flexDirection === "column";
   const anchor = (name, side) => {
@@ -54,7 +62,7 @@ function drawDag(view) {
     return [box.left - origin.left + across * box.width, box.top - origin.top + down * box.height];
   };
   const path = document.createElementNS(byId("edges").namespaceURI, "path");
-  path.setAttribute("d", view.tasks.flatMap((task) => task.after.map((parent) => {
+  path.setAttribute("d", view.tasks.flatMap((task) => arrows.get(task.name).map((parent) => {
     const [[x0, y0], [x1, y1]] = [anchor(parent, 1), anchor(task.name, 0)];
     return downward
       ? `M${x0},${y0} C${x0},${y0 + 14} ${x1},${y1 - 22} ${x1},${y1} m-4,-6 l4,6 l4,-6`
@@ -81,7 +89,7 @@ function drawCurves(view, id, tasks) {
   const [unit, size] = latest > 18000 ? ["h", 3600] : latest > 300 ? ["min", 60] : ["s", 1];
   const traces = tasks.filter((shown) => shown.points.length).flatMap(({ name, points }) => {
     const task = view.status.tasks[name], color = taskColour(view, name), target = targetOf(task);
-    const x = points.map(([, time]) => time / size), shared = { name: plain(shortened(name, 24)), legendgroup: name };
+    const x = points.map(([, time]) => time / size), shared = { name: plain(shortened(name, 24)), legendgroup: `task ${name}` };
     const curve = {
       ...shared, x, y: points.map(([, , value]) => value), hoverinfo: "text",
       hovertext: points.map(([round, , value]) => `${plain(name)}, round ${round}: ${score(task, value)}`),
