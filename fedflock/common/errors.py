@@ -24,3 +24,4 @@ def require_extra(extra: str, *modules: str) -> None:
 
 def require_server() -> None:
     require_extra("server", "scipy", "cryptography", "grpc_health", "sb3_contrib")
+    require_extra("server", "aiohttp", "plotly", "prometheus_client")

@@ -109,7 +109,7 @@ class GlobalModel:
         before, updates = self.edition, _Updates(self, command, read_update)
         set_weights(self._network, self._with_momentum(updates.mean(updates.devices), command))
         self._adopt()
-        if on_averaged:
+        if on_averaged and self.data.validation:
             on_averaged()
         validation = self.score(self.data.validation) if self.data.validation else None
         if validation and not math.isfinite(validation.loss):

@@ -170,7 +170,8 @@ class _Simulator:
     def _aggregate(self, command: commands.Aggregate) -> None:
         model = self._run.models[command.task]
         scored_before = model.samples_scored
-        scores = model.aggregate(command, self._updates.__getitem__)
+        averaged = partial(self._at, self._now, partial(self._tell, events.Averaged(command.task)))
+        scores = model.aggregate(command, self._updates.__getitem__, averaged)
         for part in command.contributions:
             del self._updates[part.order]
         seconds = (model.samples_scored - scored_before) / self._settings.server_samples_per_second

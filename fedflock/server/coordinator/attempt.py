@@ -5,6 +5,8 @@
   as long as the device shows signs of life, up to ten deadlines.
 - Short of a quorum in the end, the attempt is abandoned and changes nothing.
 - If the server has no validation data, a `Poll` of the devices follows aggregating.
+- If the selector allows it, the next round trains while this one is scored. It is not averaged
+  before then, and is called off if the score ends the task or voids the model.
 """
 
 import math
@@ -14,6 +16,8 @@ from functools import partial
 from statistics import median
 from typing import Literal
 
+from pydantic_core import from_json, to_json
+
 from fedflock.common.score import Score
 from fedflock.common.training import Effort
 from fedflock.server.coordinator.commands import Aggregate, Cancel, Command, Contribution, Notice
@@ -22,8 +26,7 @@ from fedflock.server.coordinator.events import Evaluated
 from fedflock.server.coordinator.guard import checked_choice, checked_probe, guarded
 from fedflock.server.coordinator.poll import Poll
 from fedflock.server.coordinator.roster import Job
-from fedflock.server.coordinator.state import History
-from fedflock.server.coordinator.task import MARGIN, TaskRun
+from fedflock.server.coordinator.task import MARGIN, Lesson, TaskRun
 from fedflock.server.records import DeviceRecord, RoundRecord, figures
 from fedflock.server.selection.base import Candidate, Choice, Participation, Round
 
@@ -49,9 +52,12 @@ class Attempt:
         self._choice = Choice({})
         self._scores = Evaluated(task=task.name, validation=None)
         self._poll: Poll | None = None
+        self._averaged_s: float | None = None
+        self._last_decision = task.state.decisions.get(task.name)
         self._offered: dict[str, Candidate] = {}
         self._round = self._view(*pools(), {}, "probe")
         self._probes = self._send_probes(now)
+        self._awaited = sorted(self._probes, key=lambda job: job.allowed_s)
 
     def advance(self, now: float) -> None:
         if self.stage == "probing":
@@ -64,6 +70,20 @@ class Attempt:
             self._scores = replace(self._scores, validation=validation, test=test)
             self.stage = "scored"
 
+    def yield_to_next(self, now: float) -> bool:
+        """The model is averaged. Whether the next round may begin."""
+        if self._choice.overlap and self._round.number < self._task.spec.max_rounds:
+            self._task.unscored, self._averaged_s = self._learn(), now
+        return self._task.unscored is not None
+
+    def call_off(self, now: float) -> None:
+        for job in (*self._probes, *self._jobs):
+            if not job.outcome:
+                self._roster.give_up(job, "surplus", now)
+        self._drop_updates()
+        if self._last_decision:
+            self._task.state.decisions[self._task.name] = self._last_decision
+
     def take_scores(self, scores: Evaluated, now: float) -> None:
         self._scores = scores
         if scores.validation is None:
@@ -74,13 +94,13 @@ class Attempt:
             reason = "the averaged model's loss overflows; lower learning_rate or set clip_norm"
             for job in self._accepted():
                 self._roster.blame(job.device, self._task.name, reason, now)
+            self._task.unscored = None
             self._abandon(reason)
 
     def alarms(self) -> Iterator[float]:
         if self.stage == "probing":
             # Only the last: an earlier one would be overdue, and wake the driver without end.
-            if ends := [job.sent_s + job.allowed_s for job in self._probes if not job.outcome]:
-                yield max(ends)
+            yield from (job.sent_s + job.allowed_s for job in self._unanswered())
         elif self.stage == "training":
             quorate = self._quorate()
             yield from (self._give_up_s(job, quorate) for job in self._jobs if not job.outcome)
@@ -129,12 +149,22 @@ class Attempt:
             for id, seconds in expected.items()
         ]
 
+    def _unanswered(self) -> list[Job]:
+        """The open probe whose window closes last, if any. It is asked for at every event."""
+        while self._awaited and self._awaited[-1].outcome:
+            self._awaited.pop()
+        return self._awaited[-1:]
+
     def _scoring_s(self, id: str, batches: int) -> float:
         device, training = self._offered[id], self._task.spec.training[self._task.setting(id)]
         return device.seconds_per_sample * min(device.samples, batches * training.batch_size)
 
     def _end_probing(self, now: float) -> None:
-        if any(alarm > now for alarm in self.alarms()):
+        if not self._probes:  # nothing has happened since the candidates were described
+            self._round = replace(self._round, rng=self._task.rng("choose"))
+            self._send_training(set(), now)
+            return
+        if any(job.sent_s + job.allowed_s > now for job in self._unanswered()):
             return
         losses = {
             job.device: loss
@@ -153,6 +183,7 @@ class Attempt:
         self._roster.write_off_silent([job.device for job in waiting], now)
         for job in waiting:
             job.allowed_s = now + SHORTEST_WINDOW_S / 10 - job.sent_s
+        self._awaited.sort(key=lambda job: job.allowed_s)
         if all(job.outcome for job in waiting):
             self.stage = "abandoned"
 
@@ -211,15 +242,18 @@ class Attempt:
                 self._roster.give_up(job, "surplus", now)
             elif now >= self._give_up_s(job, quorate):
                 self._roster.give_up(job, "late" if self._alive(job, now) else "lost", now)
-        if not all(job.outcome for job in self._jobs):
+        if self._task.unscored or not all(job.outcome for job in self._jobs):
             return
         if quorate:
             self._aggregate(accepted)
             return
-        self._outbox.extend(Cancel(job.device, job.order.id) for job in accepted)
+        self._drop_updates()
         rushed = self._task.spec.deadline_s and any(job.outcome == "late" for job in self._jobs)
         hint = "; raise deadline_s" if rushed else ""
         self._abandon(f"only {len(accepted)} of {len(self._jobs)} updates came in{hint}")
+
+    def _drop_updates(self) -> None:
+        self._outbox.extend(Cancel(job.device, job.order.id) for job in self._accepted())
 
     def _alive(self, job: Job, now: float) -> bool:
         recent = now - self._roster.heard_s[job.device] < SHORTEST_DEADLINE_S / 2
@@ -250,30 +284,41 @@ class Attempt:
             )
         )
 
+    def _learn(self) -> Lesson:
+        task, history = self._task, {}
+        results = [_participation(job, self._scores) for job in self._jobs]
+        with guarded(task.name, task.spec.selector.name):
+            self._selector.learn(self._round, results)
+            memory = self._selector.memory.model_dump(mode="json")
+            # An infinity is saved as text: as a number it would come back as null.
+            memory = from_json(to_json(memory, inf_nan_mode="strings"))
+        for result in results:
+            history[result.id] = past = replace(task.history(result.id))
+            past.times_chosen += 1
+            if result.counted:
+                past.last_round, past.loss = self._round.number, result.loss
+                past.rms_loss, past.loss_before = result.rms_loss, result.loss_before
+        return Lesson(history, memory)
+
     def conclude(self, now: float) -> RoundRecord:
         """Write the scored round into the task's progress."""
         task, progress, scores = self._task, self._task.progress, self._scores
         assert scores.validation
-        results = [_participation(job, scores) for job in self._jobs]
-        with guarded(task.name, task.spec.selector.name):
-            self._selector.learn(self._round, results)
-            task.remember(self._selector)
-        for result in results:
-            history = progress.history.setdefault(result.id, History())
-            history.times_chosen += 1
-            if result.counted:
-                self._roster.forgive(result.id, task.name)
-                history.last_round, history.loss = self._round.number, result.loss
-                history.rms_loss, history.loss_before = result.rms_loss, result.loss_before
+        lesson, task.unscored = task.unscored or self._learn(), None
+        progress.history.update(lesson.history)
+        progress.selector_memory = lesson.selector_memory
+        for job in self._accepted():
+            self._roster.forgive(job.device, task.name)
+        ended_s = now if self._averaged_s is None else self._averaged_s  # when the next began
         progress.accuracies.append(task.spec.standing(scores.validation))
-        progress.durations_s.append(now - self._started_s)
+        progress.durations_s.append(ended_s - self._started_s)
         progress.validation, progress.test = scores.validation, scores.test
         return RoundRecord(
             task=task.name,
             round=self._round.number,
             cluster=self._round.members[0].cluster,
             started_s=task.state.elapsed(self._started_s),
-            finished_s=task.state.elapsed(now),
+            finished_s=task.state.elapsed(ended_s),
             **figures(scores.validation, scores.test),
             probed=len(self._probes),
             devices=[self._record(job) for job in self._jobs],

@@ -45,6 +45,8 @@ class Coordinator:
             for name, spec in workflow.tasks.items()
         }
         self._attempts: dict[str, Attempt] = {}
+        self._overtaken: dict[str, Attempt] = {}
+        """Rounds that are being scored while the next trains."""
         self._now = self._last_join_s = state.clock_s
         self._awaited = {id for id, device in state.devices.items() if device.connected}
         self._met: set[str] = set()
@@ -81,7 +83,7 @@ class Coordinator:
         silences = (
             frozen_s
             for name, task in self.tasks.items()
-            if task.progress.status == "running" and name not in self._attempts
+            if task.progress.status == "running" and not (name in self._attempts or task.unscored)
             for _, frozen_s in self.roster.silences(self._members(task))
         )
         return min(itertools.chain(rests, silences, *alarms), default=None)
@@ -148,13 +150,25 @@ class Coordinator:
             case events.Reported(device, report):
                 self.roster.take_report(device, report, self._now)
                 self._replan |= bool(self._stalled)
+            case events.Averaged(name) if self._attempts[name].yield_to_next(self._now):
+                self._overtaken[name] = self._attempts.pop(name)
+                if self._pools(self.tasks[name])[0]:
+                    self._start_attempt(self.tasks[name])
             case events.Evaluated():
-                attempt = self._attempts[event.task]
-                attempt.take_scores(event, self._now)
-                if attempt.stage != "polling":
-                    self._conclude(self.tasks[event.task])
+                self._take_scores(self.tasks[event.task], event)
             case events.PolicyTrained(policy):
                 self._policy, self._replan = policy, True
+
+    def _take_scores(self, task: TaskRun, scores: events.Evaluated) -> None:
+        attempt = self._overtaken.pop(task.name, None) or self._attempts.pop(task.name)
+        attempt.take_scores(scores, self._now)
+        if attempt.stage == "polling":
+            self._attempts[task.name] = attempt
+            return
+        self._conclude(task, attempt)
+        void = attempt.stage == "abandoned" or task.progress.ended
+        if void and (ahead := self._attempts.pop(task.name, None)):
+            ahead.call_off(self._now)
 
     def _join(self, event: events.Joined) -> None:
         state, id = self.state, event.device
@@ -258,7 +272,7 @@ class Coordinator:
                 del self._attempts[task.name]
             if attempt.stage not in ("scored", "abandoned"):
                 return
-            self._conclude(task)
+            self._conclude(task, self._attempts.pop(task.name))
 
     def _fail_if_hopeless(self, task: TaskRun) -> bool:
         if reason := self.roster.hopeless(task.name):
@@ -267,7 +281,7 @@ class Coordinator:
         return bool(reason)
 
     def _begin_attempt(self, task: TaskRun) -> Attempt | None:
-        if task.progress.ended or self._fail_if_hopeless(task):
+        if task.progress.ended or task.unscored or self._fail_if_hopeless(task):
             return None
         if not self._pools(task)[0]:
             self._replan |= self.roster.write_off_silent(self._members(task), self._now)
@@ -277,6 +291,9 @@ class Coordinator:
             self._outbox.append(Notice(f"{task.name}: its cluster has no device left", True))
             return None
         self._stalled.discard(task.name)
+        return self._start_attempt(task)
+
+    def _start_attempt(self, task: TaskRun) -> Attempt:
         attempt = Attempt(task, partial(self._pools, task), self._outbox, self._now)
         self._attempts[task.name] = attempt
         return attempt
@@ -304,8 +321,7 @@ class Coordinator:
             text = f"{task.name}: waiting for a device that has data for it"
             self._outbox.append(Notice(text, warning=True))
 
-    def _conclude(self, task: TaskRun) -> None:
-        attempt = self._attempts.pop(task.name)
+    def _conclude(self, task: TaskRun, attempt: Attempt) -> None:
         if attempt.stage == "abandoned":
             return
         record, metric = attempt.conclude(self._now), task.summary().metric

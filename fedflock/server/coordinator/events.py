@@ -46,6 +46,13 @@ class Reported:
     report: Report
 
 
+@dataclass(frozen=True)
+class Averaged:
+    """Orders now carry the new model. The server is scoring it, and `Evaluated` will follow."""
+
+    task: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Evaluated:
     """The answer to `Aggregate`."""
@@ -69,4 +76,6 @@ class TimePassed:
     """Due at `Coordinator.wake_s`, and harmless at any other time."""
 
 
-Event = Expected | Joined | Left | Heard | Reported | Evaluated | PolicyTrained | TimePassed
+Event = (
+    Expected | Joined | Left | Heard | Reported | Averaged | Evaluated | PolicyTrained | TimePassed
+)

@@ -55,6 +55,7 @@ def checked_choice(choice: object, offered: Collection[str]) -> Choice:
         samples,
         weights,
         float(choice.momentum),
+        bool(choice.overlap),
     )
 
 

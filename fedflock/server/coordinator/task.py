@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from pydantic_core import from_json, to_json
 
 from fedflock.common.codec import Codec
 from fedflock.common.seeds import derive_rng, derive_seed
@@ -23,6 +22,15 @@ LINK_CHECK_ROUNDS = 5
 _NO_HISTORY = History()
 
 
+@dataclass(frozen=True)
+class Lesson:
+    """What a round adds to a task's progress, but for its scores."""
+
+    history: dict[str, History]
+    """Of its devices only."""
+    selector_memory: dict[str, Any]
+
+
 @dataclass
 class TaskRun:
     name: str
@@ -31,6 +39,8 @@ class TaskRun:
     model_bytes: int
     state: State
     roster: Roster
+    unscored: Lesson | None = None
+    """Of a round that the next has overtaken. It stays out of `progress`, which commits save."""
     _link_used: dict[str, int] = field(default_factory=dict)
     """The last round in which each device moved a model both ways."""
 
@@ -40,22 +50,22 @@ class TaskRun:
 
     @property
     def next_round(self) -> int:
-        return self.progress.rounds + 1
+        return self.progress.rounds + (2 if self.unscored else 1)
 
     def rng(self, step: str) -> np.random.Generator:
         return derive_rng(self.seed, self.name, self.next_round, step)
 
     def recall_selector(self) -> Selector:
-        """A copy as of the last commit, so that a round that fails leaves no trace in it."""
-        fresh, saved = self.spec.selector.selector, self.progress.selector_memory
+        """A copy as of the last round, so that a round that fails leaves no trace in it."""
+        fresh, saved = self.spec.selector.selector, (self.unscored or self.progress).selector_memory
         if saved is None:
             return fresh.model_copy(deep=True)
         return fresh.model_copy(update={"memory": type(fresh.memory).model_validate(saved)})
 
-    def remember(self, selector: Selector) -> None:
-        memory = selector.memory.model_dump(mode="json")
-        # An infinity is saved as text: as a number it would come back as null.
-        self.progress.selector_memory = from_json(to_json(memory, inf_nan_mode="strings"))
+    def history(self, device: str) -> History:
+        if self.unscored and device in self.unscored.history:
+            return self.unscored.history[device]
+        return self.progress.history.get(device, _NO_HISTORY)
 
     def setting(self, device: str) -> int:
         """Drawn apart from the selector's randomness, so that all methods meet the same draws."""
@@ -76,7 +86,7 @@ class TaskRun:
 
     def _candidate(self, id: str, transfers: TransferTimes, probe_loss: float | None) -> Candidate:
         device, setting = self.state.devices[id], self.setting(id)
-        holding, history = device.holdings[self.name], self.progress.history.get(id, _NO_HISTORY)
+        holding, history = device.holdings[self.name], self.history(id)
         return Candidate(
             id=id,
             cluster=self.state.clusters[id],

@@ -165,7 +165,14 @@ class Driver:
     async def _aggregate(self, command: commands.Aggregate, spools: dict[str, Spool]) -> None:
         model = self.run.models[command.task]
         by_order = {part.order: spools[part.device] for part in command.contributions}
-        scores = await asyncio.to_thread(model.aggregate, command, lambda id: by_order[id].read())
+
+        def on_averaged() -> None:
+            if not self.ended.done():  # or else the loop may be closed
+                self._loop.call_soon_threadsafe(self.tell, events.Averaged(command.task))
+
+        scores = await asyncio.to_thread(
+            model.aggregate, command, lambda id: by_order[id].read(), on_averaged
+        )
         await self._all_written()  # on a slow disk, rounds wait rather than pile up in memory
         self.tell(scores)
 

@@ -32,7 +32,7 @@ class AdaptiveMemory(Memory):
 class Adaptive(Selector):
     """Fits each device's work to a common deadline, and balances the classes of each round."""
 
-    work: float = Field(1.0, gt=0, le=100)
+    work: float = Field(0.5, gt=0, le=100)
     """A full piece of work, as a multiple of `epochs` over the mean device's samples."""
     coverage: float = Field(0.1, gt=0, le=1)
     """At first, the share of each class whose holders can do a full piece by the deadline."""
@@ -44,6 +44,8 @@ class Adaptive(Selector):
     """The server's."""
     borrow: bool = True
     """Also draw on idle devices of other clusters."""
+    overlap: bool = True
+    """Start the next round while the server scores the last."""
     memory: AdaptiveMemory = Field(default_factory=AdaptiveMemory)
 
     def choose(self, round: Round) -> Choice:
@@ -67,6 +69,7 @@ class Adaptive(Selector):
             samples=dict(zip(ids, np.ceil(budgets[seats]).astype(int).tolist(), strict=True)),
             weights=dict(zip(ids, shares.tolist(), strict=True)),
             momentum=self.momentum,
+            overlap=self.overlap,
             notes={"deadline_s": deadline_s, "coverage": self._coverage, "able": len(able)},
         )
 

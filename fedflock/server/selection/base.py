@@ -94,6 +94,9 @@ class Choice:
     """Each update's weight in the mean. By default, its device's number of samples."""
     momentum: float = 0.0
     """The model moves on by this share of its last move."""
+    overlap: bool = False
+    """Start the next round while this one is scored. `learn` then comes before `appraise` has
+    answered, and the next round's `accuracies` lack the last."""
 
 
 class Updates(Protocol):

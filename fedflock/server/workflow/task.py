@@ -30,7 +30,7 @@ from fedflock.server.workflow.values import (
     as_list,
 )
 
-DEFAULT_SELECTOR = "fedmix"
+DEFAULT_SELECTOR = "adaptive"
 
 
 def workflow_folder(context: Any) -> Path:
@@ -83,8 +83,10 @@ class Task(Settings):
     """Tasks that must complete first."""
     selector: SelectorKey = Field(DEFAULT_SELECTOR, validate_default=True)
     """Who trains in each round."""
-    codec: AnyCase[Literal["none", "16bit", "8bit", "topk", "auto"]] = "none"
-    """How models and updates are compressed."""
+    codec: AnyCase[Literal["none", "16bit", "8bit", "topk", "auto"]] = Field(
+        None, validate_default=True
+    )
+    """How models and updates are compressed. By default `auto` with adaptive, or else `none`."""
     devices_per_round: int = Field(10, ge=1, le=MAX_DEVICES)
     target_accuracy: Fraction[float | None] = Field(None, gt=0, le=1)
     """On validation data. Without it the task runs `max_rounds`."""
@@ -122,6 +124,14 @@ class Task(Settings):
         if name not in MODELS:
             raise ValueError(unknown("model", name, MODELS))
         return name
+
+    @field_validator("codec", mode="before")
+    @classmethod
+    def _default_codec(cls, codec: Any, info: ValidationInfo) -> Any:
+        """The papers' methods stay as published."""
+        selector = info.data.get("selector")
+        usual = "auto" if selector and selector.name == "adaptive" else "none"
+        return usual if codec is None else codec
 
     @model_validator(mode="before")
     @classmethod

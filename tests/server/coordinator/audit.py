@@ -1,6 +1,7 @@
 """What must hold of every command in every history, judged from the events and commands alone."""
 
 import json
+import math
 
 from fedflock.server.coordinator import commands, events
 
@@ -18,9 +19,19 @@ class Audit:
         self._busy = {}  # device -> order's id
         self._arrived, self._held, self._counted = set(), set(), set()
         self._averaged = {}  # task -> devices
+        self._unscored = set()  # tasks whose next round may start
+        self._bases = {}  # order's id -> the model that it was sent
+        self._models = dict.fromkeys(workflow.tasks, ())  # task -> the steps that led to its model
         self._finished = False
 
     def event(self, event):
+        if isinstance(event, events.Averaged):
+            self._unscored.add(event.task)
+            self._models[event.task] += (object(),)
+        if isinstance(event, events.Evaluated):
+            self._unscored.discard(event.task)
+            if event.validation and math.isinf(event.validation.loss):
+                self._models[event.task] = self._models[event.task][:-1]
         if isinstance(event, events.Reported):
             self._release(event.device, event.report.order)
             # A duplicate brings no update with it.
@@ -68,7 +79,9 @@ class Audit:
             assert self._sent[order.id] == send, "an order's id is used twice"
             return
         self._sent[order.id] = send
-        assert order.round == self._next_round(order.task) <= spec.max_rounds, "the wrong round"
+        self._bases[order.id] = self._models[order.task]
+        due = self._next_round(order.task) + (order.task in self._unscored)
+        assert order.round == due <= spec.max_rounds, "the wrong round"
         assert not self._completed(order.task), "work for a task that is complete"
         assert all(map(self._completed, spec.after)), "a task runs before its parents"
         if self._workflow.layers:
@@ -78,9 +91,11 @@ class Audit:
     def _aggregate(self, command):
         assert command.round == self._next_round(command.task), "the wrong round"
         assert command.contributions, "a round of no updates"
+        assert command.task not in self._unscored, "the last round is still being scored"
         for part in command.contributions:
             assert part.order in self._held, "an update that the driver does not hold"
             assert part.order not in self._counted, "an update is counted twice"
+            assert self._bases[part.order] == self._models[command.task], "of another model"
             self._counted.add(part.order)
             send = self._sent[part.order]
             assert (send.device, send.order.work) == (part.device, "train")

@@ -43,7 +43,7 @@ class Chaos(World):
         self.rng = rng = random.Random(seed)
         self.calm_s, self.struck = rng.choice([5, 15, 40]), set()
         super().__init__(random_workflow(rng))
-        self.polling = rng.random() < 0.3
+        self.polling, self.scoring_s = rng.random() < 0.3, rng.choice([0, 0.3, 4])
         for id, device in self.devices.items():
             device.sample_s = rng.choice([0.005, 0.01, 0.03])
             device.tasks = [task for task in device.tasks if id == "d0" or rng.random() < 0.8]

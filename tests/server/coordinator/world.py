@@ -71,6 +71,7 @@ class World:
         """Every command, with its time."""
         self.commits = []
         self.overflowing = False
+        self.scoring_s = 0.0
         self.polling = False
         """The server has no validation data."""
         self._queue, self._ticks = [], itertools.count()
@@ -207,7 +208,8 @@ class World:
             case commands.Aggregate(task=task, round=round):
                 loss = math.inf if self.overflowing else 1.0
                 score = None if self.polling else Score(10, 10 * loss, (10,), (round,))
-                self._answer(events.Evaluated(task=task, validation=score))
+                scores = events.Evaluated(task=task, validation=score)
+                self._answer(*([scores] if self.polling else [events.Averaged(task), scores]))
             case commands.TrainPolicy(problem):
                 self._answer(events.PolicyTrained(untrained_policy(problem)))
             case commands.Commit():
@@ -215,9 +217,11 @@ class World:
             case commands.Finish(summary):
                 self.summary = summary
 
-    def _answer(self, event):
-        asker = self.coordinator
-        self.after(self.delays()[0], lambda: self.coordinator is asker and self.tell(event))
+    def _answer(self, *answers):
+        asker, delay = self.coordinator, 0.0
+        for event in answers:
+            delay += self.delays()[0] + isinstance(event, events.Evaluated) * self.scoring_s
+            self.after(delay, lambda event=event: self.coordinator is asker and self.tell(event))
 
     # The devices' side.
 

@@ -1,0 +1,58 @@
+"""The next round trains while the server scores the last."""
+
+import json
+
+import pytest
+
+from fedflock.server.coordinator.commands import Aggregate, Cancel, Send
+from tests.server.coordinator.world import World, workflow
+
+
+def slow_scorer(scoring_s=0.5, overlap=True, **task):
+    selector = {"name": "adaptive", "work": 1, "overlap": overlap}
+    world = World(workflow({"a": {"selector": selector, **task}}, devices=2))
+    world.scoring_s = scoring_s
+    return world.start()
+
+
+def test_only_the_last_scoring_takes_time():
+    plain, overlapped = slow_scorer(overlap=False).run(), slow_scorer().run()
+    assert plain.summary.completion_s == pytest.approx(3 * (1.02 + 0.5))
+    assert overlapped.summary.completion_s == pytest.approx(3 * 1.02 + 0.5)
+    rounds = overlapped.rounds()
+    assert [r.validation_accuracy for r in rounds] == [0.1, 0.2, 0.3]
+    assert [r.started_s for r in rounds[1:]] == [r.finished_s for r in rounds[:-1]]
+
+
+def test_a_round_that_is_done_first_waits_for_the_scores():
+    world = slow_scorer(scoring_s=5).run()
+    averaged_s = [at for at, command in world.log if isinstance(command, Aggregate)]
+    assert averaged_s == pytest.approx([1.02, 6.02, 11.02])
+
+
+def test_reaching_the_target_calls_the_next_round_off():
+    world = slow_scorer(target_accuracy=0.2, max_rounds=9).run()
+    ahead = {send.order.id for send in world.issued(Send) if send.order.round == 3}
+    assert len(ahead) == 2
+    assert {cancel.order for cancel in world.issued(Cancel)} == ahead
+    assert world.summary.tasks["a"].rounds == world.coordinator.state.decisions["a"].number == 2
+
+
+def test_work_on_a_model_that_overflows_is_dropped():
+    world = slow_scorer(scoring_s=5)
+    world.overflowing = True
+    world.run(until=2)
+    world.overflowing = False
+    world.run()
+    assert [command.round for command in world.issued(Aggregate)] == [1, 1, 2, 3]
+    assert len(world.issued(Cancel)) == 2
+
+
+def test_a_commit_holds_nothing_of_an_unscored_round():
+    tasks = {name: {"selector": "adaptive", "max_rounds": 4} for name in "ab"}
+    world = World(workflow(tasks, devices=4))
+    world.scoring_s = 0.4
+    for commit in world.start().run().commits:
+        for task in json.loads(commit.state)["tasks"].values():
+            last = max((past["last_round"] for past in task["history"].values()), default=0)
+            assert last == len(task["accuracies"])
