@@ -106,7 +106,11 @@ def descend(trainer: Trainer, batches, training) -> Effort:
     return Effort(len(every), loss=float(every.mean()), rms_loss=float(np.sqrt((every**2).mean())))
 
 
-if __name__ in ("__main__", "__mp_main__"):  # the second is how a study's workers import it
+def install() -> None:
     LeNet.forward, Trainer._descend = forward, descend
+
+
+if __name__ in ("__main__", "__mp_main__"):  # the second is how a study's workers import it
+    install()
 if __name__ == "__main__":
     main()

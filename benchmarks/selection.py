@@ -1,0 +1,65 @@
+"""Milliseconds to choose 100 of 10,000 devices: python -m benchmarks.selection
+
+It times the selector's `choose` inside the real coordinator, and the coordinator's describing of
+the candidates before it. Each is a median over the rounds.
+"""
+
+import time
+from statistics import median
+
+import numpy as np
+
+from fedflock.common.score import Score
+from fedflock.common.training import Effort
+from fedflock.common.work import Holding, Report, Transfer
+from fedflock.server.coordinator import Coordinator, commands, events
+from fedflock.server.coordinator.state import State
+from fedflock.server.coordinator.task import TaskRun
+from fedflock.server.selection import SELECTORS
+from fedflock.server.workflow import Workflow
+
+DEVICES, SEATS, ROUNDS = 10_000, 100, 6
+
+
+def timed(owner: type, method: str) -> list[float]:
+    taken, plain = [], getattr(owner, method)
+
+    def wrapper(*arguments):
+        started = time.perf_counter()
+        result = plain(*arguments)
+        taken.append(time.perf_counter() - started)
+        return result
+
+    setattr(owner, method, wrapper)
+    return taken
+
+
+def choosing_ms(selector: str) -> tuple[float, float]:
+    task = {"dataset": "mnist", "model": "mlp", "devices_per_round": SEATS, "max_rounds": ROUNDS}
+    workflow = Workflow.model_validate(
+        {"fleet": {"devices": DEVICES}, "tasks": {"a": task | {"selector": selector}}}
+    )
+    coordinator = Coordinator(workflow, State(), model_bytes={"a": 10**6}, clock="virtual")
+    taken, rng = timed(SELECTORS[selector], "choose"), np.random.default_rng(0)
+    described = timed(TaskRun, "candidates")
+    pending: list[events.Event] = []
+    for id in workflow.fleet.ids:
+        labels = tuple(rng.multinomial(500, rng.dirichlet([0.3] * 10)).tolist())
+        pace = (1 / rng.choice([150, 600, 3000]),)
+        held = Holding(samples=500, labels=labels, seconds_per_sample=pace)
+        pending.append(events.Joined(id, {"a": held}))
+    while pending:
+        for command in coordinator.handle(pending.pop(), 0.0):
+            if isinstance(command, commands.Send):
+                moved, effort = Transfer(10**6, rng.uniform(0.1, 2)), Effort(500, 1, *rng.random(3))
+                done = {"status": "done", "effort": effort, "download": moved, "upload": moved}
+                report = Report(order=command.order.id, **done)
+                pending.append(events.Reported(command.device, report))
+            elif isinstance(command, commands.Aggregate):
+                pending.append(events.Evaluated(task="a", validation=Score(2, 1.0, (2,), (1,))))
+    return 1000 * median(taken[1:]), 1000 * median(described)
+
+
+if __name__ == "__main__":
+    for name in ("adaptive", "random", "fedcsga", "fedmix", "oort"):
+        print("{}: choosing {:.1f}, describing {:.1f}".format(name, *choosing_ms(name)), flush=True)
