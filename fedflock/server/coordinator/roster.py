@@ -180,7 +180,9 @@ class Roster:
         self._outbox.append(Notice(text, warning=True))
 
     def forgive(self, id: str, task: str) -> None:
-        self.troubles[task].pop(id, None)
+        """Its failures. One that has declined other work since its update goes on resting."""
+        if (trouble := self.troubles[task].get(id)) and trouble.failures:
+            del self.troubles[task][id]
 
     def hopeless(self, task: str) -> str | None:
         """The reason, if every device that ever had data for the task keeps failing at it."""

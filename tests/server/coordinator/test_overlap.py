@@ -56,3 +56,11 @@ def test_a_commit_holds_nothing_of_an_unscored_round():
         for task in json.loads(commit.state)["tasks"].values():
             last = max((past["last_round"] for past in task["history"].values()), default=0)
             assert last == len(task["accuracies"])
+
+
+def test_a_device_that_declines_the_next_round_rests_though_the_last_one_counts():
+    world = slow_scorer(scoring_s=5, max_rounds=4).run(until=0.5)
+    world.devices["d0"].objection = "too hot"
+    world.run()
+    assert world.outcomes(1)["d0"] == "accepted"
+    assert world.orders("d0") == pytest.approx([0, 1.02])
