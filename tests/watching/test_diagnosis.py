@@ -14,6 +14,7 @@ from fedflock.server.web.view import MAX_POINTS, compose
 
 PAIR = {"fast": (1, 1), "slow": (1, 7)}
 """Seconds of compute and of transfer."""
+LAGGARD = {"fast": (1, 0), "quick": (1, 0), "slow": (10, 0)}
 
 
 def task(status="running", rounds=0, **keys):
@@ -62,6 +63,21 @@ def test_time_stragglers_unused_devices_and_classes(tmp_path):
     )
     assert said(view, "unused") == "plain: 1 of 3 never chosen. spare. All 6 updates counted."
     assert said(view, "classes").startswith('warning: 20% on "dog" in a.')
+
+
+@pytest.mark.parametrize(
+    ("selector", "devices", "advice"),
+    [
+        ("random", PAIR, "Try codec: auto, or more epochs in a round."),
+        ("adaptive", PAIR, "Try more epochs in a round, or a smaller model."),
+        ("random", LAGGARD, "Try selector: adaptive, or a deadline_s."),
+        ("adaptive", LAGGARD, "Try a deadline_s."),
+    ],
+)
+def test_the_advice_names_nothing_that_is_in_use(tmp_path, selector, devices, advice):
+    scene = Scene(tasks={"a": TaskScene(selector=selector)})
+    view = view_of(tmp_path, [0.1], {"a": task(rounds=1)}, scene, devices)
+    assert said(view, "time").endswith(advice)
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,11 @@ _ADVICE = {
     "waiting": ("waiting for slower devices", "Try selector: adaptive, or a deadline_s."),
     "other": ("overhead", "More epochs in a round would spread it."),
 }
+_ADVICE_WITH_ADAPTIVE = {
+    "transfer": "Try more epochs in a round, or a smaller model.",
+    "waiting": "Try a deadline_s.",
+}
+"""It brings `codec: auto` with it."""
 
 
 def diagnose(
@@ -34,7 +39,7 @@ def diagnose(
         Finding(topic="progress", tone=tone, headline=headline, detail=detail),
         _finish(summary, scene, history, outlook),
         _holdup(scene, history),
-        _time(history),
+        _time(scene, history),
         _unused(summary, scene, history),
         _classes(scene),
     ]
@@ -180,12 +185,14 @@ def _cause(tallies: list[Tally]) -> str:
     return _CAUSES[max(_CAUSES, key=lambda kind: sum(each.causes.get(kind, 0) for each in tallies))]
 
 
-def _time(history: History) -> Finding | None:
+def _time(scene: Scene, history: History) -> Finding | None:
     if not (whole_s := sum(history.spent_s.values())):
         return None
     share = {part: seconds / whole_s for part, seconds in history.spent_s.items()}
     most = max(share, key=share.__getitem__)
     name, advice = _ADVICE[most]
+    if all(task.selector == "adaptive" for task in scene.tasks.values()):
+        advice = _ADVICE_WITH_ADAPTIVE.get(most, advice)
     return Finding(
         topic="time",
         headline=f"{share[most]:.0%} is {name}",
