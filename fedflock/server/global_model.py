@@ -81,7 +81,7 @@ class GlobalModel:
         if checkpoint:
             self._resume(decode(checkpoint))
         elif spec.weights:
-            self.start_from(read_weights(folder / Path(spec.weights).expanduser()), spec.weights)
+            self.start_from(read_weights(spec.weights, folder), spec.weights)
 
     @property
     def weights(self) -> Weights:
@@ -105,7 +105,10 @@ class GlobalModel:
         read_update: ReadUpdate,
         on_averaged: Callable[[], None] | None = None,
     ) -> Evaluated:
-        """Slow. One call at a time for each task, from any thread."""
+        """Slow. One call at a time for each task, from any thread.
+
+        `on_averaged` is called once `edition` is the new model, if the server is to score it.
+        """
         before, updates = self.edition, _Updates(self, command, read_update)
         set_weights(self._network, self._with_momentum(updates.mean(updates.devices), command))
         self._adopt()

@@ -193,9 +193,7 @@ class Run:
         if name in self._layouts:
             self._build_own(name, self._layouts[name])
         elif spec.weights:
-            read_weights(
-                folder / Path(spec.weights).expanduser()
-            )  # a bad file is refused before devices gather
+            read_weights(spec.weights, folder)  # a bad file is refused before devices gather
 
     def _build_own(self, name: str, layout: Layout) -> None:
         samples = {part: source.samples(layout) for part, source in self._sources[name].items()}

@@ -12,8 +12,9 @@ from fedflock.common.errors import InputError
 from fedflock.common.tensors import Weights
 
 
-def read_weights(path: Path) -> Weights:
+def read_weights(file: str, folder: Path) -> Weights:
     """A safetensors file, or a state dict from `torch.save`. Neither can run code."""
+    path = folder / Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"weights: there is no file {path}")
     loaded: Any

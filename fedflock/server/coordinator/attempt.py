@@ -77,6 +77,7 @@ class Attempt:
         return self._task.unscored is not None
 
     def call_off(self, now: float) -> None:
+        """The round before this one has ended the task, or its model is void."""
         for job in (*self._probes, *self._jobs):
             if not job.outcome:
                 self._roster.give_up(job, "surplus", now)

@@ -35,7 +35,10 @@ class Contribution:
 
 @dataclass(frozen=True, kw_only=True)
 class Aggregate:
-    """Average these updates into the task's model, score it, and answer with `Evaluated`."""
+    """Average these updates into the task's model, score it, and answer with `Evaluated`.
+
+    If the server does the scoring, `Averaged` comes first.
+    """
 
     task: str
     round: int

@@ -12,7 +12,7 @@ from fedflock.server.coordinator.state import State
 from fedflock.server.coordinator.task import TaskRun
 from fedflock.server.scheduling import Problem, Running, Situation
 
-_GUESSED_ROUNDS = 15
+GUESSED_ROUNDS = 15
 """To a target, until some task has shown better."""
 _RECENT = 5
 
@@ -29,16 +29,16 @@ def forecast(tasks: Sequence[TaskRun], layers: bool, now: float) -> tuple[Proble
         for task in tasks
         if task.progress.status == "completed" and task.spec.target_accuracy
     ]
-    usual_rounds = fmean(reached or [_GUESSED_ROUNDS])
+    usual_rounds = fmean(reached or [GUESSED_ROUNDS])
     rounds = np.zeros((len(tasks), state.cluster_count))
     round_s = np.full_like(rounds, math.inf)
     for row, task in enumerate(tasks):
         latencies: dict[int, dict[str, float]] = defaultdict(dict)
         for candidate in task.candidates(task.roster.usable(task.name, now), {}):
             latencies[candidate.cluster][candidate.id] = candidate.latency_s
-        rounds[row] = rounds_left(task, usual_rounds)
+        rounds[row] = _rounds_left(task, usual_rounds)
         for cluster, members in latencies.items():
-            round_s[row, cluster] = slowest_of(list(members.values()), task.spec.devices_per_round)
+            round_s[row, cluster] = _slowest_of(list(members.values()), task.spec.devices_per_round)
             if task.spec.target_accuracy:
                 # Skewed labels take longer to reach a target; the distance is at most 2.
                 skewed = rounds[row, cluster] * (1 + label_distance(labels, task.name, members))
@@ -56,13 +56,13 @@ def forecast(tasks: Sequence[TaskRun], layers: bool, now: float) -> tuple[Proble
     return Problem(parents, seconds, layers), Situation(done, running)
 
 
-def slowest_of(latencies: Sequence[float], seats: int) -> float:
+def _slowest_of(latencies: Sequence[float], seats: int) -> float:
     """The largest of k draws lies, on average, at the quantile k / (k + 1)."""
     share = 1.0 if seats >= len(latencies) else seats / (seats + 1)
     return max(float(np.quantile(latencies, share)), 1e-3)
 
 
-def rounds_left(task: TaskRun, usual_rounds: float = _GUESSED_ROUNDS) -> float:
+def _rounds_left(task: TaskRun, usual_rounds: float) -> float:
     """At the recent rate of progress. At least 1, and at most what `max_rounds` allows."""
     target, recent = task.spec.target_accuracy, task.progress.accuracies[-_RECENT - 1 :]
     if target is None:

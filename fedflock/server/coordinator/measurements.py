@@ -112,7 +112,8 @@ class TransferTimes:
     """Seconds to move one model. A device not yet measured is taken to be like the median."""
 
     def __init__(self, devices: Iterable[Device], size: int, codec: str = "none") -> None:
-        self._down, self._up = (share * size for share in _SHARES.get(codec, _SHARES["topk"]))
+        shares = _SHARES["topk" if codec == "auto" else codec]  # as light as `auto` can get
+        self._down, self._up = (share * size for share in shares)
         known = [(_measured(d.down, self._down), _measured(d.up, self._up)) for d in devices]
         self._usual_down = median([down for down, _ in known if down is not None] or [0.0])
         self._usual_up = median([up for _, up in known if up is not None] or [0.0])

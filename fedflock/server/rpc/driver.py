@@ -45,11 +45,15 @@ class Driver:
     def running(self) -> bool:
         return self.run.coordinator.summary().status == "running"
 
+    def now(self) -> float:
+        """On the coordinator's clock, which goes on from the last commit."""
+        return time.monotonic() - self._zero_s
+
     def tell(self, event: events.Event) -> None:
         if self.ended.done():
             return
         try:
-            issued = self.run.coordinator.handle(event, time.monotonic() - self._zero_s)
+            issued = self.run.coordinator.handle(event, self.now())
             for command in issued:
                 self._obey(command)
             if issued or not isinstance(event, events.Heard):  # a sign of life only puts it off
@@ -89,8 +93,7 @@ class Driver:
         if self._alarm:
             self._alarm.cancel()
         if (wake_s := self.run.coordinator.wake_s) is not None:
-            wait_s = wake_s + self._zero_s - time.monotonic()
-            self._alarm = self._loop.call_later(wait_s, self.tell, events.TimePassed())
+            self._alarm = self._loop.call_later(wake_s - self.now(), self.tell, events.TimePassed())
 
     def _obey(self, command: commands.Command) -> None:
         match command:

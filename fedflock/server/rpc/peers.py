@@ -91,8 +91,7 @@ class Peer:
         if self.outbox:
             self.outbox.put_nowait(message)
 
-    def take_errand(self) -> Errand | None:
+    def take_errand(self) -> None:
         errand, self.errand = self.errand, None
         if errand:
             errand.stop_transfer()
-        return errand

@@ -84,9 +84,8 @@ async def serving(run: Run, endpoint: Endpoint) -> AsyncIterator[Server]:
             site = await stack.enter_async_context(opening)
             note = ", or wherever that port is published" if page.open else ""
             log.info("watch it at %s%s", monitor.page, note)
-        zero_s = time.monotonic() - run.coordinator.state.clock_s
         driver = Driver(run)
-        run.now, run.peers = lambda: time.monotonic() - zero_s, driver.peers
+        run.now, run.peers = driver.now, driver.peers
         stack.callback(driver.close)  # first, so that it takes the hang-ups for no loss
         server, gate = Server(driver, endpoint, port, keys, monitor, site), Gate(keys)
 

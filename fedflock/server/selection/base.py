@@ -149,4 +149,4 @@ class Selector(Settings):
         return {}
 
     def learn(self, round: Round, results: Sequence[Participation]) -> None:
-        """Remember what happened, just before the round commits."""
+        """Remember what happened. It is kept only if the round commits."""

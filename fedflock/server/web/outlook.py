@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean, linear_regression
 
+from fedflock.server.coordinator.forecast import GUESSED_ROUNDS
 from fedflock.server.records import Summary, TaskSummary
 from fedflock.server.web.history import Curve, History
 from fedflock.server.web.scene import Scene
 
-_GUESSED_ROUNDS = 15
-"""To a target, until some task has shown better."""
 _RECENT = 10
 
 
@@ -34,7 +33,7 @@ def outlook(summary: Summary, scene: Scene, history: History) -> Outlook:
     if not (tasks and paces):
         return Outlook({}, 0, [])
     reached = [t.rounds for t in summary.tasks.values() if t.status == "completed" and _aim(t)]
-    usual_rounds, usual_pace = fmean(reached or [_GUESSED_ROUNDS]), fmean(paces.values())
+    usual_rounds, usual_pace = fmean(reached or [GUESSED_ROUNDS]), fmean(paces.values())
     likely, longest, doubtful = {}, {}, []
     for name, task in tasks.items():
         allowed, pace = max(1, task.max_rounds - task.rounds), paces.get(name, usual_pace)

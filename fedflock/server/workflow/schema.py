@@ -12,6 +12,7 @@ from fedflock.common.datasets import DATASETS
 from fedflock.common.datasets.partition import Partition
 from fedflock.common.links import Link
 from fedflock.common.settings import Settings, refusal, unknown
+from fedflock.server.scheduling.problem import MAX_CLUSTERS, MAX_TASKS
 from fedflock.server.workflow.task import Task, workflow_folder
 from fedflock.server.workflow.values import (
     MAX_DEVICES,
@@ -21,8 +22,6 @@ from fedflock.server.workflow.values import (
     Section,
     TaskName,
 )
-
-MAX_TASKS = 64
 
 
 class Fleet(Settings):
@@ -75,7 +74,7 @@ class Workflow(Settings):
     scheduler: AnyCase[Literal["ppo", "heft"]] = "ppo"
     layers: bool = False
     """Start a task only when every task of the earlier layers has ended (A-CoDa, Eq. 52)."""
-    clusters: int | None = Field(None, ge=1, le=64)
+    clusters: int | None = Field(None, ge=1, le=MAX_CLUSTERS)
     """By default, as many as the widest layer has tasks; with your own data, 1."""
     clustering: AnyCase[Literal["similar", "representative"]] = "similar"
     min_devices: int = Field(1, ge=1, le=MAX_DEVICES)
