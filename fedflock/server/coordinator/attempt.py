@@ -80,6 +80,7 @@ class Attempt:
         """The round before this one has ended the task, or its model is void."""
         for job in (*self._probes, *self._jobs):
             if not job.outcome:
+                job.called_off = True
                 self._roster.give_up(job, "surplus", now)
         self._drop_updates()
         if self._last_decision:

@@ -283,7 +283,7 @@ class Coordinator:
     def _begin_attempt(self, task: TaskRun) -> Attempt | None:
         if task.progress.ended or task.unscored or self._fail_if_hopeless(task):
             return None
-        if not self._pools(task)[0]:
+        if not self._pools(task)[0] or self._stopping(task):
             self._replan |= self.roster.write_off_silent(self._members(task), self._now)
             if self._members(task):
                 return None  # they are busy, and will report
@@ -292,6 +292,11 @@ class Coordinator:
             return None
         self._stalled.discard(task.name)
         return self._start_attempt(task)
+
+    def _stopping(self, task: TaskRun) -> bool:
+        """Without this wait, the first device to stop would have the next round to itself."""
+        stopping = {id for id, job in self.roster.jobs.items() if job.called_off}
+        return bool(stopping) and not stopping.isdisjoint(self._members(task))
 
     def _start_attempt(self, task: TaskRun) -> Attempt:
         attempt = Attempt(task, partial(self._pools, task), self._outbox, self._now)

@@ -44,6 +44,8 @@ class Job:
     report: Report | None = None
     stuck: bool = False
     """Its device fell silent over it, so no task counts on that device until it reports."""
+    called_off: bool = False
+    """With its whole round. Its cluster's next round waits for the device to stop."""
 
 
 @dataclass

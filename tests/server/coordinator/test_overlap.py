@@ -64,3 +64,16 @@ def test_a_device_that_declines_the_next_round_rests_though_the_last_one_counts(
     world.run()
     assert world.outcomes(1)["d0"] == "accepted"
     assert world.orders("d0") == pytest.approx([0, 1.02])
+
+
+@pytest.mark.parametrize(("frozen", "devices", "started_s"), [([], 4, 2.34), (["d3"], 3, 12.04)])
+def test_the_next_task_waits_for_devices_that_are_called_off(frozen, devices, started_s):
+    selector = {"name": "adaptive", "work": 1}
+    parent = {"selector": selector, "target_accuracy": 0.2}
+    world = World(workflow({"a": parent, "b": {"selector": selector, "after": ["a"]}}))
+    world.scoring_s = 0.3
+    world.start().run(until=2.1)
+    for id in frozen:
+        world.freeze(id)
+    first = world.run().rounds("b")[0]
+    assert (len(first.devices), first.started_s) == (devices, pytest.approx(started_s))
