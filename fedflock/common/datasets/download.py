@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from http.client import HTTPException
 from pathlib import Path
+from typing import IO
 from urllib.request import urlopen
 
 from filelock import FileLock
@@ -116,7 +117,7 @@ def _unpack(archive: Path, root: str, scratch: Path) -> Path:
 
 
 def _extract(archive: Path, into: Path) -> None:
-    """Neither zipfile nor tarfile's data filter writes outside `into`."""
+    """Only plain files, and none outside `into`."""
     if archive.suffix == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             _check_size(sum(member.file_size for member in zipped.infolist()))
@@ -124,7 +125,19 @@ def _extract(archive: Path, into: Path) -> None:
     else:
         with tarfile.open(archive) as tarred:
             _check_size(sum(member.size for member in tarred))
-            tarred.extractall(into, filter="data")
+            # Not extractall: Raspberry Pi OS Bookworm's Python, 3.11.2, has no filter for it.
+            for member in tarred:
+                if member.isfile() and (content := tarred.extractfile(member)):
+                    _write_inside(into, member.name, content)
+
+
+def _write_inside(folder: Path, name: str, content: IO[bytes]) -> None:
+    path = (folder / name).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise ValueError(f"{name!r} would land outside the destination")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        shutil.copyfileobj(content, file)
 
 
 def _check_size(size: int) -> None:

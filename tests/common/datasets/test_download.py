@@ -180,6 +180,22 @@ def test_a_bad_archive_leaves_nothing(site, tmp_path, name, body, message):
     assert contents(tmp_path) == {}
 
 
+def test_a_tar_gives_only_its_plain_files_and_needs_no_extraction_filter(
+    site, tmp_path, monkeypatch
+):
+    def extractall(self, path=".", members=None, *, numeric_owner=False):
+        """As Python 3.11.2 declares it."""
+
+    monkeypatch.setattr(tarfile.TarFile, "extractall", extractall)
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        link, file = tarfile.TarInfo("set/link"), tarfile.TarInfo("set/a")
+        link.type, link.linkname, file.size = tarfile.SYMTYPE, "a", len(CONTENT)
+        archive.addfile(link)
+        archive.addfile(file, io.BytesIO(CONTENT))
+    fill_folder("set", archived(site, "set.tar.gz", buffer.getvalue()), tmp_path)
+    assert contents(tmp_path) == {"set/a": CONTENT}
+
+
 def test_a_folder_that_lacks_a_file_is_not_overwritten(site, tmp_path):
     (tmp_path / "set").mkdir()
     (tmp_path / "set/notes").write_bytes(b"mine")
