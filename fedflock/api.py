@@ -45,11 +45,13 @@ def run(
     go on `FedflockError`. The same `out` resumes.
     """
     settings = _read(workflow, seed, set)
+    from fedflock.common.datasets import data_folder
     from fedflock.server.run import open_run
     from fedflock.testbed.launcher import for_local_fleet, run_locally
 
-    with open_run(for_local_fleet(settings), Path(out), _data(data)) as opened:
-        return Result(Path(out), _wait(run_locally(opened, _data(data))))
+    out, data = Path(out).expanduser(), data_folder(data)
+    with open_run(for_local_fleet(settings), out, data) as opened:
+        return Result(out, _wait(run_locally(opened, data)))
 
 
 def simulate(
@@ -62,9 +64,11 @@ def simulate(
 ) -> Result:
     """`fedflock simulate`, with the arguments of `run`."""
     settings = _read(workflow, seed, set)
+    from fedflock.common.datasets import data_folder
     from fedflock.simulation import simulator
 
-    return Result(Path(out), simulator.simulate(settings, Path(out), _data(data)))
+    out = Path(out).expanduser()
+    return Result(out, simulator.simulate(settings, out, data_folder(data)))
 
 
 def join(
@@ -86,7 +90,7 @@ def join(
         join=invite,
         data={task: str(Path(path).expanduser()) for task, path in (data or {}).items()},
         models=[f"{task}={reference}" for task, reference in (models or {}).items()],
-        state=Path(state) if state else None,
+        state=Path(state).expanduser() if state else None,
         name=name or socket.gethostname(),
     )
     return _wait(run_device(options))
@@ -101,13 +105,7 @@ def _read(
     changes = {**(changes or {}), **({} if seed is None else {"seed": seed})}
     if isinstance(workflow, Mapping):
         return check_workflow(workflow, changes)
-    return load_workflow(Path(workflow), changes)
-
-
-def _data(folder: PathLike | None) -> Path:
-    from fedflock.common.datasets import default_folder
-
-    return Path(folder) if folder else default_folder()
+    return load_workflow(Path(workflow).expanduser(), changes)
 
 
 def _wait(work: Coroutine[Any, Any, T]) -> T:

@@ -126,10 +126,10 @@ def fedflock_fleet(
             data: str | Path | None = None,
         ) -> RunningFleet:
             settings = _read_workflow(Path(workflow), overrides or {})
-            from fedflock.common.datasets import default_folder
+            from fedflock.common.datasets import data_folder
 
             out = tmp_path_factory.mktemp("run")
-            fleet = RunningFleet(settings, out, Path(data or default_folder()), loop)
+            fleet = RunningFleet(settings, out, data_folder(data), loop)
             started.callback(fleet.stop)
             return fleet
 

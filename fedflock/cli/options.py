@@ -20,7 +20,7 @@ Out = Annotated[
 ]
 Data = Annotated[
     Path | None,
-    typer.Option(help="Where built-in datasets are, or are downloaded to.", envvar="FEDFLOCK_DATA"),
+    typer.Option(help="Where built-in datasets go. By default FEDFLOCK_DATA, or your cache."),
 ]
 Seed = Annotated[int | None, typer.Option(help="Replaces the workflow's seed.")]
 Set = Annotated[

@@ -54,14 +54,15 @@ def run(
     """Run a workflow with a server and a process for each device, on this machine."""
     settings = read_workflow(workflow, seed, set)
     from fedflock.cli.stopping import until_stopped
+    from fedflock.common.datasets import data_folder
     from fedflock.server.run import open_run
     from fedflock.testbed.launcher import for_local_fleet, run_locally
 
     settings, shown = for_local_fleet(settings), _page(page)
 
     def play(folder: Path, watcher: "Watcher | None") -> "Summary":
-        with open_run(settings, folder, _data(data), watcher) as opened:
-            return until_stopped(run_locally(opened, _data(data), shown))
+        with open_run(settings, folder, data_folder(data), watcher) as opened:
+            return until_stopped(run_locally(opened, data_folder(data), shown))
 
     _present(play, out or _new_folder(workflow))
 
@@ -76,10 +77,11 @@ def simulate(
 ) -> None:
     """Run a workflow with real training on a virtual clock."""
     settings = read_workflow(workflow, seed, set)
+    from fedflock.common.datasets import data_folder
     from fedflock.simulation import simulator
 
     _present(
-        lambda folder, watcher: simulator.simulate(settings, folder, _data(data), watcher),
+        lambda folder, watcher: simulator.simulate(settings, folder, data_folder(data), watcher),
         out or _new_folder(workflow),
     )
 
@@ -121,6 +123,7 @@ def server(
     """Serve a workflow to real devices."""
     settings = read_workflow(workflow, seed, set)
     from fedflock.cli.stopping import until_stopped
+    from fedflock.common.datasets import data_folder
     from fedflock.server.rpc.listener import Endpoint
     from fedflock.server.rpc.serving import serving
     from fedflock.server.run import open_run
@@ -140,7 +143,7 @@ def server(
             return await started.finish()
 
     def play(folder: Path, watcher: "Watcher | None") -> "Summary":
-        with open_run(settings, folder, _data(data), watcher) as opened:
+        with open_run(settings, folder, data_folder(data), watcher) as opened:
             return until_stopped(serve(opened))
 
     # Not a new folder each time: after a crash, the same command must find its devices' keys.
@@ -200,9 +203,3 @@ def _page(address: str | None, open: bool = False) -> "Page | None":
 def _new_folder(workflow: Path) -> Path:
     names = (f"{workflow.stem}-{number}" for number in itertools.count(1))
     return next(folder for name in names if not (folder := RUNS / name).exists())
-
-
-def _data(named: Path | None) -> Path:
-    from fedflock.common.datasets import default_folder
-
-    return named or default_folder()

@@ -33,7 +33,7 @@ def testbed(
     """Write a docker-compose file that runs the fleet in containers, on shaped links."""
     # A container cannot follow a link out of its mount, so it reads the file where it really is.
     settings = read_workflow(workflow.resolve() if workflow.is_symlink() else workflow, seed, set)
-    from fedflock.common.datasets import DATASETS, default_folder, fetch
+    from fedflock.common.datasets import DATASETS, data_folder, fetch
     from fedflock.server.dealing import deal_own_data
     from fedflock.testbed.compose import Testbed, own_files, user_who_can_read
 
@@ -47,7 +47,7 @@ def testbed(
 
     # Fetched here, since a device's download would cross its shaped link.
     downloads = [name for name in settings.datasets if DATASETS[name].downloads]
-    data = (data or default_folder()).resolve()
+    data = data_folder(data).resolve()
     for name in downloads:
         fetch(name, data)
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from fedflock.common.datasets import DATASETS, Samples, default_folder, load
+from fedflock.common.datasets import DATASETS, Samples, data_folder, load
 from fedflock.common.datasets.partition import Partition, deal, partition
 from fedflock.common.datasets.samples import Indices
 from fedflock.common.errors import InputError, PeerError
@@ -116,7 +116,7 @@ class TorchWorker:
                 return None
             classes, deviation = len(layout.classes), layout.label_deviation
         else:
-            dataset = load(task.dataset, self._options.data_folder or default_folder(), share.seed)
+            dataset = load(task.dataset, data_folder(self._options.data_folder), share.seed)
             parts = partition(dataset, _partition(share), share.parts, share.seed)
             samples = [dataset.train.subset(self._own_part(parts, share))]
             classes, deviation = DATASETS[task.dataset].classes, 1.0

@@ -1,7 +1,7 @@
 """The built-in datasets. Importing this package imports neither torch nor scikit-learn."""
 
 from fedflock.common.datasets.catalog import DATASETS, DatasetInfo
-from fedflock.common.datasets.loading import default_folder, fetch, load
+from fedflock.common.datasets.loading import data_folder, default_folder, fetch, load
 from fedflock.common.datasets.samples import Dataset, Samples, Scaling
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "DatasetInfo",
     "Samples",
     "Scaling",
+    "data_folder",
     "default_folder",
     "fetch",
     "load",

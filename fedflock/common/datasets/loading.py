@@ -24,6 +24,10 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedflock" / "data"
 
 
+def data_folder(named: Path | str | None) -> Path:
+    return Path(named).expanduser() if named else default_folder()
+
+
 def fetch(name: str, folder: Path) -> None:
     """Make sure that the dataset's files are in `folder`, downloading those that are not."""
     if name not in DATASETS:
