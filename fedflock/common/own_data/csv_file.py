@@ -64,8 +64,9 @@ def _open(path: Path, code_page: str) -> TextIO:
     if path.stat().st_size > limits.MAX_TABLE_BYTES:
         raise InputError(f"{path} is larger than {limits.MAX_TABLE_BYTES >> 30} GiB")
     # Few candidates: among all code pages, two devices could guess differently at the same word.
-    matches = from_path(path, cp_isolation=["utf_8", "utf_16", code_page], threshold=math.inf)
-    match = min(matches, key=lambda match: not match.encoding.startswith("utf"), default=None)
+    # With next to no text to judge by its looks, it takes UTF-8 whenever the file is valid in it.
+    allowed = ["utf_8", "utf_16", code_page]
+    match = from_path(path, cp_isolation=allowed, steps=1, chunk_size=1, threshold=math.inf).best()
     if match is None:
         raise InputError(
             f"{path} is not text in UTF-8, UTF-16 or {code_page}; save it as CSV UTF-8, "
