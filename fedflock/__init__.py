@@ -40,7 +40,13 @@ _HOMES = {
     "trained.model": ("TrainedModel", "load_model"),
     "api": ("Result", "join", "run", "simulate"),
     "server.selection.base": (
-        *("Candidate", "Choice", "Memory", "Participation", "Probe", "Round", "Selector"),
+        "Candidate",
+        "Choice",
+        "Memory",
+        "Participation",
+        "Probe",
+        "Round",
+        "Selector",
     ),
 }
 

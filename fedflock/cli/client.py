@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedflock.cli.options import JsonLogs, Keepalive
+from fedflock.cli.options import Join, JoinFile, JsonLogs, Keepalive, Server
 from fedflock.common.errors import InputError
 
 if TYPE_CHECKING:
@@ -18,14 +18,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("fedflock")
 
-Join = Annotated[
-    str | None,
-    typer.Option(metavar="INVITE", envvar="FEDFLOCK_JOIN", help="From `fedflock invite`."),
-]
-JoinFile = Annotated[Path | None, typer.Option(help="A file that holds the invite.")]
-Server = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Dial this, not the invite's addresses.")
-]
 State = Annotated[Path | None, typer.Option(help="Where the device keeps its credential.")]
 OwnData = Annotated[
     list[str] | None,

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
-from fedflock.cli.client import Join, JoinFile, Server
-from fedflock.cli.options import RUNS
+from fedflock.cli.options import RUNS, Join, JoinFile, Server
 from fedflock.cli.output import figure, print_table
 from fedflock.common.errors import FedflockError, InputError
 from fedflock.common.text import count, printable

@@ -27,6 +27,14 @@ Set = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Replaces a key, as in fleet.devices=8."),
 ]
+Join = Annotated[
+    str | None,
+    typer.Option(metavar="INVITE", envvar="FEDFLOCK_JOIN", help="From `fedflock invite`."),
+]
+JoinFile = Annotated[Path | None, typer.Option(help="A file that holds the invite.")]
+Server = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Dial this, not the invite's addresses.")
+]
 Keepalive = Annotated[
     float,
     typer.Option(min=0.1, max=3600, help="Seconds of silence before a ping."),

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflock.cli.client import Server
 from fedflock.cli.operator import ask_status
-from fedflock.cli.options import RUNS
+from fedflock.cli.options import RUNS, Server
 from fedflock.cli.output import figure, print_table
 from fedflock.common.errors import FedflockError, InputError, require_server
 from fedflock.common.text import printable

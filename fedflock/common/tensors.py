@@ -1,7 +1,7 @@
 """Models as bytes: the safetensors format, which holds numbers and cannot hold code.
 
-Its own library copies a model three times to write it and once to read it. That was most of a large
-round's memory, so here writing copies once, and reading not at all.
+Its own library copies a model three times to write it and once to read it, which would be most of a
+large round's memory. Here writing copies once, and reading not at all.
 """
 
 import json

@@ -62,11 +62,9 @@ class Agent:
     ) -> None:
         """`server` replaces the addresses in the invite."""
         self._identity, self._worker = identity, worker
-        self._server, self._allow_plaintext, self._keepalive_s = (
-            server,
-            allow_plaintext,
-            keepalive_s,
-        )
+        self._server = server
+        self._allow_plaintext = allow_plaintext
+        self._keepalive_s = keepalive_s
         self._thread = ThreadPoolExecutor(1)
         self._telemetry, self._manners = Telemetry(), manners or Manners()
         self._readings = self._telemetry.read()
@@ -109,10 +107,11 @@ class Agent:
                 await self._prepare(stub)
                 return await self._attend(stub, address)
         except grpc.aio.AioRpcError as error:
+            is_stranger = error.code() == grpc.StatusCode.UNAUTHENTICATED
             if error.code() not in _FINAL:
                 self._misses += 1
                 self._say_once(f"waiting for the server at {address}: {explain(error)}")
-            elif error.code() != _FINAL[0] or not self._identity.try_newer_invite():
+            elif not (is_stranger and self._identity.try_newer_invite()):
                 raise FedflockError(f"the server refused this device: {explain(error)}") from None
         return None
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from functools import cache
 
+from fedflock.common.addresses import join_address, split_address
 from fedflock.common.errors import FedflockError, InputError
 from fedflock.common.links import DIRECTIONS, Channel, Direction
 from fedflock.testbed.flow import Flow, narrow
@@ -33,8 +34,8 @@ class Relay:
     ) -> None:
         self.connections = 0
         """How many it has accepted, in all."""
-        self._target = _split_address(target, lowest_port=1)
-        self._listen = _split_address(listen, lowest_port=0)
+        self._target = split_address(target)
+        self._listen = split_address(listen, lowest_port=0)
         self._channel = channel
         self._idle_timeout_s = idle_timeout_s
         self._lanes: dict[Direction, Lane] = {}
@@ -53,8 +54,7 @@ class Relay:
         """Where to connect, as "host:port"."""
         if self._port is None:
             raise FedflockError("the relay has no address until it is started")
-        host = self._listen[0]
-        return f"[{host}]:{self._port}" if ":" in host else f"{host}:{self._port}"
+        return join_address(self._listen[0], self._port)
 
     @property
     def bytes_up(self) -> int:
@@ -124,13 +124,6 @@ class Relay:
     async def _each_lane(self, action: Callable[[Lane], None]) -> None:
         for lane in self._lanes.values():
             action(lane)
-
-
-def _split_address(address: str, lowest_port: int) -> tuple[str, int]:
-    host, _, port = address.strip().rpartition(":")
-    if not host or not port.isdecimal() or not lowest_port <= int(port) <= 65535:
-        raise InputError(f"{address!r} is not an address; write HOST:PORT, as in 127.0.0.1:7000")
-    return host.strip("[]"), int(port)
 
 
 def _run(job: Coroutine[None, None, None]) -> None:

@@ -143,7 +143,8 @@ def check_table_path(path: Path) -> None:
             f"{path} is no CSV, TSV or .npz file, folder of images or file.py:function; "
             "save a table as CSV"
         )
-    if path.stat() and not path.is_file():
+    path.stat()  # so that a missing file is reported as that
+    if not path.is_file():
         raise InputError(f"{path} is no plain file")
 
 

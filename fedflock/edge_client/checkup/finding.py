@@ -1,3 +1,5 @@
+"""One line of `fedflock doctor`."""
+
 from dataclasses import dataclass
 from typing import Literal
 
