@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from fedflock.testbed.launcher import LocalFleet
     from fedflock.testbed.relay import Relay
 
+__all__ = ["fedflock_fleet", "fedflock_relay"]
+
 T = TypeVar("T")
 Record = dict[str, Any]
 

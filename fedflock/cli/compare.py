@@ -34,7 +34,9 @@ def compare(
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Spread the runs over this Ray cluster.")
     ] = None,
-    run: Annotated[bool, typer.Option(help="--no-run only tabulates what has been run.")] = True,
+    no_run: Annotated[
+        bool, typer.Option("--no-run", help="Only tabulate what has been run.")
+    ] = False,
 ) -> None:
     """Compare methods in the simulator, over settings and seeds. Repeat it to resume."""
     require_extra("server", "scipy", "matplotlib")
@@ -52,7 +54,7 @@ def compare(
         done = len(folder.current())
         if others := len(folder.results) - done:
             _say(f"{count(others, 'result')} of other workflows or names: kept, but not shown")
-        trials = [trial for trial in wanted if run and trial.id not in folder.results]
+        trials = [trial for trial in wanted if not no_run and trial.id not in folder.results]
         _say(f"{done} of {count(len(plan.trials), 'run')} done; {len(trials)} to run now, in {out}")
         if trials and ray is not None:
             failures = _collect(on_ray(trials, ray, data), folder, len(trials))

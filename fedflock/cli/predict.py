@@ -34,7 +34,7 @@ def predict(
 ) -> None:
     """Predict with a trained model, and print CSV."""
     from fedflock.trained.inputs import read_input
-    from fedflock.trained.model import load_model
+    from fedflock.trained.model import load_model, predict_each
 
     out = sys.stdout
     with redirect_stdout(sys.stderr):  # warnings, and whatever a user's model prints
@@ -43,7 +43,7 @@ def predict(
         shown = trained.classes if probabilities else ()
         header = [samples.unit, "prediction", *(["probability"] if trained.classes else [])]
         lines: list[list[Cell]] = [[*header, *(f"p({name})" for name in shown)]]
-        for each in trained.predict_each(samples):
+        for each in predict_each(trained, samples):
             item = printable(each.item, 4096) if isinstance(each.item, str) else each.item
             if isinstance(each.value, str):
                 chances = [each.probabilities[name] for name in (each.value, *shown)]

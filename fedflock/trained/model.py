@@ -81,23 +81,11 @@ class TrainedModel:
 
         Raises InputError if the input does not fit the model.
         """
-        return list(self.predict_each(read_input(input, self.layout)))
+        return list(predict_each(self, read_input(input, self.layout)))
 
     def prepare(self, input: Input) -> NDArray[np.float32]:
         """The unscaled array that `predict` makes of `input`, which is what ONNX exports take."""
         return _read(read_input(input, self.layout), None)
-
-    def predict_each(self, samples: Unlabelled) -> Iterator[Prediction]:
-        size = min(_BATCH_SIZE, _BATCH_VALUES // prod(self.layout.shape) + 1)
-        for start in range(0, len(samples.items), size):
-            items = samples.items[start : start + size]
-            outputs = self.outputs(_read(samples, np.arange(start, start + len(items))))
-            for item, row in zip(items, outputs, strict=True):
-                if self.classes:
-                    probabilities = dict(zip(self.classes, row.tolist(), strict=True))
-                    yield Prediction(item, self.classes[row.argmax()], probabilities)
-                else:
-                    yield Prediction(item, float(row[0]))
 
     @torch.inference_mode()
     def outputs(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -106,6 +94,19 @@ class TrainedModel:
         pipeline = Pipeline(self.module, self.layout).to(device).eval()
         outputs: Tensor = pipeline(torch.tensor(inputs, device=device))
         return outputs.cpu().numpy()
+
+
+def predict_each(model: TrainedModel, samples: Unlabelled) -> Iterator[Prediction]:
+    size = min(_BATCH_SIZE, _BATCH_VALUES // prod(model.layout.shape) + 1)
+    for start in range(0, len(samples.items), size):
+        items = samples.items[start : start + size]
+        outputs = model.outputs(_read(samples, np.arange(start, start + len(items))))
+        for item, row in zip(items, outputs, strict=True):
+            if model.classes:
+                probabilities = dict(zip(model.classes, row.tolist(), strict=True))
+                yield Prediction(item, model.classes[row.argmax()], probabilities)
+            else:
+                yield Prediction(item, float(row[0]))
 
 
 def _read(samples: Unlabelled, indices: NDArray[np.int64] | None) -> NDArray[np.float32]:
