@@ -38,8 +38,8 @@ class Settings(BaseModel):
     def _refuse_slips(cls, data: Any) -> Any:
         if isinstance(data, dict):
             for key, value in data.items():
-                if key not in cls.model_fields:
-                    raise ValueError(unknown("key", key, cls.model_fields))
+                if key not in cls.model_fields:  # a selector's `memory` is no option
+                    raise ValueError(unknown("key", key, cls.model_fields.keys() - {"memory"}))
                 if isinstance(value, bool) and cls.model_fields[key].annotation in _NUMBERS:
                     raise refusal(f"expected a number, not {str(value).lower()}", key)
         return data

@@ -137,7 +137,7 @@ def test_a_selector_appraises_updates_against_the_model_that_was_sent():
     appraisals = average(model, [0, 1], appraise=appraise).appraisals
     assert appraisals["d0"] == pytest.approx([math.log(3)])
     assert (appraisals["d1"] == 1 - before).all()
-    with pytest.raises(FedflockError, match="a: selector fedmix failed"):
+    with pytest.raises(FedflockError, match="a: selector adaptive failed"):
         average(model, [0, 1], appraise=lambda updates: None)
 
 

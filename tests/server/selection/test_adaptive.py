@@ -26,7 +26,7 @@ def board(id, speed, labels=(50, 50), transfer_s=0.0):
 
 def test_work_is_sized_to_the_deadline_and_the_hopeless_sit_out():
     devices = [board("a", 128), board("b", 64), board("c", 128, transfer_s=25 / 64), board("d", 8)]
-    choice = Adaptive().choose(round_of(devices))
+    choice = Adaptive(work=1).choose(round_of(devices))
     assert choice.notes["deadline_s"] == 100 / 128
     assert choice.samples == {"a": 100, "b": 50, "c": 50}
     assert choice.weights["a"] / choice.weights["b"] == pytest.approx(2**0.5)
@@ -35,7 +35,8 @@ def test_work_is_sized_to_the_deadline_and_the_hopeless_sit_out():
 def test_a_class_that_only_a_slow_device_holds_sets_the_deadline_and_gets_a_seat():
     fast = [board(f"fast{n}", 1000, (100, 0)) for n in range(8)]
     devices = [*fast, board("slow", 50, (0, 100))]
-    choices = [Adaptive().choose(round_of(devices, seats=3, number=n)) for n in range(1, 41)]
+    rounds = [round_of(devices, seats=3, number=n) for n in range(1, 41)]
+    choices = [Adaptive(work=1).choose(round) for round in rounds]
     assert {choice.notes["deadline_s"] for choice in choices} == {2}
     assert sum("slow" in choice.reasons for choice in choices) >= 30
     assert max(max(choice.samples.values()) for choice in choices) == 200

@@ -48,7 +48,8 @@ def refusal(load):
 def test_a_clean_file(load):
     a, b = load(CLEAN).tasks.values()
     assert (a.target_accuracy, a.max_rounds, a.training[0].learning_rate) == (0.821, 10, 0.001)
-    assert (a.selector.name, b.selector.name, b.after) == ("fedcsga", "fedmix", ["a"])
+    assert (a.selector.name, b.selector.name, b.after) == ("fedcsga", "adaptive", ["a"])
+    assert (a.codec, b.codec) == ("none", "auto")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
@@ -219,11 +220,11 @@ def test_limits(refusal, text, message):
 
 def test_set_reaches_any_key_and_the_last_one_wins(load):
     flags = ["tasks.a.max_rounds=1", "tasks.*.max_rounds=2", "tasks.a.max_rounds=3"]
-    flags += ["tasks.a.selector.decay=1e-2", "tasks.b.selector.lifetime=9"]
+    flags += ["tasks.a.selector.decay=1e-2", "tasks.b.selector.patience=9"]
     workflow = load(CLEAN, *flags, "fleet.links=[wifi, lte]", "tasks.a.target_accuracy=")
     a, b = workflow.tasks.values()
     assert (a.max_rounds, b.max_rounds, a.target_accuracy) == (3, 2, None)
-    assert (a.selector.selector.decay, b.selector.selector.lifetime) == (0.01, 9)
+    assert (a.selector.selector.decay, b.selector.selector.patience) == (0.01, 9)
     assert [link.preset for link in workflow.fleet.links] == ["wifi", "lte"]
 
 
