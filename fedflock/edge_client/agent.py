@@ -193,7 +193,7 @@ class Agent:
             self._outbox.put_nowait(pb.SessionRequest(report=write_report(report)))
 
     def _begin(self, order: Order) -> Errand | None:
-        if objection := self._manners.objection(self._readings, order.model.size):
+        if objection := self._manners.objection(self._readings, order.whole_bytes):
             log.warning("declining work: %s", objection)
             self._report(Report(order=order.id, status="declined", reason=objection))
             return None

@@ -62,7 +62,7 @@ class Blob(_message.Message):
     def __init__(self, size: _Optional[int] = ..., digest: _Optional[bytes] = ..., content: _Optional[bytes] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_digest", "codec", "edition", "reference", "samples")
+    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_digest", "codec", "edition", "reference", "samples", "whole_bytes")
     ID_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class Order(_message.Message):
     EDITION_FIELD_NUMBER: _ClassVar[int]
     REFERENCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     id: int
     work: Work
     task: str
@@ -89,7 +90,8 @@ class Order(_message.Message):
     edition: bytes
     reference: bytes
     samples: int
-    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_digest: _Optional[bytes] = ..., codec: _Optional[_Union[_codec_pb2.Codec, str]] = ..., edition: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., samples: _Optional[int] = ...) -> None: ...
+    whole_bytes: int
+    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_digest: _Optional[bytes] = ..., codec: _Optional[_Union[_codec_pb2.Codec, str]] = ..., edition: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., samples: _Optional[int] = ..., whole_bytes: _Optional[int] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("samples", "loss_sum", "seen", "correct", "squared_error_sum")

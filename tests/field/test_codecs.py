@@ -1,5 +1,7 @@
 """Codecs and sized work between real processes."""
 
+import re
+
 import pytest
 
 from tests.processes import wait_for
@@ -21,6 +23,19 @@ def test_a_codec_learns_with_fewer_bytes(terminals, codec, up, down):
         assert (device["codec"], device["outcome"]) == (codec, "accepted")
         assert device["bytes_up"] < up * size
         assert device["bytes_down"] < down * size
+
+
+def test_a_device_wants_room_for_the_model_unpacked(terminals):
+    (terminals.folder / "wide.py").write_text(
+        "from torch.nn import Flatten, Linear, Sequential\n"
+        "def build(shape, n): return Sequential(Flatten(), Linear(64, 10_000), Linear(10_000, n))"
+    )
+    task = TASK | {"model": "wide.py:build", "codec": "8bit"}  # 3 MB, and a quarter of that packed
+    terminals.workflow({"fleet": {"devices": 1}, "tasks": {"task": task}})
+    server = terminals.server()
+    terminals.client("a", "--model", "wide.py:build", "--min-memory", 10**9)
+    wait_for(lambda: re.search(r"and wants \d+", server.output), server)
+    assert f"and wants {10**9 + 3 * 3}" in server.output
 
 
 def test_adaptive_with_top_k_outlives_a_restart_of_either_end(terminals):

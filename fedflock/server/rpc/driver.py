@@ -126,6 +126,7 @@ class Driver:
             message = write_order(
                 order, parcel.described, frozen_digest=edition.frozen_digest, **names
             )
+            message.whole_bytes = len(edition.whole.data)
             if errand.inline:
                 message.model.content = parcel.data
             peer.send(SessionResponse(order=message))  # if cancelled by now, it must still report
