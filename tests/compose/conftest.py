@@ -68,6 +68,8 @@ def checkout(tmp_path_factory):
     try:
         with checkout.project() as project:
             said = project.compose("build", "--force-rm")
+        if lock := os.environ.get("TESTBED_WAITS_FOR"):  # see .ci/run
+            subprocess.run(["flock", lock, "true"], check=True)
         yield checkout
     finally:
         images = [f"fedflock-{target}:{tag}" for target in BUILT_BY]
