@@ -140,7 +140,7 @@ def test_the_results_file_alone_is_enough_to_resume(finished, committed, tmp_pat
 
 
 def test_results_of_another_workflow_are_kept_but_not_shown(committed, tmp_path, capsys):
-    compare(write_study(tmp_path), committed, changes=["fleet.devices=7"], run=False)
+    compare(write_study(tmp_path), committed, changes=["fleet.devices=7"], no_run=True)
     said = capsys.readouterr()
     assert said.out.count("0 of 2") == 3
     assert "6 results of other workflows" in said.err
