@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -32,14 +32,16 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
+    _unlisted: ClassVar[frozenset[str]] = frozenset()
+    """Fields that a user is not offered as keys."""
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_slips(cls, data: Any) -> Any:
         if isinstance(data, dict):
             for key, value in data.items():
-                if key not in cls.model_fields:  # a selector's `memory` is no option
-                    raise ValueError(unknown("key", key, cls.model_fields.keys() - {"memory"}))
+                if key not in cls.model_fields:
+                    raise ValueError(unknown("key", key, cls.model_fields.keys() - cls._unlisted))
                 if isinstance(value, bool) and cls.model_fields[key].annotation in _NUMBERS:
                     raise refusal(f"expected a number, not {str(value).lower()}", key)
         return data

@@ -8,7 +8,7 @@ A round asks its selector up to four things, in this order: `to_probe`, `choose`
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -137,6 +137,7 @@ class Selector(Settings):
     """Picks who trains. Its fields are its options in the workflow file."""
 
     memory: Memory = Field(default_factory=Memory)
+    _unlisted: ClassVar[frozenset[str]] = frozenset({"memory"})
 
     def to_probe(self, round: Round) -> Probe:
         return Probe()

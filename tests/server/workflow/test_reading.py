@@ -248,3 +248,9 @@ def test_set_on_one_task_spares_another_that_shares_the_value(load):
 )
 def test_an_error_in_a_set_names_the_flag(refusal, flag, message):
     assert message in refusal(CLEAN, flag)
+
+
+def test_a_selectors_memory_is_not_offered_as_an_option(load):
+    options = "choose from: balance, borrow, coverage, momentum, overlap, patience, work$"
+    with pytest.raises(InputError, match=options):
+        load(CLEAN, "tasks.b.selector.lifetime=9")
