@@ -13,25 +13,23 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from statistics import median
 from typing import Literal
 
 from pydantic_core import from_json, to_json
 
 from fedflock.common.score import Score
-from fedflock.common.training import Effort
 from fedflock.server.coordinator.commands import Aggregate, Cancel, Command, Contribution, Notice
 from fedflock.server.coordinator.decision import Decision
 from fedflock.server.coordinator.events import Evaluated
 from fedflock.server.coordinator.guard import checked_choice, checked_probe, guarded
 from fedflock.server.coordinator.poll import Poll
+from fedflock.server.coordinator.probing import Probing
 from fedflock.server.coordinator.roster import Job
 from fedflock.server.coordinator.task import MARGIN, Lesson, TaskRun
 from fedflock.server.records import DeviceRecord, RoundRecord, figures
 from fedflock.server.selection.base import Candidate, Choice, Participation, Round
 
 SHORTEST_DEADLINE_S = 10.0
-SHORTEST_WINDOW_S = 2.0
 MOST_DEADLINES = 10
 
 Stage = Literal["probing", "training", "aggregating", "polling", "scored", "abandoned"]
@@ -56,8 +54,9 @@ class Attempt:
         self._last_decision = task.state.decisions.get(task.name)
         self._offered: dict[str, Candidate] = {}
         self._round = self._view(*pools(), {}, "probe")
-        self._probes = self._send_probes(now)
-        self._awaited = sorted(self._probes, key=lambda job: job.allowed_s)
+        with guarded(task.name, task.spec.selector.name):
+            probe = checked_probe(self._selector.to_probe(self._round), self._offered)
+        self._probing = Probing(task, probe, self._offered, now)
 
     def advance(self, now: float) -> None:
         if self.stage == "probing":
@@ -78,7 +77,7 @@ class Attempt:
 
     def call_off(self, now: float) -> None:
         """The round before this one has ended the task, or its model is void."""
-        for job in (*self._probes, *self._jobs):
+        for job in (*self._probing.jobs, *self._jobs):
             if not job.outcome:
                 job.called_off = True
                 self._roster.give_up(job, "surplus", now)
@@ -100,9 +99,8 @@ class Attempt:
             self._abandon(reason)
 
     def alarms(self) -> Iterator[float]:
-        if self.stage == "probing":
-            # Only the last: an earlier one would be overdue, and wake the driver without end.
-            yield from (job.sent_s + job.allowed_s for job in self._unanswered())
+        if self.stage == "probing" and (closes_s := self._probing.closes_s()) is not None:
+            yield closes_s  # only the last: an earlier one would wake the driver without end
         elif self.stage == "training":
             quorate = self._quorate()
             yield from (self._give_up_s(job, quorate) for job in self._jobs if not job.outcome)
@@ -126,67 +124,21 @@ class Attempt:
             rng=task.rng(step),
         )
 
-    def _send_probes(self, now: float) -> list[Job]:
-        task = self._task
-        with guarded(task.name, task.spec.selector.name):
-            probe = checked_probe(self._selector.to_probe(self._round), self._offered)
-        if not probe.devices:
-            return []
-        transfers = task.transfer_times()
-        expected = {
-            id: transfers.download_s(task.state.devices[id]) + self._scoring_s(id, probe.batches)
-            for id in probe.devices
-        }
-        usual_s = median(expected.values())
-        window_s = task.spec.report_window_s or max(SHORTEST_WINDOW_S, MARGIN * usual_s)
-        # One that cannot make the window is still asked, which measures it, but not waited for.
-        return [
-            task.order(
-                id,
-                "probe",
-                window_s if seconds <= window_s else 0,
-                now,
-                probe_batches=probe.batches,
-            )
-            for id, seconds in expected.items()
-        ]
-
-    def _unanswered(self) -> list[Job]:
-        """The open probe whose window closes last, if any. It is asked for at every event."""
-        while self._awaited and self._awaited[-1].outcome:
-            self._awaited.pop()
-        return self._awaited[-1:]
-
-    def _scoring_s(self, id: str, batches: int) -> float:
-        device, training = self._offered[id], self._task.spec.training[self._task.setting(id)]
-        return device.seconds_per_sample * min(device.samples, batches * training.batch_size)
-
     def _end_probing(self, now: float) -> None:
-        if not self._probes:  # nothing has happened since the candidates were described
+        probing = self._probing
+        if not probing.jobs:  # nothing has happened since the candidates were described
             self._round = replace(self._round, rng=self._task.rng("choose"))
             self._send_training(set(), now)
             return
-        if any(job.sent_s + job.allowed_s > now for job in self._unanswered()):
+        if (probing.closes_s() or now) > now:
             return
-        losses = {
-            job.device: loss
-            for job in self._probes
-            if job.outcome == "accepted" and (loss := _effort(job).loss_before) is not None
-        }
-        silent = {job.device for job in self._probes} - losses.keys()
+        losses = probing.losses()
+        silent = {job.device for job in probing.jobs} - losses.keys()
         members, outsiders = ([id for id in pool if id not in silent] for pool in self._pools())
         if members:
             self._round = self._view(members, outsiders, losses, "choose")
             self._send_training(silent, now)
-            return
-        # The window is stretched until some member answers, but not for the dead.
-        own = {member.id for member in self._round.members}
-        waiting = [job for job in self._probes if not job.outcome and job.device in own]
-        self._roster.write_off_silent([job.device for job in waiting], now)
-        for job in waiting:
-            job.allowed_s = now + SHORTEST_WINDOW_S / 10 - job.sent_s
-        self._awaited.sort(key=lambda job: job.allowed_s)
-        if all(job.outcome for job in waiting):
+        elif not probing.stretch({member.id for member in self._round.members}, now):
             self.stage = "abandoned"
 
     def _send_training(self, silent: set[str], now: float) -> None:
@@ -322,7 +274,7 @@ class Attempt:
             started_s=task.state.elapsed(self._started_s),
             finished_s=task.state.elapsed(ended_s),
             **figures(scores.validation, scores.test),
-            probed=len(self._probes),
+            probed=len(self._probing.jobs),
             devices=[self._record(job) for job in self._jobs],
             notes=dict(self._choice.notes),
         )
@@ -338,7 +290,7 @@ class Attempt:
             samples=self._offered[job.device].samples,
             setting=job.setting,
             codec=job.order.codec,
-            loss=_effort(job).loss,
+            loss=job.effort.loss,
             compute_s=report.effort.compute_s if report else None,
             download_s=download.seconds if download else None,
             upload_s=upload.seconds if upload else None,
@@ -349,12 +301,8 @@ class Attempt:
         )
 
 
-def _effort(job: Job) -> Effort:
-    return job.report.effort if job.report and job.outcome == "accepted" else Effort()
-
-
 def _participation(job: Job, scores: Evaluated) -> Participation:
-    effort = _effort(job)
+    effort = job.effort
     return Participation(
         id=job.device,
         counted=job.outcome == "accepted",

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from fedflock.common.training import Effort
 from fedflock.common.work import Order, Report
 from fedflock.server.coordinator import measurements
 from fedflock.server.coordinator.commands import Cancel, Command, Notice, Send
@@ -46,6 +47,11 @@ class Job:
     """Its device fell silent over it, so no task counts on that device until it reports."""
     called_off: bool = False
     """With its whole round. Its cluster's next round waits for the device to stop."""
+
+    @property
+    def effort(self) -> Effort:
+        """Empty unless its work counts."""
+        return self.report.effort if self.report and self.outcome == "accepted" else Effort()
 
 
 @dataclass
