@@ -50,7 +50,7 @@ CASES = {
         epochs=(1, 2, 4),
     ),
     "four-tasks": Case("acoda.yaml", {"A-CoDa": "fedmix"}, {"simulation.accounting": "full"}),
-    "eight": Case("eight-devices.yaml", {"FedAvg": "random"}),
+    "eight": Case("eight-devices.yaml", {"FedAvg": "random"}, rates=(0.0075, 0.015, 0.03)),
     "uniform": Case(
         "mixed-fleet.yaml",
         {"FedAvg": "random"},

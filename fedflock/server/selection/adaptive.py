@@ -20,6 +20,9 @@ _LEAST_SHARE_OF_WORK = 0.3
 _MOST_SHARES_OF_WORK = 2.0
 _MOST_EPOCHS = 3
 _LONGEST_REST = 30
+_FIRST_SHARD = 1000
+_ROUNDS_TO_DOUBLE = 30
+_LEAST_OVERHEADS = 20
 
 
 class AdaptiveMemory(Memory):
@@ -51,7 +54,7 @@ class Adaptive(Selector):
     def choose(self, round: Round) -> Choice:
         devices = [*round.members, *(round.outsiders if self.borrow else ())]
         labels = _label_counts(devices)
-        deadline_s, budgets, full = self._budgets(devices, labels)
+        deadline_s, budgets, full = self._budgets(devices, labels, round)
         fleet = labels.sum(0) / labels.sum()
         mixes = labels / labels.sum(1, keepdims=True)
 
@@ -85,7 +88,9 @@ class Adaptive(Selector):
     def _coverage(self) -> float:
         return float(min(1.0, self.coverage * 2**self.memory.widenings))
 
-    def _budgets(self, devices: Sequence[Candidate], labels: Floats) -> tuple[float, Floats, float]:
+    def _budgets(
+        self, devices: Sequence[Candidate], labels: Floats, round: Round
+    ) -> tuple[float, Floats, float]:
         """The deadline; the samples that each is to train on, or 0; and a full piece of work."""
         known = self.memory.overheads_s
         # A link that was last seen faster than the device's last round has recovered since.
@@ -94,7 +99,10 @@ class Adaptive(Selector):
         )
         paces = np.array([max(c.seconds_per_sample, 1e-9) for c in devices])
         most = np.array([_MOST_EPOCHS * c.epochs * max(c.samples, 1) for c in devices], float)
-        full = max(1.0, self.work * float(most.mean()) / _MOST_EPOCHS)
+        shard = float(most.mean()) / _MOST_EPOCHS
+        if round.target_accuracy is not None:
+            shard = min(shard, _useful_shard(devices, overheads / paces, round.number))
+        full = max(1.0, self.work * shard)
         needs = np.minimum(full, most)
         times = overheads + needs * paces
         order = np.argsort(times, kind="stable")
@@ -127,6 +135,15 @@ class Adaptive(Selector):
             chosen.append(short[pick])
             scores[pick], held = -np.inf, held + mixes[short[pick]]
         return np.array(chosen)
+
+
+def _useful_shard(devices: Sequence[Candidate], forgone: Floats, number: int) -> float:
+    """Early on, devices with large shards drift apart, so many short rounds gain more than a few
+    long ones. That holds while a round outlasts the samples `forgone` during its transfers.
+    """
+    doublings = min((number - 1) / _ROUNDS_TO_DOUBLE, 30)
+    by_round = _FIRST_SHARD * 2**doublings * float(np.mean([c.epochs for c in devices]))
+    return float(max(by_round, _LEAST_OVERHEADS * np.median(forgone)))
 
 
 def _label_counts(devices: Sequence[Candidate]) -> Floats:

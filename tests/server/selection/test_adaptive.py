@@ -6,7 +6,7 @@ from fedflock.server.selection.base import Round
 from tests.server.selection.driver import device
 
 
-def round_of(devices, seats=10, number=1, accuracies=(), outsiders=()):
+def round_of(devices, seats=10, number=1, accuracies=(), outsiders=(), target=None):
     rng = np.random.default_rng(number)
     return Round(
         number=number,
@@ -14,6 +14,7 @@ def round_of(devices, seats=10, number=1, accuracies=(), outsiders=()):
         members=devices,
         outsiders=outsiders,
         accuracies=accuracies,
+        target_accuracy=target,
         rng=rng,
     )
 
@@ -30,6 +31,22 @@ def test_work_is_sized_to_the_deadline_and_the_hopeless_sit_out():
     assert choice.notes["deadline_s"] == 100 / 128
     assert choice.samples == {"a": 100, "b": 50, "c": 50}
     assert choice.weights["a"] / choice.weights["b"] == pytest.approx(2**0.5)
+
+
+@pytest.mark.parametrize(
+    ("target", "number", "transfer_s", "samples"),
+    [
+        (0.8, 1, 0, 500),
+        (0.8, 31, 0, 1000),
+        (0.8, 100_000, 0, 4000),
+        (0.8, 1, 2, 2560),  # ten times what the transfers take
+        (None, 1, 0, 4000),  # its rounds are counted, so short ones would cost accuracy
+    ],
+)
+def test_large_shards_head_for_a_target_in_short_rounds(target, number, transfer_s, samples):
+    large = device("a", samples=8000, seconds_per_sample=1 / 128, transfer_s=transfer_s)
+    choice = Adaptive().choose(round_of([large], number=number, target=target))
+    assert choice.samples == {"a": samples}
 
 
 def test_a_class_that_only_a_slow_device_holds_sets_the_deadline_and_gets_a_seat():
