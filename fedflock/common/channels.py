@@ -45,6 +45,7 @@ def _shared_options(keepalive_s: float) -> Options:
         # Left to grow its own window, gRPC buffers whole models.
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", LARGEST_WINDOW),
+        ("grpc.http2.max_frame_size", LARGEST_WINDOW),  # a piece is one frame, and cheaper so
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ]
 

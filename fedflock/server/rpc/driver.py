@@ -14,7 +14,7 @@ from fedflock.server.edition import Held, Parcel
 from fedflock.server.records import Summary
 from fedflock.server.rpc.peers import Errand, Peer
 from fedflock.server.rpc.planner import Planner
-from fedflock.server.rpc.spool import Spool
+from fedflock.server.rpc.spool import Spool, SpoolFiles
 from fedflock.server.run import Run, announce
 from fedflock.server.scheduling import Problem
 from fedflock.v1.fleet_pb2 import Finish, SessionResponse
@@ -31,6 +31,7 @@ class Driver:
         self._zero_s = time.monotonic() - run.coordinator.state.clock_s
         self._updates: dict[str, dict[str, Spool]] = defaultdict(dict)
         """Checked, and waiting for their round to close. By task, then by device."""
+        self._files = defaultdict[str, SpoolFiles](partial(SpoolFiles, run.store.state_folder))
         self._alarm: asyncio.TimerHandle | None = None
         self._chores: set[asyncio.Future[None]] = set()
         self._disk = ThreadPoolExecutor(1)  # one thread, so commits keep their order
@@ -105,6 +106,7 @@ class Driver:
                 self.begin(self._aggregate(command, self._updates.pop(command.task)))
             case commands.Commit():
                 self._write(self.run.prepare_commit(command))
+                self._free_disk(command.summary)
             case commands.TrainPolicy(problem):
                 self.begin(self._train_policy(problem))
             case commands.Notice():
@@ -115,7 +117,7 @@ class Driver:
     def _send(self, peer: Peer, order: Order) -> None:
         edition = self.run.model_to_send(order.task).edition
         peer.take_errand()
-        peer.errand = errand = Errand(order, edition)
+        peer.errand = errand = Errand(order, edition, self._files[order.task])
         wrap = partial(edition.parcel, order.codec, peer.held.get(order.task, Held()))
 
         def dispatch(parcel: Parcel) -> None:
@@ -146,6 +148,12 @@ class Driver:
             peer.errand.stop_transfer()
             if not peer.outbox:
                 peer.take_errand()
+
+    def _free_disk(self, summary: Summary) -> None:
+        for name, task in summary.tasks.items():
+            if task.finished_s is not None:
+                self._updates.pop(name, None)  # of a round that was called off
+                self._files.pop(name, None)
 
     def begin(self, work: Awaitable[None]) -> None:
         """Do `work` in the background. If it fails, so does the run."""

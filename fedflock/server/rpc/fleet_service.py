@@ -188,7 +188,7 @@ class FleetService:
             if not errand.inline:
                 raise PeerError("it came inline, and its model did not")
             header.resume = False
-            spool = errand.expect(header, self._driver.run.store.state_folder)
+            spool = errand.expect(header)
             spool.add(0, header.update.content)
             spool.check()
         except PeerError as error:

@@ -3,7 +3,6 @@
 import asyncio
 import time
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import grpc
 
@@ -11,7 +10,7 @@ from fedflock.common.errors import PeerError
 from fedflock.common.work import INLINE_BYTES, UPLOADING, Order, Report, Transfer
 from fedflock.server.edition import Edition, Held
 from fedflock.server.rpc.claims import read_report
-from fedflock.server.rpc.spool import Spool
+from fedflock.server.rpc.spool import Spool, SpoolFiles
 from fedflock.v1 import fleet_pb2, work_pb2
 
 _HEADER_ALLOWANCE = 64 << 10
@@ -32,6 +31,7 @@ class Errand:
 
     order: Order
     edition: Edition
+    files: SpoolFiles
     model: bytes = b""
     """As it travels to this device."""
     sent_s: float = field(default_factory=time.monotonic)
@@ -47,7 +47,7 @@ class Errand:
     def inline(self) -> bool:
         return self.order.codec == "none" and len(self.model) <= INLINE_BYTES
 
-    def expect(self, header: fleet_pb2.UploadHeader, folder: Path) -> Spool:
+    def expect(self, header: fleet_pb2.UploadHeader) -> Spool:
         """The spool for this upload, which may hold a part of it already."""
         size, most = header.update.size, len(self.edition.part.data)
         if self.order.work not in UPLOADING:
@@ -55,7 +55,7 @@ class Errand:
         if size > most + _HEADER_ALLOWANCE:
             raise PeerError(f"it has {size:,} bytes, and the model only {most:,}")
         if not (header.resume and self.spool and self.spool.announced == header.update):
-            self.spool = Spool(header.update, folder, self.order.codec, self.edition.weights)
+            self.spool = Spool(header.update, self.files, self.order.codec, self.edition.weights)
         return self.spool
 
     def judge(self, message: work_pb2.Report, refusal: PeerError | None) -> Report:

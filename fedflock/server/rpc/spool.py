@@ -5,7 +5,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from io import BytesIO
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -20,22 +20,39 @@ from fedflock.server.store import write_failure
 from fedflock.v1.work_pb2 import Blob
 
 
-class Spool:
-    """Its file has no name, so it goes when the last reference does, or the process."""
+class SpoolFiles:
+    """One task's files. Overwriting one is several times faster than growing a new one.
 
-    def __init__(self, announced: Blob, folder: Path, codec: Codec, base: Weights) -> None:
+    They have no names, so they go when this and its spools do, or the process.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._free: list[IO[bytes]] = []
+        self._made = ExitStack()
+        weakref.finalize(self, self._made.close)
+
+    def lend(self, spool: "Spool") -> IO[bytes]:
+        """For as long as `spool` lives."""
+        try:
+            file = self._free.pop() if self._free else self._make()
+            file.seek(0)
+        except OSError as error:
+            raise write_failure(self.folder, error) from error
+        weakref.finalize(spool, self._free.append, file)
+        return file
+
+    def _make(self) -> IO[bytes]:
+        return self._made.enter_context(TemporaryFile(dir=self.folder, buffering=0))
+
+
+class Spool:
+    def __init__(self, announced: Blob, files: SpoolFiles, codec: Codec, base: Weights) -> None:
         """`base` is the model that the device was sent."""
-        self._codec, self._base = codec, base
+        self._codec, self._base, self._files = codec, base, files
         self.announced, self.received = announced, 0
-        self._folder = folder
         # Not a SpooledTemporaryFile: on a full disk it would lose bytes as it rolls over.
-        self._file: IO[bytes] = BytesIO()
-        if announced.size > SMALL_MODEL_BYTES:
-            try:
-                self._file = TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-            except OSError as error:
-                raise write_failure(folder, error) from error
-        weakref.finalize(self, self._file.close)
+        self._file = files.lend(self) if announced.size > SMALL_MODEL_BYTES else BytesIO()
         self._hash = Digest()
         self._lock = threading.Lock()  # a thread may outlive the stream that started it
         self._seconds = 0.0
@@ -64,7 +81,7 @@ class Spool:
                     self.received += written
                     fresh = fresh[written:]
             except OSError as error:
-                raise write_failure(self._folder, error) from error
+                raise write_failure(self._files.folder, error) from error
 
     def check(self) -> None:
         if self._hash.digest() != self.announced.digest:
@@ -72,7 +89,8 @@ class Spool:
         check_update(self.read(), self._base)
 
     def read(self) -> Weights:
+        """The result may be a view of the file, so it must not outlive the spool."""
         if isinstance(self._file, BytesIO):
             return read_update(self._file.getvalue(), self._codec, self._base)
-        mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped = mmap.mmap(self._file.fileno(), self.received, access=mmap.ACCESS_READ)
         return read_update(memoryview(mapped), self._codec, self._base)

@@ -105,7 +105,7 @@ class Transfers:
     async def _receive(
         self, device: str, errand: Errand, header: UploadHeader, context: Context
     ) -> None:
-        spool = errand.expect(header, self._driver.run.store.state_folder)
+        spool = errand.expect(header)
         size, offset = header.update.size, spool.received
         if header.resume:
             await context.write(UploadResponse(received=offset, window=self._window()))
