@@ -5,9 +5,15 @@
 #include <string.h>
 
 enum { P = (S - 4) / 2, Q = (P - 4) / 2, ROWS = (S - 4) * S, SLACK = 80 };
-typedef float Wide __attribute__((vector_size(64), aligned(4), may_alias));
+// A vector wider than the CPU's is worked on in memory. RUN of them fill its registers.
+#ifdef __AVX512F__
+enum { W = 16, RUN = 3 };
+#else
+enum { W = 8, RUN = 2 };
+#endif
+typedef float Wide __attribute__((vector_size(4 * W), aligned(4), may_alias));
 typedef float Half __attribute__((vector_size(32), aligned(4), may_alias));
-typedef int32_t Mask __attribute__((vector_size(64), aligned(4), may_alias));
+typedef int32_t Mask __attribute__((vector_size(4 * W), aligned(4), may_alias));
 
 // What the backward pass needs of one sample. `at` is where each pool's winner lay.
 typedef struct {
@@ -24,50 +30,60 @@ static inline void offer(Wide *best, Mask *at, Wide value, Mask place) {
 
 static void first_stage(Trace *t, const float *kernel, const float *bias) {
     float sums[6][ROWS + SLACK];  // rows keep the image's width, so that a shift is an offset
-    for (int i = 0; i < ROWS; i += 48) {
-        Wide sum[6][3] = {0};
-        for (int c = 0; c < C; c++) for (int y = 0; y < 5; y++) for (int x = 0; x < 5; x++) {
-            const Wide *in = (Wide *)(t->image + (c * S + y) * S + x + i);
-            for (int o = 0; o < 6; o++) for (int k = 0; k < 3; k++)
-                sum[o][k] += in[k] * kernel[((o * 5 + y) * 5 + x) * C + c];
-        }
-        for (int o = 0; o < 6; o++) for (int k = 0; k < 3; k++)
-            *(Wide *)(sums[o] + i + 16 * k) = sum[o][k] + bias[o];
+    for (int i = 0; i < ROWS; i += W * RUN) {
+        Wide sum[6][RUN] = {0};
+        for (int c = 0; c < C; c++) for (int y = 0; y < 5; y++)
+            _Pragma("GCC unroll 1") for (int x = 0; x < 5; x++) {
+                const Wide *in = (Wide *)(t->image + (c * S + y) * S + x + i);
+                for (int o = 0; o < 6; o++) for (int k = 0; k < RUN; k++)
+                    sum[o][k] += in[k] * kernel[((o * 5 + y) * 5 + x) * C + c];
+            }
+        for (int o = 0; o < 6; o++) for (int k = 0; k < RUN; k++)
+            *(Wide *)(sums[o] + i + W * k) = sum[o][k] + bias[o];
     }
-    const Mask even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    Mask even;
+    for (int x = 0; x < W; x++) even[x] = 2 * x;
     for (int o = 0; o < 6; o++) for (int y = 0; y < P; y++) {
-        Wide best = {0};  // starting from zero is the ReLU
-        Mask at = {0};
-        for (int k = 0; k < 4; k++) {
-            int start = (2 * y + k / 2) * S;
-            const Wide *row = (Wide *)(sums[o] + start);
-            offer(&best, &at, __builtin_shuffle(row[0], row[1], even + k % 2), start + even + k % 2);
+        float pooled[16];
+        for (int x = 0; x < 16; x += W) {
+            Wide best = {0};  // starting from zero is the ReLU
+            Mask at = {0};
+            for (int k = 0; k < 4; k++) {
+                int start = (2 * y + k / 2) * S + 2 * x;
+                const Wide *row = (Wide *)(sums[o] + start);
+                Mask lanes = even + k % 2;
+                offer(&best, &at, __builtin_shuffle(row[0], row[1], lanes), start + lanes);
+            }
+            *(Mask *)(t->at1[o][y] + x) = at;
+            *(Wide *)(pooled + x) = best;
         }
-        *(Mask *)t->at1[o][y] = at;
-        for (int x = 0; x < P; x++) t->hidden[(y * P + x) * 6 + o] = best[x];
+        for (int x = 0; x < P; x++) t->hidden[(y * P + x) * 6 + o] = pooled[x];
     }
 }
 
-static void second_stage(Trace *t, const Wide *kernel, Wide bias, float *out) {
-    for (int row = 0; row < Q; row++) {
-        Wide sum[2][2 * Q] = {0};
-        for (int y = 0; y < 5; y++) for (int k = 0; k < 30; k++)
-            for (int r = 0; r < 2; r++) for (int x = 0; x < 2 * Q; x++)
-                sum[r][x] += kernel[y * 30 + k] * t->hidden[((2 * row + r + y) * P + x) * 6 + k];
+static void second_stage(Trace *t, const float kernel[150][16], const float *bias, float *out) {
+    for (int first = 0; first < 16; first += W) for (int row = 0; row < Q; row++) {
+        Wide best[Q] = {0};
+        Mask at[Q] = {0};
+        for (int r = 2 * row; r < 2 * row + 2; r++) {
+            Wide sum[2 * Q] = {0};
+            for (int y = 0; y < 5; y++) for (int k = 0; k < 30; k++) for (int x = 0; x < 2 * Q; x++)
+                sum[x] += *(Wide *)(kernel[y * 30 + k] + first) * t->hidden[((r + y) * P + x) * 6 + k];
+            for (int x = 0; x < 2 * Q; x++) {
+                Mask place = (Mask){0} + (r * P + x) * 6;
+                offer(best + x / 2, at + x / 2, sum[x] + *(Wide *)(bias + first), place);
+            }
+        }
         for (int x = 0; x < Q; x++) {
-            Wide best = {0};
-            Mask at = {0};
-            for (int r = 0; r < 2; r++) for (int k = 2 * x; k < 2 * x + 2; k++)
-                offer(&best, &at, sum[r][k] + bias, (Mask){0} + ((2 * row + r) * P + k) * 6);
-            *(Mask *)t->at2[row * Q + x] = at;
-            for (int o = 0; o < 16; o++) out[(o * Q + row) * Q + x] = best[o];
+            *(Mask *)(t->at2[row * Q + x] + first) = at[x];
+            for (int o = 0; o < W; o++) out[((first + o) * Q + row) * Q + x] = best[x][o];
         }
     }
 }
 
 void forward(int n, Trace *traces, float *out, const float *images, const float *kernel1,
              const float *bias1, const float *kernel2, const float *bias2) {
-    Wide turned[150];
+    float turned[150][16];
     for (int k = 0; k < 150; k++) for (int o = 0; o < 16; o++) turned[k][o] = kernel2[o * 150 + k];
     for (int i = 0; i < n; i++) {
         Trace *t = traces + i;
@@ -75,14 +91,14 @@ void forward(int n, Trace *traces, float *out, const float *images, const float 
         memset(t->image + C * S * S, 0, 4 * SLACK);
         t->hidden[P * P * 6] = t->hidden[P * P * 6 + 1] = 0;
         first_stage(t, kernel1, bias1);
-        second_stage(t, turned, *(Wide *)bias2, out + i * 16 * Q * Q);
+        second_stage(t, turned, bias2, out + i * 16 * Q * Q);
     }
 }
 
 // `slopes` are those of `out`. The four gradients must come in as zeros.
 void backward(int n, const Trace *traces, const float *out, const float *slopes,
               const float *kernel2, float *dkernel1, float *dbias1, float *dkernel2, float *dbias2) {
-    Wide padded[16][5][2] = {0}, sums2[16][5][2] = {0};
+    Wide padded[16][5][32 / W] = {0}, sums2[16][5][32 / W] = {0};
     Half sums1[6][C][5] = {0};
     for (int k = 0; k < 80; k++) memcpy(padded[k / 5][k % 5], kernel2 + 30 * k, 4 * 30);
     for (int i = 0; i < n; i++) {
@@ -93,7 +109,7 @@ void backward(int n, const Trace *traces, const float *out, const float *slopes,
             float slope = slopes[i * 16 * Q * Q + k];
             int o = k / (Q * Q), at = t->at2[k % (Q * Q)][o];
             dbias2[o] += slope;
-            for (int y = 0; y < 5; y++) for (int h = 0; h < 2; h++) {
+            for (int y = 0; y < 5; y++) for (int h = 0; h < 32 / W; h++) {
                 sums2[o][y][h] += slope * ((Wide *)(t->hidden + at + y * P * 6))[h];
                 ((Wide *)(dhidden + at + y * P * 6))[h] += slope * padded[o][y][h];
             }
