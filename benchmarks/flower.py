@@ -14,9 +14,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
+import grpc
 import torch
 
 from fedflock.common.datasets import default_folder, load
@@ -46,7 +47,9 @@ def flower_part(options, workflow) -> None:
         def fit(self, arrays, config):
             weights = dict(zip(start, arrays, strict=True))
             draw = derive_seed(seed, config["round"], options.part)
-            trained, _ = trainer.train(weights, task.training[0], draw, score_first=False)
+            trained, _ = trainer.train(
+                weights, task.training[0], draw, score_first=False, samples=options.samples
+            )
             return list(trained.values()), len(trainer.samples), {}
 
     class FedAvg(flwr.server.strategy.FedAvg):
@@ -77,7 +80,8 @@ def flower_part(options, workflow) -> None:
     shard = partition(dataset, fleet.partition, fleet.devices, seed)[index]
     trainer = Trainer(model, dataset.train.subset(shard), fleet.speed(index))
     client = Client().to_client()
-    flwr.client.start_client(server_address=options.address, client=client, insecure=True)
+    with suppress(grpc.RpcError):  # the server leaves without a word
+        flwr.client.start_client(server_address=options.address, client=client, insecure=True)
 
 
 def run_flower(options, workflow) -> None:
@@ -125,6 +129,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rate", type=float, default=0.03)
     parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--samples", type=int, default=0, help="Flower's, in place of epochs")
     parser.add_argument("--python", default=sys.executable)
     parser.add_argument("--part", help=argparse.SUPPRESS)
     parser.add_argument("--address", help=argparse.SUPPRESS)
