@@ -16,6 +16,7 @@ from pathlib import Path
 from statistics import fmean
 
 import yaml
+from matplotlib.figure import Figure
 
 from fedflock.simulation.study.plan import load_plan
 from fedflock.simulation.study.results import Result, read_results
@@ -81,6 +82,23 @@ def best_setting(results: list[Result], method: str) -> str:
     return min(dict.fromkeys(r.setting for r in results), key=seconds)
 
 
+def draw(results: list[Result], file: Path) -> None:
+    """A bar for each method's mean, and a dot for each seed."""
+    times = {r.method: [e.completion_s for e in results if e.method == r.method] for r in results}
+    names = sorted(times, key=lambda name: -fmean(times[name]))
+    figure = Figure(figsize=(8, 1 + 0.27 * len(names)), layout="constrained")
+    axes = figure.subplots()
+    for name in names:
+        mean = fmean(times[name])
+        axes.barh(name, mean, color="C0" if name.startswith("adaptive") else "0.75")
+        axes.plot(times[name], [name] * len(times[name]), ".", color="0.2", ms=3)
+        axes.text(max(times[name]), name, f"  {mean:.1f}", va="center")
+    axes.set_xlabel("simulated seconds to the target: the mean, and each seed")
+    axes.margins(0.1, 0.02)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(file, dpi=100)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to `compare`.")
     parser.add_argument("case", nargs="?", choices=CASES, default="mixed")
@@ -100,6 +118,7 @@ def main() -> None:
         for name in case.baselines:
             tuned[f"{name} with the codec"] = tuned[name] | {"tasks.*.codec": "auto"}
     results = run_study(folder, case, options, methods=tuned, seeds=SEEDS)
+    draw(results, folder / "seconds.png")
 
     print("\n| method | rate, epochs | seconds | times adaptive's | MB up | missed the target |")
     print("|---|---|---|---|---|---|")
