@@ -1,0 +1,42 @@
+workflow: ../../../studies/workflows/mixed-fleet.yaml
+set:
+  tasks.*.max_rounds: 150
+  fleet.samples_per_second: 3000
+  fleet.links:
+    uplink: 1Gbit
+    downlink: 1Gbit
+methods:
+  adaptive:
+    tasks.*.selector: adaptive
+    tasks.*.codec: auto
+  FedAvg:
+    tasks.*.selector: random
+    tasks.*.codec: none
+settings:
+  rate 0.03, epochs 1:
+    tasks.*.training:
+      learning_rate: 0.03
+      epochs: 1
+  rate 0.03, epochs 2:
+    tasks.*.training:
+      learning_rate: 0.03
+      epochs: 2
+  rate 0.06, epochs 1:
+    tasks.*.training:
+      learning_rate: 0.06
+      epochs: 1
+  rate 0.06, epochs 2:
+    tasks.*.training:
+      learning_rate: 0.06
+      epochs: 2
+  rate 0.09, epochs 1:
+    tasks.*.training:
+      learning_rate: 0.09
+      epochs: 1
+  rate 0.09, epochs 2:
+    tasks.*.training:
+      learning_rate: 0.09
+      epochs: 2
+seeds:
+- 100
+- 101
