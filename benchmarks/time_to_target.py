@@ -32,7 +32,7 @@ class Case:
     changes: dict[str, object] = field(default_factory=dict)
     swap_codecs: bool = False
     """Also run the baselines with the codec, and adaptive without it."""
-    rates: tuple[float, ...] = (0.03, 0.06, 0.09)
+    rates: tuple[float, ...] = (0.015, 0.03, 0.06, 0.09)
     epochs: tuple[int, ...] = (1, 2)
 
     @property
@@ -51,7 +51,7 @@ CASES = {
         epochs=(1, 2, 4),
     ),
     "four-tasks": Case("acoda.yaml", {"A-CoDa": "fedmix"}, {"simulation.accounting": "full"}),
-    "eight": Case("eight-devices.yaml", {"FedAvg": "random"}, rates=(0.0075, 0.015, 0.03)),
+    "eight": Case("eight-devices.yaml", {"FedAvg": "random"}, rates=(0.0075, 0.015, 0.03, 0.06)),
     "uniform": Case(
         "mixed-fleet.yaml",
         {"FedAvg": "random"},
