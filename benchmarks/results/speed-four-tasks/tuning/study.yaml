@@ -1,0 +1,39 @@
+workflow: ../../../studies/workflows/acoda.yaml
+set:
+  tasks.*.max_rounds: 150
+  simulation.accounting: full
+methods:
+  adaptive:
+    tasks.*.selector: adaptive
+    tasks.*.codec: auto
+  A-CoDa:
+    tasks.*.selector: fedmix
+    tasks.*.codec: none
+settings:
+  rate 0.03, epochs 1:
+    tasks.*.training:
+      learning_rate: 0.03
+      epochs: 1
+  rate 0.03, epochs 2:
+    tasks.*.training:
+      learning_rate: 0.03
+      epochs: 2
+  rate 0.06, epochs 1:
+    tasks.*.training:
+      learning_rate: 0.06
+      epochs: 1
+  rate 0.06, epochs 2:
+    tasks.*.training:
+      learning_rate: 0.06
+      epochs: 2
+  rate 0.09, epochs 1:
+    tasks.*.training:
+      learning_rate: 0.09
+      epochs: 1
+  rate 0.09, epochs 2:
+    tasks.*.training:
+      learning_rate: 0.09
+      epochs: 2
+seeds:
+- 100
+- 101
