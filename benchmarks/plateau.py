@@ -86,7 +86,7 @@ def main() -> None:
         options.out.write_text(",".join(COLUMNS) + "\n")
     done = {tuple(row[:3]) for row in csv.reader(options.out.read_text().splitlines())}
     for seed, case, name in itertools.product(
-        options.seed or [0, 1], options.case or CASES, METHODS
+        options.seed or range(5), options.case or CASES, METHODS
     ):
         if (case, str(seed), name) not in done:
             row = ",".join(map(str, [case, seed, name, *measure(case, seed, METHODS[name])]))
