@@ -33,6 +33,14 @@ settings:
     tasks.*.training:
       learning_rate: 0.03
       epochs: 2
+  rate 0.06, epochs 1:
+    tasks.*.training:
+      learning_rate: 0.06
+      epochs: 1
+  rate 0.06, epochs 2:
+    tasks.*.training:
+      learning_rate: 0.06
+      epochs: 2
 seeds:
 - 100
 - 101

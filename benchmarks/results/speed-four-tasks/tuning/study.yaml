@@ -10,6 +10,14 @@ methods:
     tasks.*.selector: fedmix
     tasks.*.codec: none
 settings:
+  rate 0.015, epochs 1:
+    tasks.*.training:
+      learning_rate: 0.015
+      epochs: 1
+  rate 0.015, epochs 2:
+    tasks.*.training:
+      learning_rate: 0.015
+      epochs: 2
   rate 0.03, epochs 1:
     tasks.*.training:
       learning_rate: 0.03
