@@ -10,4 +10,5 @@ settings:
   rate 0.015: {tasks.*.training.learning_rate: 0.015}
   rate 0.03: {tasks.*.training.learning_rate: 0.03}
   rate 0.06: {tasks.*.training.learning_rate: 0.06}
+  rate 0.09: {tasks.*.training.learning_rate: 0.09}
 seeds: [100, 101]
