@@ -24,8 +24,8 @@ methods:
     tasks.*.selector: fedcsga
     tasks.*.codec: none
     tasks.*.training: &id004
-      learning_rate: 0.03
-      epochs: 2
+      learning_rate: 0.015
+      epochs: 4
   FedMIX:
     tasks.*.selector: fedmix
     tasks.*.codec: none
