@@ -43,7 +43,7 @@ async def off_loop(size: int, work: Callable[[], T]) -> T:
 async def send_pieces(
     model: bytes,
     offset: int,
-    write: Callable[[bytes], Awaitable[None]],
+    write: Callable[[Bytes], Awaitable[None]],
     read_received: Callable[[], Awaitable[int]],
     widest: Callable[[], int],
 ) -> None:
@@ -58,7 +58,7 @@ async def send_pieces(
         size = 1 << min(max(timely, _FIRST_PIECE), window // 2).bit_length() - 1
         end = min(sent - sent % size + size, len(model))
         if sent < end <= received + window:
-            await write(model[sent:end])
+            await write(memoryview(model)[sent:end])
             sent = end
             continue
         received = max(received, min(await read_received(), sent))

@@ -15,6 +15,7 @@ import grpc
 
 from fedflock.common.channels import CONNECT_S, KEEPALIVE_S, dial, explain
 from fedflock.common.errors import FedflockError, InputError
+from fedflock.common.pieces import piece_stub
 from fedflock.common.wire import write_report
 from fedflock.common.work import HEARTBEAT_S, Holding, Report
 from fedflock.edge_client.coder import Coder
@@ -103,7 +104,7 @@ class Agent:
         address = self._server or ticket.addresses[self._misses % len(ticket.addresses)]
         try:
             async with dial(ticket, address, self._keepalive_s) as channel:
-                stub = FleetServiceStub(channel)
+                stub = piece_stub(channel)
                 await self._prepare(stub)
                 return await self._attend(stub, address)
         except grpc.aio.AioRpcError as error:

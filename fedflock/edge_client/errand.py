@@ -14,7 +14,8 @@ import grpc
 import numpy as np
 
 from fedflock.common.errors import PeerError
-from fedflock.common.tensors import MAX_MODEL_BYTES, Weights
+from fedflock.common.pieces import Piece
+from fedflock.common.tensors import MAX_MODEL_BYTES, Bytes, Weights
 from fedflock.common.training import Effort
 from fedflock.common.transfer import LARGEST_WINDOW, describe, send_pieces
 from fedflock.common.wire import read_order, write_report
@@ -161,8 +162,8 @@ class Errand:
         header, window = self._header(described, resume), LARGEST_WINDOW
         call = line.stub.Upload(metadata=line.metadata)
 
-        async def write(piece: bytes) -> None:
-            await call.write(pb.UploadRequest(piece=piece))
+        async def write(piece: Bytes) -> None:
+            await call.write(Piece(piece))
 
         async def read_received() -> int:
             nonlocal window

@@ -13,7 +13,7 @@ from fedflock.common.tensors import encode
 from fedflock.common.transfer import describe
 from fedflock.edge_client import agent
 from fedflock.edge_client.telemetry import Telemetry
-from fedflock.v1.fleet_pb2 import Holding, SessionRequest
+from fedflock.v1.fleet_pb2 import Holding, SessionRequest, UploadRequest
 from fedflock.v1.work_pb2 import STATUS_DONE, WORK_PROBE, Blob, Effort, Report, Transfer
 from tests.field.by_hand import Puppet, refusal
 from tests.field.harness import (
@@ -49,6 +49,15 @@ async def test_06_an_update_whose_reply_is_lost_counts_once(field, caplog):
     (round,) = await field.finish()
     assert outcomes(round) == {"unlucky": "accepted", "other": "accepted"}
     assert_moved(*unlucky.worker.received, field.model, 0.02)
+
+
+async def test_an_upload_without_a_header_is_refused_and_the_order_stands(field):
+    await field.serve(workflow(devices=1, deadline_s=60))
+    puppet = await Puppet.joined(field, "puppet")
+    order = await puppet.next_order()
+    call = puppet.stub.Upload(iter([UploadRequest(piece=b"weights")]), metadata=puppet.metadata)
+    assert await refusal(call.read()) == ("INVALID_ARGUMENT", "an upload begins with a header")
+    assert await puppet.upload(order, await puppet.download(order)) == "OK"
 
 
 async def test_06_duplicate_simultaneous_and_last_round_uploads_count_once_or_never(field):

@@ -12,6 +12,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from fedflock.common.channels import server_options
 from fedflock.common.files import write_secret
+from fedflock.common.pieces import PieceInterceptor
 from fedflock.common.ticket import OPERATOR_FILE, write_ticket
 from fedflock.server.access.keys import Keys, open_keys
 from fedflock.server.records import Summary
@@ -75,7 +76,9 @@ async def _stop(network: grpc.aio.Server) -> None:
 async def serving(run: Run, endpoint: Endpoint) -> AsyncIterator[Server]:
     async with AsyncExitStack() as stack:
         keys = stack.enter_context(open_keys(endpoint.keys or run.store.state_folder / "keys"))
-        network = grpc.aio.server(options=server_options(endpoint.keepalive_s))
+        network = grpc.aio.server(
+            interceptors=[PieceInterceptor()], options=server_options(endpoint.keepalive_s)
+        )
         port = bind(network, endpoint, keys.authority)
         stack.push_async_callback(_stop, network)
         monitor, site = Monitor(run), None

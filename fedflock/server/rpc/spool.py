@@ -13,7 +13,7 @@ from typing import IO
 
 from fedflock.common.codec import Codec, read_update
 from fedflock.common.errors import PeerError
-from fedflock.common.tensors import Weights, check_update
+from fedflock.common.tensors import Bytes, Weights, check_update
 from fedflock.common.transfer import SMALL_MODEL_BYTES, Digest
 from fedflock.common.work import Transfer
 from fedflock.server.store import write_failure
@@ -69,7 +69,7 @@ class Spool:
         finally:
             self._seconds += time.perf_counter() - started
 
-    def add(self, offset: int, piece: bytes) -> None:
+    def add(self, offset: int, piece: Bytes) -> None:
         if not piece or offset + len(piece) > self.announced.size:
             raise PeerError("its pieces do not add up to the size that it announced")
         with self._lock:

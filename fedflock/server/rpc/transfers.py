@@ -8,11 +8,13 @@ from typing import Any, NoReturn
 import grpc
 
 from fedflock.common.errors import FedflockError, PeerError
+from fedflock.common.pieces import Piece
+from fedflock.common.tensors import Bytes
 from fedflock.common.transfer import LARGEST_WINDOW, off_loop, send_pieces
 from fedflock.server.rpc.driver import Driver
 from fedflock.server.rpc.gate import Context
 from fedflock.server.rpc.peers import Errand
-from fedflock.v1.fleet_pb2 import DownloadResponse, UploadHeader, UploadResponse
+from fedflock.v1.fleet_pb2 import UploadHeader, UploadResponse
 
 MAX_TRANSFERS = 256
 """At once. More wait their turn."""
@@ -36,6 +38,8 @@ class Transfers:
     async def upload(self, device: str, context: Context) -> None:
         if (first := await _first_request(context)) is grpc.aio.EOF:
             return
+        if isinstance(first, Piece):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "an upload begins with a header")
         errand = await self._errand(device, first.header.report.order, context)
         refusal = None
         try:
@@ -87,8 +91,8 @@ class Transfers:
         transfer.result()
 
     async def _send(self, device: str, model: bytes, offset: int, context: Context) -> None:
-        async def write(piece: bytes) -> None:
-            await context.write(DownloadResponse(piece=piece))
+        async def write(piece: Bytes) -> None:
+            await context.write(Piece(piece))
             self._driver.hear(device, bytes_down=len(piece))
 
         async def read_received() -> int:
@@ -112,7 +116,7 @@ class Transfers:
         with spool.timed():
             while offset < size:
                 request = await context.read()
-                piece: bytes = _hung_up() if request is grpc.aio.EOF else request.piece
+                piece: Bytes = _hung_up() if request is grpc.aio.EOF else request.piece
                 self._driver.hear(device, bytes_up=len(piece))
                 await off_loop(size, partial(spool.add, offset, piece))
                 offset += len(piece)
