@@ -18,7 +18,7 @@ from fedflock.v1.fleet_pb2 import UploadHeader, UploadResponse
 
 MAX_TRANSFERS = 256
 """At once. More wait their turn."""
-_ALL_WINDOWS = 20 << 20
+_ALL_WINDOWS = 26 << 20
 """Shared by the transfers under way, so that buffers grow little with the cohort."""
 
 
