@@ -25,8 +25,10 @@ from fedflock.common.score import REGRESSION_LOSSES
 from fedflock.common.settings import unknown
 from fedflock.common.tensors import Weights, check_like
 from fedflock.common.training import Effort
+from fedflock.common.transfer import SMALL_MODEL_BYTES
 from fedflock.common.wire import read_loss, read_training
 from fedflock.common.work import Holding, Order
+from fedflock.edge_client.heap import trim_heap
 from fedflock.edge_client.options import DeviceOptions
 from fedflock.edge_client.shard import Shard, own_samples
 from fedflock.edge_client.telemetry import usable_cores
@@ -84,8 +86,12 @@ class TorchWorker:
         except PeerError as error:
             raise PeerError(f"the server's model differs from the device's: its {error}") from None
         set_weights(shard.trainer.model, weights)
+        large = sum(tensor.nbytes for tensor in weights.values()) > SMALL_MODEL_BYTES
         weights.clear()  # a board has no room to keep a second copy through the training
-        return shard.perform(order, {}, stop)
+        result = shard.perform(order, {}, stop)
+        if large:
+            trim_heap()
+        return result
 
     def _served(self, tasks: pb.GetTasksResponse) -> list[pb.Task]:
         """Tasks on built-in datasets, and those for which its owner has named data."""
