@@ -1,7 +1,7 @@
 # `make demo` and `make test` set up .venv on first use.
 PYTHON ?= python3
 BIN := .venv/bin
-# The oldest generator that we support: it sets the floors of grpcio and protobuf.
+# An old generator, since it sets the floor of protobuf.
 PROTOC := .venv/protoc
 STUBS_OUT ?= .
 
