@@ -39,6 +39,10 @@ log = logging.getLogger("fedflock")
 
 T = TypeVar("T")
 
+_READING = threading.Lock()
+"""Devices in one process take turns to read their data. NumPy parses a file's header with `ast`,
+which in some releases of Python 3.11 raises SystemError when two threads are in it."""
+
 
 class TorchWorker:
     def __init__(self, options: DeviceOptions) -> None:
@@ -175,7 +179,8 @@ class TorchWorker:
         made, problems = {}, []
         for task in tasks:
             try:
-                made[task.name] = make(task)
+                with _READING:
+                    made[task.name] = make(task)
             except (InputError, PeerError, ValueError) as error:
                 problems.append(f"{task.name}: {error}")
         if problems and (self._options.emulated or not (made or has_others)):
