@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # An old generator, since it sets the floor of protobuf.
 PROTOC := .venv/protoc
-STUBS_OUT ?= .
+STUBS := common/fedflock_common/wire/v1
 
 .PHONY: demo test test-compose test-boards test-arm lint stubs
 
@@ -32,9 +32,16 @@ lint: .venv/has-dev
 	$(BIN)/lint-imports
 	$(BIN)/buf lint proto
 
+# protoc derives Python imports from the protobuf package, fedflock.v1, so sed corrects them.
 stubs: .venv/has-dev
-	PYTHONPATH=$(PROTOC) $(BIN)/python -m grpc_tools.protoc -I proto --python_out=$(STUBS_OUT) \
-		--pyi_out=$(STUBS_OUT) --grpc_python_out=$(STUBS_OUT) proto/fedflock/v1/*.proto
+	out=$$(mktemp -d) && trap 'rm -r "$$out"' EXIT && \
+	PYTHONPATH=$(PROTOC) $(BIN)/python -m grpc_tools.protoc -I proto --python_out=$$out \
+		--pyi_out=$$out --grpc_python_out=$$out proto/fedflock/v1/*.proto && \
+	for stub in $$out/fedflock/v1/*; do \
+		sed -e 's/^from fedflock\.v1 /from fedflock_common.wire.v1 /' \
+			-e "s/'fedflock\.v1\.\([a-z]*_pb2\)'/'fedflock_common.wire.v1.\1'/" \
+			$$stub > $(STUBS)/$${stub##*/}; \
+	done
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

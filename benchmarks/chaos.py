@@ -22,8 +22,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from fedflock.common.links import Link
 from fedflock.testbed.relay import Relay
+from fedflock_common.links import Link
 from tests.processes import Terminals
 
 DEVICES = [f"pi-{number}" for number in range(1, 9)]

@@ -20,14 +20,14 @@ from pathlib import Path
 import grpc
 import torch
 
-from fedflock.common.datasets import default_folder, load
-from fedflock.common.datasets.partition import partition
-from fedflock.common.evaluation import evaluate
-from fedflock.common.models import build_model, get_weights, set_weights
-from fedflock.common.seeds import derive_seed
-from fedflock.edge_client.trainer import Trainer
-from fedflock.server.workflow import load_workflow
 from fedflock.testbed.relay import Relay
+from fedflock_client.learners.trainer import Trainer
+from fedflock_common.config.seeds import derive_seed
+from fedflock_common.data.datasets import default_folder, load
+from fedflock_common.data.datasets.partition import partition
+from fedflock_common.models.builtin import build_model, get_weights, set_weights
+from fedflock_common.models.evaluation import evaluate
+from fedflock_server.workflow import load_workflow
 
 WORKFLOW = Path(__file__).parent / "studies/workflows/eight-devices.yaml"
 TASK = "fashion"

@@ -33,11 +33,11 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from fedflock.common import user_code
-from fedflock.common.errors import InputError, PeerError
-from fedflock.common.links import trace
-from fedflock.common.tensors import Weights, check_update, decode, encode
-from fedflock.server.workflow import load_workflow, selector
+from fedflock_common.config import user_code
+from fedflock_common.errors import InputError, PeerError
+from fedflock_common.links import trace
+from fedflock_common.tensors.weights import Weights, check_update, decode, encode
+from fedflock_server.workflow import load_workflow, selector
 
 MEMORY_BYTES = 1 << 30
 SECONDS_EACH = 5
@@ -83,7 +83,7 @@ tasks:
     deadline_s: 30
 """,
 ]
-MINE = "from fedflock.server.selection.random import Random\nclass Mine(Random): pass\n"
+MINE = "from fedflock_server.selection.random import Random\nclass Mine(Random): pass\n"
 WORDS = [
     *rb"""~ true no -1 0 010 0x_ 1:30 1e999 .nan 1e-400 100% 2001-13-45 '' "\0" "\ud800" ? | > ---
     "\UFFFFFFFF" [] {} [[]] {a:} [a,b] *base &base !!int !!set !!binary !!python/name:os.system <<:
@@ -213,7 +213,7 @@ def guide(target: Target, trial: Callable[[bytes], None], seed: int, corpus: Pat
         (corpus / str(number)).write_bytes(data)
     for function in gc.get_objects():
         package = str(function.__module__).split(".")[0] if type(function) is FunctionType else ""
-        if package in ("fedflock", "yaml", "safetensors"):
+        if package.startswith(("fedflock", "yaml", "safetensors")):
             atheris.instrument_func(function)
 
     def mutator(data: bytes, longest: int, seed: int) -> bytes:

@@ -8,8 +8,8 @@ from math import inf
 import numpy as np
 from scipy.optimize import linprog
 
-from fedflock.server.scheduling.heft import plan_heft
-from fedflock.server.scheduling.problem import (
+from fedflock_server.scheduling.heft import plan_heft
+from fedflock_server.scheduling.problem import (
     Problem,
     Situation,
     makespan,

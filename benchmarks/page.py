@@ -19,18 +19,18 @@ from pathlib import Path
 import psutil
 from playwright.async_api import async_playwright
 
-from fedflock.common.score import Score
-from fedflock.common.work import Holding, Transfer
-from fedflock.server.coordinator import events
-from fedflock.server.coordinator.state import STATE_JSON, Device, Direction, Progress, State
-from fedflock.server.records import DeviceRecord, RoundRecord
-from fedflock.server.rpc.listener import Endpoint
-from fedflock.server.rpc.peers import Peer
-from fedflock.server.rpc.serving import serving
-from fedflock.server.run import open_run, open_store
-from fedflock.server.web.document import write_report
-from fedflock.server.web.site import Page
-from fedflock.server.workflow.reading import check_workflow
+from fedflock_common.models.score import Score
+from fedflock_common.wire.orders import Holding, Transfer
+from fedflock_server.jobs.run import open_run, open_store
+from fedflock_server.rpc.listener import Endpoint
+from fedflock_server.rpc.serving import serving
+from fedflock_server.rpc.transport import Peer
+from fedflock_server.state import events
+from fedflock_server.state.records import DeviceRecord, RoundRecord
+from fedflock_server.state.run_state import STATE_JSON, Device, Direction, Progress, State
+from fedflock_server.web.document import write_report
+from fedflock_server.web.site import Page
+from fedflock_server.workflow.reading import check_workflow
 
 SEATS, MODEL_BYTES = 10, 70_000
 _TIMED = "async () => { const t = performance.now(); %s; document.body.offsetHeight; "

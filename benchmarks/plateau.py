@@ -17,11 +17,11 @@ import numpy as np
 import torch
 
 from benchmarks import quick_lenet
-from fedflock.common.datasets import default_folder
-from fedflock.common.datasets.partition import deal
-from fedflock.server.global_model import GlobalModel
-from fedflock.server.workflow import load_workflow
 from fedflock.simulation.simulator import simulate
+from fedflock_common.data.datasets import default_folder
+from fedflock_common.data.datasets.partition import deal
+from fedflock_server.jobs.global_model import GlobalModel
+from fedflock_server.workflow import load_workflow
 
 HERE = Path(__file__).parent
 CASES = {"fashion": "fashion", "cifar10": "cifar10", "slow classes": "fashion"}

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from fedflock.cli import main
-from fedflock.common.models import LeNet
-from fedflock.common.training import Effort
-from fedflock.edge_client.trainer import Trainer
+from fedflock_client.learners.trainer import Trainer
+from fedflock_common.models.builtin import LeNet
+from fedflock_common.models.training import Effort
 
 _SHAPES = {(1, 28, 28), (3, 32, 32)}
 _plain_forward, _plain_descend = LeNet.forward, Trainer._descend

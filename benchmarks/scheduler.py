@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.optimum import optimum
-from fedflock.common.seeds import derive_rng
-from fedflock.server.scheduling import Assignment, Policy, Problem, Running, Situation, assign
-from fedflock.server.scheduling.policy import plan_policy
-from fedflock.server.scheduling.problem import Floats, Slot, makespan
-from fedflock.server.scheduling.training import train_policy
+from fedflock_common.config.seeds import derive_rng
+from fedflock_server.scheduling import Assignment, Policy, Problem, Running, Situation, assign
+from fedflock_server.scheduling.policy import plan_policy
+from fedflock_server.scheduling.problem import Floats, Slot, makespan
+from fedflock_server.scheduling.training import train_policy
 
 Scheduler = Callable[[Problem, Situation], list[Assignment]]
 

@@ -9,14 +9,15 @@ from statistics import median
 
 import numpy as np
 
-from fedflock.common.score import Score
-from fedflock.common.training import Effort
-from fedflock.common.work import Holding, Report, Transfer
-from fedflock.server.coordinator import Coordinator, commands, events
-from fedflock.server.coordinator.state import State
-from fedflock.server.coordinator.task import TaskRun
-from fedflock.server.selection import SELECTORS
-from fedflock.server.workflow import Workflow
+from fedflock_common.models.score import Score
+from fedflock_common.models.training import Effort
+from fedflock_common.wire.orders import Holding, Report, Transfer
+from fedflock_server.coordinator import Coordinator
+from fedflock_server.rounds.task import TaskRun
+from fedflock_server.selection import SELECTORS
+from fedflock_server.state import commands, events
+from fedflock_server.state.run_state import State
+from fedflock_server.workflow import Workflow
 
 DEVICES, SEATS, ROUNDS = 10_000, 100, 6
 

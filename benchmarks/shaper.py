@@ -26,7 +26,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
-from fedflock.common.links import Link  # noqa: E402
+from fedflock_common.links import Link  # noqa: E402
 from tests import netns  # noqa: E402
 
 BACK_ENDS = ("tc", "relay")

@@ -22,15 +22,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedflock.common.datasets import DATASETS, load
-from fedflock.common.datasets.loading import default_folder
-from fedflock.common.models import build_model, get_weights
-from fedflock.common.training import Training
-from fedflock.edge_client.trainer import Trainer
-from fedflock.server.global_model import GlobalModel
-from fedflock.server.scheduling import training as scheduler
-from fedflock.server.workflow import load_workflow
 from fedflock.simulation import simulator
+from fedflock_client.learners.trainer import Trainer
+from fedflock_common.data.datasets import DATASETS, load
+from fedflock_common.data.datasets.loading import default_folder
+from fedflock_common.models.builtin import build_model, get_weights
+from fedflock_common.models.training import Training
+from fedflock_server.jobs.global_model import GlobalModel
+from fedflock_server.scheduling import training as scheduler
+from fedflock_server.workflow import load_workflow
 
 ROOT = Path(__file__).resolve().parents[1]
 FEDCSGA = ROOT / "examples" / "fedcsga.yaml"

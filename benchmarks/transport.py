@@ -17,9 +17,9 @@ from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
-from fedflock.common.training import Effort
-from fedflock.common.work import Holding
-from fedflock.v1.fleet_pb2 import Capabilities
+from fedflock_common.models.training import Effort
+from fedflock_common.wire.orders import Holding
+from fedflock_common.wire.v1.fleet_pb2 import Capabilities
 
 # glibc then reuses large buffers. Flower's figures are taken with the same settings.
 TUNED_MALLOC = {
@@ -57,12 +57,12 @@ def peak_memory_mb() -> float:
 
 
 async def be_server(options) -> dict:
-    from fedflock.common.files import write_secret
-    from fedflock.common.ticket import write_ticket
-    from fedflock.server.rpc.listener import Endpoint
-    from fedflock.server.rpc.serving import serving
-    from fedflock.server.run import open_run
-    from fedflock.server.workflow import load_workflow
+    from fedflock_common.io.files import write_secret
+    from fedflock_common.wire.join_tokens import write_ticket
+    from fedflock_server.jobs.run import open_run
+    from fedflock_server.rpc.listener import Endpoint
+    from fedflock_server.rpc.serving import serving
+    from fedflock_server.workflow import load_workflow
 
     folder, marks = options.folder, {}
 
@@ -98,8 +98,8 @@ async def be_server(options) -> dict:
 
 
 async def be_clients(options) -> None:
-    from fedflock.edge_client.device import run_device
-    from fedflock.edge_client.options import DeviceOptions
+    from fedflock_client.device import run_device
+    from fedflock_client.options import DeviceOptions
 
     def device(number: int):
         name, folder = f"device-{number}", options.folder

@@ -3,11 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fedflock.common.errors import FedflockError, InputError
+from fedflock_common.errors import FedflockError, InputError
 
 if TYPE_CHECKING:
     from fedflock.api import Result, join, run, simulate
-    from fedflock.server.selection.base import (
+    from fedflock.trained.model import TrainedModel, load_model
+    from fedflock_server.selection.base import (
         Candidate,
         Choice,
         Memory,
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
         Round,
         Selector,
     )
-    from fedflock.trained.model import TrainedModel, load_model
 
 __all__ = [
     "Candidate",
@@ -37,9 +37,9 @@ __all__ = [
 ]
 
 _HOMES = {
-    "trained.model": ("TrainedModel", "load_model"),
-    "api": ("Result", "join", "run", "simulate"),
-    "server.selection.base": (
+    "fedflock.trained.model": ("TrainedModel", "load_model"),
+    "fedflock.api": ("Result", "join", "run", "simulate"),
+    "fedflock_server.selection.base": (
         "Candidate",
         "Choice",
         "Memory",
@@ -55,5 +55,5 @@ def __getattr__(name: str) -> object:
     """On first use, so that `fedflock --help` and the shaper stay light."""
     for home, names in _HOMES.items():
         if name in names:
-            return getattr(import_module(f"fedflock.{home}"), name)
+            return getattr(import_module(home), name)
     raise AttributeError(f"module 'fedflock' has no attribute {name!r}")

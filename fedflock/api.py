@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fedflock.common.errors import require_server
+from fedflock_common.errors import require_server
 
 if TYPE_CHECKING:
-    from fedflock.server.records import RoundRecord, Summary
-    from fedflock.server.workflow import Workflow
+    from fedflock_server.state.records import RoundRecord, Summary
+    from fedflock_server.workflow import Workflow
 
 T = TypeVar("T")
 PathLike = str | Path
@@ -25,7 +25,7 @@ class Result:
     summary: "Summary"
 
     def rounds(self) -> "list[RoundRecord]":
-        from fedflock.server.records import RoundRecord
+        from fedflock_server.state.records import RoundRecord
 
         lines = (self.folder / "rounds.jsonl").read_bytes().splitlines()
         return [RoundRecord.model_validate_json(line) for line in lines]
@@ -45,9 +45,9 @@ def run(
     go on `FedflockError`. The same `out` resumes.
     """
     settings = _read(workflow, seed, set)
-    from fedflock.common.datasets import data_folder
-    from fedflock.server.run import open_run
     from fedflock.testbed.launcher import for_local_fleet, run_locally
+    from fedflock_common.data.datasets import data_folder
+    from fedflock_server.jobs.run import open_run
 
     out, data = Path(out).expanduser(), data_folder(data)
     with open_run(for_local_fleet(settings), out, data) as opened:
@@ -64,8 +64,8 @@ def simulate(
 ) -> Result:
     """`fedflock simulate`, with the arguments of `run`."""
     settings = _read(workflow, seed, set)
-    from fedflock.common.datasets import data_folder
     from fedflock.simulation import simulator
+    from fedflock_common.data.datasets import data_folder
 
     out = Path(out).expanduser()
     return Result(out, simulator.simulate(settings, out, data_folder(data)))
@@ -83,8 +83,8 @@ def join(
 
     `data` and `models` (each `file.py:build`) go by task. The invite is needed only the first time.
     """
-    from fedflock.edge_client.device import run_device
-    from fedflock.edge_client.options import DeviceOptions
+    from fedflock_client.device import run_device
+    from fedflock_client.options import DeviceOptions
 
     options = DeviceOptions(
         join=invite,
@@ -100,7 +100,7 @@ def _read(
     workflow: PathLike | Mapping[str, Any], seed: int | None, changes: Mapping[str, Any] | None
 ) -> "Workflow":
     require_server()
-    from fedflock.server.workflow.reading import check_workflow, load_workflow
+    from fedflock_server.workflow.reading import check_workflow, load_workflow
 
     changes = {**(changes or {}), **({} if seed is None else {"seed": seed})}
     if isinstance(workflow, Mapping):

@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
-from fedflock.common.errors import FedflockError, InputError, require_server
+from fedflock_common.errors import FedflockError, InputError, require_server
 
 if TYPE_CHECKING:
-    from fedflock.common.links import Channel
-    from fedflock.server.workflow import Workflow
     from fedflock.testbed.launcher import LocalFleet
     from fedflock.testbed.relay import Relay
+    from fedflock_common.links import Channel
+    from fedflock_server.workflow import Workflow
 
 __all__ = ["fedflock_fleet", "fedflock_relay"]
 
@@ -50,7 +50,7 @@ class RunningFleet:
 
     def relay(self, device: str) -> "Relay":
         """For `cut`, `black_hole`, `bytes_up` and `bytes_down`."""
-        from fedflock.common.settings import unknown
+        from fedflock_common.config.settings import unknown
 
         if device not in self._fleet.relays:
             raise InputError(unknown("device", device, self._fleet.relays))
@@ -62,7 +62,7 @@ class RunningFleet:
 
     def rounds(self, task: str | None = None) -> list[Record]:
         """The lines of `rounds.jsonl` so far."""
-        from fedflock.common.settings import unknown
+        from fedflock_common.config.settings import unknown
 
         if task is not None and task not in self._workflow.tasks:
             raise InputError(unknown("task", task, self._workflow.tasks))
@@ -108,8 +108,8 @@ class RunningFleet:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def _open(self, data: Path) -> "LocalFleet":
-        from fedflock.server.run import open_run
         from fedflock.testbed.launcher import local_fleet
+        from fedflock_server.jobs.run import open_run
 
         run = self._stack.enter_context(open_run(self._workflow, self.out, data))
         return await self._stack.enter_async_context(local_fleet(run, data))
@@ -128,7 +128,7 @@ def fedflock_fleet(
             data: str | Path | None = None,
         ) -> RunningFleet:
             settings = _read_workflow(Path(workflow), overrides or {})
-            from fedflock.common.datasets import data_folder
+            from fedflock_common.data.datasets import data_folder
 
             out = tmp_path_factory.mktemp("run")
             fleet = RunningFleet(settings, out, data_folder(data), loop)
@@ -156,8 +156,8 @@ def fedflock_relay() -> Iterator[Callable[..., "Relay"]]:
 
 def _read_workflow(path: Path, overrides: Mapping[str, Any]) -> "Workflow":
     require_server()
-    from fedflock.server.workflow import load_workflow
     from fedflock.testbed.launcher import for_local_fleet
+    from fedflock_server.workflow import load_workflow
 
     workflow = load_workflow(path, overrides)
     if not workflow.fleet.links:  # a device without a link would get no relay
@@ -166,7 +166,7 @@ def _read_workflow(path: Path, overrides: Mapping[str, Any]) -> "Workflow":
 
 
 def _channel(link: object, seed: int, device: str) -> "Channel":
-    from fedflock.common.links import Link
+    from fedflock_common.links import Link
 
     return Link.model_validate(link).channel(seed, device)
 

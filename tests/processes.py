@@ -19,8 +19,8 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "fedflock.cli",
-        "fedflock.edge_client.device",
-        "fedflock.edge_client.worker",
+        "fedflock_client.device",
+        "fedflock_client.learners.worker",
         "fedflock.testbed.launcher",
         "pytest",
     ]

@@ -1,1 +1,1 @@
-"""What both the server and a device need. Internal."""
+"""Code that both the server and the devices need. It is not public API."""

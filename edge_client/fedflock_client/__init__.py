@@ -1,1 +1,1 @@
-"""The device: it trains on data that never leaves it. Internal."""
+"""The device client: it trains on data that never leaves the device. It is not public API."""

@@ -13,20 +13,20 @@ from typing import Any, Protocol
 
 import grpc
 
-from fedflock.common.channels import CONNECT_S, KEEPALIVE_S, dial, explain
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.common.pieces import piece_stub
-from fedflock.common.wire import write_report
-from fedflock.common.work import HEARTBEAT_S, Holding, Report
-from fedflock.edge_client.coder import Coder
-from fedflock.edge_client.errand import Errand, Line, Performer
-from fedflock.edge_client.identity import Identity
-from fedflock.edge_client.manners import Manners
-from fedflock.edge_client.telemetry import Telemetry
-from fedflock.v1 import fleet_pb2 as pb
-from fedflock.v1.fleet_pb2_grpc import FleetServiceStub
-from fedflock.v1.operator_pb2 import Ticket
-from fedflock.v1.work_pb2 import Order, Readings
+from fedflock_client.codec_state import Coder
+from fedflock_client.identity import Identity
+from fedflock_client.resource_limits import Manners
+from fedflock_client.round_runner import Errand, Line, Performer
+from fedflock_client.telemetry import Telemetry
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.wire.channels import CONNECT_S, KEEPALIVE_S, dial, explain
+from fedflock_common.wire.framing import piece_stub
+from fedflock_common.wire.messages import write_report
+from fedflock_common.wire.orders import HEARTBEAT_S, Holding, Report
+from fedflock_common.wire.v1 import fleet_pb2 as pb
+from fedflock_common.wire.v1.fleet_pb2_grpc import FleetServiceStub
+from fedflock_common.wire.v1.operator_pb2 import Ticket
+from fedflock_common.wire.v1.work_pb2 import Order, Readings
 
 log = logging.getLogger("fedflock")
 

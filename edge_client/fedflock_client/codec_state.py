@@ -2,9 +2,16 @@
 
 import numpy as np
 
-from fedflock.common.codec import Codec, Rounded, keep_largest, pack, round_to_steps, unpack
-from fedflock.common.errors import PeerError
-from fedflock.common.tensors import Bytes, Weights, decode, encode
+from fedflock_common.errors import PeerError
+from fedflock_common.tensors.codecs import (
+    Codec,
+    Rounded,
+    keep_largest,
+    pack,
+    round_to_steps,
+    unpack,
+)
+from fedflock_common.tensors.weights import Bytes, Weights, decode, encode
 
 
 class Coder:

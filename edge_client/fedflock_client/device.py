@@ -4,13 +4,13 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from fedflock.common.addresses import dialable
-from fedflock.common.errors import InputError
-from fedflock.common.ticket import parse_ticket, read_ticket
-from fedflock.edge_client.agent import Agent, Worker
-from fedflock.edge_client.identity import Identity
-from fedflock.edge_client.options import DeviceOptions
-from fedflock.v1.operator_pb2 import Ticket
+from fedflock_client.agent import Agent, Worker
+from fedflock_client.identity import Identity
+from fedflock_client.options import DeviceOptions
+from fedflock_common.errors import InputError
+from fedflock_common.wire.addresses import dialable
+from fedflock_common.wire.join_tokens import parse_ticket, read_ticket
+from fedflock_common.wire.v1.operator_pb2 import Ticket
 
 
 async def run_device(options: DeviceOptions, worker: Worker | None = None) -> str:
@@ -24,7 +24,7 @@ async def run_device(options: DeviceOptions, worker: Worker | None = None) -> st
                 "and give the result to --join"
             )
         if worker is None:
-            from fedflock.edge_client.worker import TorchWorker  # after the checks: it is slow
+            from fedflock_client.learners.worker import TorchWorker  # after the checks: it is slow
 
             worker = TorchWorker(options)
         agent = Agent(

@@ -10,12 +10,12 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from fedflock.common.channels import DEVICE_KEY, TOKEN_KEY
-from fedflock.common.errors import InputError
-from fedflock.common.files import try_lock, write_secret
-from fedflock.common.ticket import parse_ticket, write_ticket
-from fedflock.v1.fleet_pb2 import EnrolRequest
-from fedflock.v1.operator_pb2 import Ticket
+from fedflock_common.errors import InputError
+from fedflock_common.io.files import try_lock, write_secret
+from fedflock_common.wire.channels import DEVICE_KEY, TOKEN_KEY
+from fedflock_common.wire.join_tokens import parse_ticket, write_ticket
+from fedflock_common.wire.v1.fleet_pb2 import EnrolRequest
+from fedflock_common.wire.v1.operator_pb2 import Ticket
 
 FORMAT = 1
 

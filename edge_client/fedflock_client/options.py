@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedflock.common.channels import KEEPALIVE_S
-from fedflock.edge_client.manners import Manners
+from fedflock_client.resource_limits import Manners
+from fedflock_common.wire.channels import KEEPALIVE_S
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedflock.edge_client.telemetry import Readings
+from fedflock_client.telemetry import Readings
 
 _COPIES = 3
 """Of the model, that an order may add to what the device already holds."""

@@ -13,18 +13,18 @@ from typing import Protocol
 import grpc
 import numpy as np
 
-from fedflock.common.errors import PeerError
-from fedflock.common.pieces import Piece
-from fedflock.common.tensors import MAX_MODEL_BYTES, Bytes, Weights
-from fedflock.common.training import Effort
-from fedflock.common.transfer import LARGEST_WINDOW, describe, send_pieces
-from fedflock.common.wire import read_order, write_report
-from fedflock.common.work import Order, Report, Status, Transfer
-from fedflock.edge_client.coder import Coder
-from fedflock.edge_client.identity import Metadata
-from fedflock.v1 import fleet_pb2 as pb
-from fedflock.v1 import work_pb2
-from fedflock.v1.fleet_pb2_grpc import FleetServiceStub
+from fedflock_client.codec_state import Coder
+from fedflock_client.identity import Metadata
+from fedflock_common.errors import PeerError
+from fedflock_common.models.training import Effort
+from fedflock_common.tensors.weights import MAX_MODEL_BYTES, Bytes, Weights
+from fedflock_common.wire.framing import Piece
+from fedflock_common.wire.messages import read_order, write_report
+from fedflock_common.wire.orders import Order, Report, Status, Transfer
+from fedflock_common.wire.transfer import LARGEST_WINDOW, describe, send_pieces
+from fedflock_common.wire.v1 import fleet_pb2 as pb
+from fedflock_common.wire.v1 import work_pb2
+from fedflock_common.wire.v1.fleet_pb2_grpc import FleetServiceStub
 
 log = logging.getLogger("fedflock")
 

@@ -19,7 +19,7 @@ from fedflock.cli import (
     watching,
 )
 from fedflock.cli.output import report_error, show_notices
-from fedflock.common.errors import FedflockError, InputError
+from fedflock_common.errors import FedflockError, InputError
 
 app = typer.Typer(
     help="Federated learning on real edge devices. Start with `fedflock demo`.",

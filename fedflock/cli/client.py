@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedflock.cli.options import Join, JoinFile, JsonLogs, Keepalive, Server
-from fedflock.common.errors import InputError
+from fedflock_common.errors import InputError
 
 if TYPE_CHECKING:
-    from fedflock.edge_client.options import DeviceOptions
+    from fedflock_client.options import DeviceOptions
 
 log = logging.getLogger("fedflock")
 
@@ -82,8 +82,8 @@ def _device_options(
     keepalive: Keepalive = 20,
     json_logs: JsonLogs = False,
 ) -> "DeviceOptions":
-    from fedflock.edge_client.manners import Manners
-    from fedflock.edge_client.options import DeviceOptions
+    from fedflock_client.options import DeviceOptions
+    from fedflock_client.resource_limits import Manners
 
     own, folder = split_data(data)
     return DeviceOptions(
@@ -121,7 +121,7 @@ def takes_device_options(command: Callable[["DeviceOptions"], None]) -> Callable
 def client(options: "DeviceOptions") -> None:
     """Join a server, and train for it until its run is over."""
     from fedflock.cli.stopping import until_stopped
-    from fedflock.edge_client.device import run_device
+    from fedflock_client.device import run_device
 
     try:
         log.info("the run is over: %s", until_stopped(run_device(options)).replace("_", " "))

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflock.common.errors import FedflockError, InputError, require_extra
-from fedflock.common.text import count, printable
+from fedflock_common.errors import FedflockError, InputError, require_extra
+from fedflock_common.io.text import count, printable
 
 if TYPE_CHECKING:
     from fedflock.simulation.study.folder import StudyFolder
@@ -40,10 +40,10 @@ def compare(
 ) -> None:
     """Compare methods in the simulator, over settings and seeds. Repeat it to resume."""
     require_extra("server", "scipy", "matplotlib")
-    from fedflock.server.workflow.reading import parse_overrides
     from fedflock.simulation.study.folder import open_folder
     from fedflock.simulation.study.plan import load_plan
     from fedflock.simulation.study.workers import in_processes, on_ray
+    from fedflock_server.workflow.reading import parse_overrides
 
     plan = load_plan(study, parse_overrides(changes or []))
     wanted = plan.only(setting or [], method or [], seed or [])

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 import typer
 
 from fedflock.cli.client import takes_device_options
-from fedflock.common.text import printable
+from fedflock_common.io.text import printable
 
 if TYPE_CHECKING:
-    from fedflock.edge_client.options import DeviceOptions
+    from fedflock_client.options import DeviceOptions
 
 
 @takes_device_options
 def doctor(options: "DeviceOptions") -> None:
     """Check torch, the server, the clock, the data and the board. It takes the client's options."""
-    from fedflock.edge_client.checkup import examine
+    from fedflock_client.doctor import examine
 
     failed = False
     for finding in examine(options):

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedflock.cli.predict import Model, RunFolder, Task
-from fedflock.common.text import printable
+from fedflock_common.io.text import printable
 
 
 class Format(str, Enum):

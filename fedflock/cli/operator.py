@@ -11,13 +11,13 @@ import typer
 
 from fedflock.cli.options import RUNS, Join, JoinFile, Server
 from fedflock.cli.output import figure, print_table
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.common.text import count, printable
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.io.text import count, printable
 
 if TYPE_CHECKING:
     import grpc
 
-    from fedflock.v1.operator_pb2 import Device, Ticket
+    from fedflock_common.wire.v1.operator_pb2 import Device, Ticket
 
 T = TypeVar("T")
 
@@ -48,10 +48,10 @@ def invite(
     server: Server = None,
 ) -> None:
     """Print the one string that a device needs to join. It is a secret."""
-    from fedflock.common.addresses import dialable
-    from fedflock.common.links.units import parse_duration
-    from fedflock.common.ticket import write_ticket
-    from fedflock.v1.operator_pb2 import InviteRequest
+    from fedflock_common.links.units import parse_duration
+    from fedflock_common.wire.addresses import dialable
+    from fedflock_common.wire.join_tokens import write_ticket
+    from fedflock_common.wire.v1.operator_pb2 import InviteRequest
 
     try:
         request = InviteRequest(uses=uses, valid_s=parse_duration(expires))
@@ -77,7 +77,7 @@ def devices(
     server: Server = None,
 ) -> None:
     """List the enrolled devices, or revoke one."""
-    from fedflock.v1.operator_pb2 import ListDevicesRequest, RevokeRequest
+    from fedflock_common.wire.v1.operator_pb2 import ListDevicesRequest, RevokeRequest
 
     if revoke is not None:
         _operate(run or out, server, "Revoke", RevokeRequest(device=revoke))
@@ -99,8 +99,8 @@ def devices(
 
 def health(join: Join = None, join_file: JoinFile = None, server: Server = None) -> None:
     """Exit with 0 if an invite's server answers its health check, and with 1 if not."""
-    from fedflock.common.channels import is_serving
-    from fedflock.common.ticket import parse_ticket, read_ticket
+    from fedflock_common.wire.channels import is_serving
+    from fedflock_common.wire.join_tokens import parse_ticket, read_ticket
 
     if join_file and not join_file.exists():
         raise FedflockError(f"there is no invite in {join_file} yet")
@@ -113,9 +113,9 @@ def health(join: Join = None, join_file: JoinFile = None, server: Server = None)
 
 def ask_status(ticket: "Ticket", server: str | None) -> bytes:
     """As JSON."""
-    from fedflock.common.channels import TOKEN_KEY
-    from fedflock.v1.operator_pb2 import StatusRequest
-    from fedflock.v1.operator_pb2_grpc import OperatorServiceStub
+    from fedflock_common.wire.channels import TOKEN_KEY
+    from fedflock_common.wire.v1.operator_pb2 import StatusRequest
+    from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
 
     async def ask(channel: "grpc.aio.Channel") -> bytes:
         metadata = ((TOKEN_KEY, ticket.secret),)
@@ -131,7 +131,7 @@ def _row(device: "Device") -> list[str]:
     state = "revoked" if device.revoked else "connected" if device.connected else "away"
     if not device.HasField("readings"):
         return [device.id, state, *"------"]
-    from fedflock.edge_client.telemetry import throttling
+    from fedflock_client.telemetry import throttling
 
     readings, able = device.readings, device.capabilities
     temperature = readings.temperature_c if readings.HasField("temperature_c") else None
@@ -148,8 +148,8 @@ def _row(device: "Device") -> list[str]:
 
 
 def _operate(run: Path | None, server: str | None, method: str, request: object) -> Any:
-    from fedflock.common.channels import TOKEN_KEY
-    from fedflock.v1.operator_pb2_grpc import OperatorServiceStub
+    from fedflock_common.wire.channels import TOKEN_KEY
+    from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
 
     ticket = _credential(run)
     metadata = ((TOKEN_KEY, ticket.secret),)
@@ -163,7 +163,7 @@ def _operate(run: Path | None, server: str | None, method: str, request: object)
 
 
 def _credential(run: Path | None) -> "Ticket":
-    from fedflock.common.ticket import OPERATOR_FILE, parse_ticket, read_ticket
+    from fedflock_common.wire.join_tokens import OPERATOR_FILE, parse_ticket, read_ticket
 
     if run is None and (text := os.environ.get("FEDFLOCK_OPERATOR")):
         return parse_ticket(text)
@@ -188,8 +188,8 @@ def _call(
 
     import grpc
 
-    from fedflock.common.addresses import dialable
-    from fedflock.common.channels import dial, explain
+    from fedflock_common.wire.addresses import dialable
+    from fedflock_common.wire.channels import dial, explain
 
     async def at_any_address() -> T:
         failures = []

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedflock.cli.output import ask_for_json_logs
-from fedflock.common.errors import require_server
+from fedflock_common.errors import require_server
 
 if TYPE_CHECKING:
-    from fedflock.server.workflow import Workflow
+    from fedflock_server.workflow import Workflow
 
 RUNS = Path("runs")
 
@@ -59,7 +59,7 @@ JsonLogs = Annotated[
 
 def read_workflow(path: Path, seed: int | None, assignments: list[str] | None) -> "Workflow":
     require_server()
-    from fedflock.server.workflow.reading import load_workflow, parse_overrides
+    from fedflock_server.workflow.reading import load_workflow, parse_overrides
 
     overrides = parse_overrides(assignments or [])
     return load_workflow(path, overrides if seed is None else {**overrides, "seed": seed})

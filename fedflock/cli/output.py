@@ -5,7 +5,7 @@ import logging
 import sys
 from datetime import datetime, timezone
 
-from fedflock.common.text import printable
+from fedflock_common.io.text import printable
 
 
 class _Lines(logging.Handler):

@@ -9,8 +9,8 @@ from typing import Annotated
 
 import typer
 
-from fedflock.common.spreadsheet import Cell, to_csv
-from fedflock.common.text import printable
+from fedflock_common.io.spreadsheet import Cell, to_csv
+from fedflock_common.io.text import printable
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 Task = Annotated[str, typer.Argument(metavar="TASK", help="A task that finished in it.")]

@@ -12,10 +12,10 @@ from rich.table import Table
 from rich.text import Text
 
 from fedflock.cli.output import figure, json_logs, print_table
-from fedflock.common.text import printable
-from fedflock.server.records import Summary
-from fedflock.server.run import Watcher
-from fedflock.server.web.document import REPORT
+from fedflock_common.io.text import printable
+from fedflock_server.jobs.run import Watcher
+from fedflock_server.state.records import Summary
+from fedflock_server.web.document import REPORT
 
 
 @contextmanager

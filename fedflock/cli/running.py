@@ -22,14 +22,14 @@ from fedflock.cli.options import (
     WorkflowFile,
     read_workflow,
 )
-from fedflock.common.addresses import DEFAULT_PORT
-from fedflock.common.errors import InputError
+from fedflock_common.errors import InputError
+from fedflock_common.wire.addresses import DEFAULT_PORT
 
 if TYPE_CHECKING:
-    from fedflock.server.records import Summary
-    from fedflock.server.rpc.serving import Server
-    from fedflock.server.run import Run, Watcher
-    from fedflock.server.web.site import Page
+    from fedflock_server.jobs.run import Run, Watcher
+    from fedflock_server.rpc.serving import Server
+    from fedflock_server.state.records import Summary
+    from fedflock_server.web.site import Page
 
 log = logging.getLogger("fedflock")
 
@@ -54,9 +54,9 @@ def run(
     """Run a workflow with a server and a process for each device, on this machine."""
     settings = read_workflow(workflow, seed, set)
     from fedflock.cli.stopping import until_stopped
-    from fedflock.common.datasets import data_folder
-    from fedflock.server.run import open_run
     from fedflock.testbed.launcher import for_local_fleet, run_locally
+    from fedflock_common.data.datasets import data_folder
+    from fedflock_server.jobs.run import open_run
 
     settings, shown = for_local_fleet(settings), _page(page)
 
@@ -77,8 +77,8 @@ def simulate(
 ) -> None:
     """Run a workflow with real training on a virtual clock."""
     settings = read_workflow(workflow, seed, set)
-    from fedflock.common.datasets import data_folder
     from fedflock.simulation import simulator
+    from fedflock_common.data.datasets import data_folder
 
     _present(
         lambda folder, watcher: simulator.simulate(settings, folder, data_folder(data), watcher),
@@ -123,10 +123,10 @@ def server(
     """Serve a workflow to real devices."""
     settings = read_workflow(workflow, seed, set)
     from fedflock.cli.stopping import until_stopped
-    from fedflock.common.datasets import data_folder
-    from fedflock.server.rpc.listener import Endpoint
-    from fedflock.server.rpc.serving import serving
-    from fedflock.server.run import open_run
+    from fedflock_common.data.datasets import data_folder
+    from fedflock_server.jobs.run import open_run
+    from fedflock_server.rpc.listener import Endpoint
+    from fedflock_server.rpc.serving import serving
 
     endpoint = Endpoint(
         listen=listen,
@@ -151,8 +151,8 @@ def server(
 
 
 def _open_doors(server: "Server", invite_file: Path | None) -> None:
-    from fedflock.common.files import write_secret
-    from fedflock.common.ticket import write_ticket
+    from fedflock_common.io.files import write_secret
+    from fedflock_common.wire.join_tokens import write_ticket
 
     run, addresses = server.driver.run, server.endpoint.addresses(server.port)
     workflow = run.workflow
@@ -190,7 +190,7 @@ def _present(play: Callable[[Path, "Watcher | None"], "Summary"], out: Path) -> 
 
 
 def _page(address: str | None, open: bool = False) -> "Page | None":
-    from fedflock.server.web.site import Page
+    from fedflock_server.web.site import Page
 
     try:
         return None if address and address.lower() == "off" else Page(address, open)

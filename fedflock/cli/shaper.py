@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflock.common.errors import InputError
+from fedflock_common.errors import InputError
 
 if TYPE_CHECKING:
-    from fedflock.common.links import Channel, Link
+    from fedflock_common.links import Channel, Link
 
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
@@ -78,7 +78,7 @@ def _read_link(text: str) -> "Link":
     import yaml
     from pydantic import ValidationError
 
-    from fedflock.common.links import Link
+    from fedflock_common.links import Link
 
     if not text.strip():
         raise InputError("--link is empty; give a preset such as lte")

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedflock.cli.options import Data, Seed, Set, WorkflowFile, read_workflow
-from fedflock.common.errors import InputError
+from fedflock_common.errors import InputError
 
 _MIN_CPUS, _MAX_CPUS = 0.01, 1024
 
@@ -33,9 +33,9 @@ def testbed(
     """Write a docker-compose file that runs the fleet in containers, on shaped links."""
     # A container cannot follow a link out of its mount, so it reads the file where it really is.
     settings = read_workflow(workflow.resolve() if workflow.is_symlink() else workflow, seed, set)
-    from fedflock.common.datasets import DATASETS, data_folder, fetch
-    from fedflock.server.dealing import deal_own_data
     from fedflock.testbed.compose import Testbed, own_files, user_who_can_read
+    from fedflock_common.data.datasets import DATASETS, data_folder, fetch
+    from fedflock_server.jobs.partitioning import deal_own_data
 
     if not all(_MIN_CPUS <= limit <= _MAX_CPUS for limit in cpus or []):
         raise InputError(f"--cpus must be between {_MIN_CPUS} and {_MAX_CPUS}")

@@ -4,8 +4,8 @@ import json
 
 from fedflock.cli.options import Seed, Set, WorkflowFile, read_workflow
 from fedflock.cli.output import figure, print_table
-from fedflock.common.errors import require_server
-from fedflock.common.text import count, printable
+from fedflock_common.errors import require_server
+from fedflock_common.io.text import count, printable
 
 
 def validate(workflow: WorkflowFile, seed: Seed = None, set: Set = None) -> None:
@@ -37,6 +37,6 @@ def validate(workflow: WorkflowFile, seed: Seed = None, set: Set = None) -> None
 def schema() -> None:
     """Print the workflow file's JSON Schema, for an editor."""
     require_server()
-    from fedflock.server.workflow.json_schema import workflow_schema
+    from fedflock_server.workflow.json_schema import workflow_schema
 
     print(json.dumps(workflow_schema(), indent=1))

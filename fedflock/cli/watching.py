@@ -15,11 +15,11 @@ import typer
 from fedflock.cli.operator import ask_status
 from fedflock.cli.options import RUNS, Server
 from fedflock.cli.output import figure, print_table
-from fedflock.common.errors import FedflockError, InputError, require_server
-from fedflock.common.text import printable
+from fedflock_common.errors import FedflockError, InputError, require_server
+from fedflock_common.io.text import printable
 
 if TYPE_CHECKING:
-    from fedflock.server.web.status import DeviceStatus, Status
+    from fedflock_server.web.status import DeviceStatus, Status
 
 _WATCH_S = 2.0
 _DEVICES_SHOWN = 12
@@ -59,15 +59,15 @@ def status(
 def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]) -> None:
     """Write a run's report.html again, also while it is going on."""
     require_server()
-    from fedflock.server.web.document import write_report
+    from fedflock_server.web.document import write_report
 
     print(f"The report is {printable(str(write_report(run)))}")
 
 
 def _statuses(run: Path | None, server: str | None) -> Iterator["Status"]:
     """From the server while it answers, and otherwise from its folder."""
-    from fedflock.common.ticket import OPERATOR_FILE, parse_ticket, read_ticket
-    from fedflock.server.web.status import Status
+    from fedflock_common.wire.join_tokens import OPERATOR_FILE, parse_ticket, read_ticket
+    from fedflock_server.web.status import Status
 
     text = None if run else os.environ.get("FEDFLOCK_OPERATOR")
     if text or (run and run.is_file()):
@@ -75,7 +75,7 @@ def _statuses(run: Path | None, server: str | None) -> Iterator["Status"]:
         while True:
             yield Status.model_validate_json(ask_status(ticket, server))
     require_server()
-    from fedflock.server.web.folder import Folder
+    from fedflock_server.web.folder import Folder
 
     folder = Folder(run or _latest())
     credential = folder.path / OPERATOR_FILE
@@ -94,7 +94,7 @@ def _latest() -> Path:
 
 
 def _print(status: "Status") -> None:
-    from fedflock.server.web.words import duration
+    from fedflock_server.web.formatting import duration
 
     for finding in status.diagnosis:
         print(f"{finding.topic:9} {printable(finding.headline)}. {printable(finding.detail, 2000)}")

@@ -5,15 +5,15 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from fedflock.common.errors import PeerError
-from fedflock.common.links import Direction
-from fedflock.common.training import Effort
-from fedflock.common.work import INLINE_BYTES, Holding, Order, Report, Transfer
-from fedflock.edge_client.coder import Coder
-from fedflock.edge_client.shard import Shard
-from fedflock.edge_client.trainer import BATCHES_SCORED_FIRST
-from fedflock.server.edition import Edition, Held, Parcel
 from fedflock.simulation.timing import Timing
+from fedflock_client.codec_state import Coder
+from fedflock_client.learners.shard import Shard
+from fedflock_client.learners.trainer import BATCHES_SCORED_FIRST
+from fedflock_common.errors import PeerError
+from fedflock_common.links import Direction
+from fedflock_common.models.training import Effort
+from fedflock_common.wire.orders import INLINE_BYTES, Holding, Order, Report, Transfer
+from fedflock_server.jobs.model_version import Edition, Held, Parcel
 
 
 @dataclass

@@ -2,18 +2,18 @@
 
 from collections.abc import Mapping
 
-from fedflock.common.datasets import Dataset, Samples
-from fedflock.common.datasets.partition import partition
-from fedflock.common.evaluation import Objective
-from fedflock.common.models import build_model
-from fedflock.common.own_model import freeze
-from fedflock.common.user_code import located
-from fedflock.edge_client.shard import Shard, own_samples
-from fedflock.edge_client.trainer import Trainer
-from fedflock.server.dealing import deal_own_data
-from fedflock.server.run import Run, about
 from fedflock.simulation.device import VirtualDevice
 from fedflock.simulation.timing import Timing
+from fedflock_client.learners.shard import Shard, own_samples
+from fedflock_client.learners.trainer import Trainer
+from fedflock_common.config.user_code import located
+from fedflock_common.data.datasets import Dataset, Samples
+from fedflock_common.data.datasets.partition import partition
+from fedflock_common.models.builtin import build_model
+from fedflock_common.models.custom import freeze
+from fedflock_common.models.evaluation import Objective
+from fedflock_server.jobs.partitioning import deal_own_data
+from fedflock_server.jobs.run import Run, about
 
 
 def make_devices(run: Run, datasets: Mapping[str, Dataset]) -> list[VirtualDevice]:

@@ -10,18 +10,18 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fedflock.common.codec import read_update
-from fedflock.common.errors import FedflockError, InputError, PeerError
-from fedflock.common.tensors import Weights, check_update
-from fedflock.common.work import HEARTBEAT_S, Order, Report
-from fedflock.server.coordinator import commands, events
-from fedflock.server.records import Summary
-from fedflock.server.run import Run, Watcher, announce, load_datasets, open_store
-from fedflock.server.scheduling import Problem
-from fedflock.server.workflow import Workflow
 from fedflock.simulation.device import Errand, VirtualDevice
 from fedflock.simulation.fleet import make_devices
 from fedflock.simulation.timing import Spell
+from fedflock_common.errors import FedflockError, InputError, PeerError
+from fedflock_common.tensors.codecs import read_update
+from fedflock_common.tensors.weights import Weights, check_update
+from fedflock_common.wire.orders import HEARTBEAT_S, Order, Report
+from fedflock_server.jobs.run import Run, Watcher, announce, load_datasets, open_store
+from fedflock_server.scheduling import Problem
+from fedflock_server.state import commands, events
+from fedflock_server.state.records import Summary
+from fedflock_server.workflow import Workflow
 
 MAX_FRUITLESS_ORDERS = 200
 """To one device for one round. A server waits for better times, but here none will come."""
@@ -180,7 +180,7 @@ class _Simulator:
 
     def _train_policy(self, problem: Problem) -> None:
         """It takes no virtual time, which would otherwise depend on this machine."""
-        from fedflock.server.scheduling.training import train_policy  # slow to import
+        from fedflock_server.scheduling.training import train_policy  # slow to import
 
         policy = self._run.stored_policy(problem) or train_policy(problem, self._run.workflow.seed)
         self._run.store_policy(problem, policy)

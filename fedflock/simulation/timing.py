@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
-from fedflock.common.links import Direction, Link
-from fedflock.common.seeds import derive_rng
-from fedflock.common.training import Training
-from fedflock.edge_client.trainer import SCORING_SPEEDUP
-from fedflock.server.workflow import Workflow
+from fedflock_client.learners.trainer import SCORING_SPEEDUP
+from fedflock_common.config.seeds import derive_rng
+from fedflock_common.links import Direction, Link
+from fedflock_common.models.training import Training
+from fedflock_server.workflow import Workflow
 
 DEFAULT_SAMPLES_PER_SECOND = 10_000
 

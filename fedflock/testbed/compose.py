@@ -15,12 +15,12 @@ from pathlib import Path, PurePosixPath
 
 import yaml
 
-from fedflock.common.addresses import DEFAULT_PORT
-from fedflock.common.errors import InputError
-from fedflock.common.links import Link
-from fedflock.common.text import count
-from fedflock.server.web.site import PAGE_PORT
-from fedflock.server.workflow import Workflow
+from fedflock_common.errors import InputError
+from fedflock_common.io.text import count
+from fedflock_common.links import Link
+from fedflock_common.wire.addresses import DEFAULT_PORT
+from fedflock_server.web.site import PAGE_PORT
+from fedflock_server.workflow import Workflow
 
 # Linux joins at most 1,023 containers to one network, and memory runs out long before.
 MAX_DEVICES = 500

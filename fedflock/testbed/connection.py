@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
-from fedflock.testbed.lane import SEGMENT_BYTES, Lane
+from fedflock.testbed.link_queue import SEGMENT_BYTES, Lane
 
 # With this SO_LINGER, closing a socket resets the connection.
 _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)

@@ -18,9 +18,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from fedflock.common.errors import FedflockError
-from fedflock.common.text import printable
-from fedflock.edge_client.options import DeviceOptions
+from fedflock_client.options import DeviceOptions
+from fedflock_common.errors import FedflockError
+from fedflock_common.io.text import printable
 
 _OPTIONS = TypeAdapter(list[DeviceOptions])
 
@@ -66,7 +66,7 @@ def _end_with_host() -> None:
 
 
 def _device(options: DeviceOptions) -> None:
-    from fedflock.edge_client.device import run_device
+    from fedflock_client.device import run_device
 
     threading.Thread(target=_end_with_host, daemon=True).start()
     os.dup2(2, 1)  # the host's own output is a channel to the launcher
@@ -79,8 +79,8 @@ def _device(options: DeviceOptions) -> None:
 
 
 def _main() -> None:
-    import fedflock.edge_client.device
-    import fedflock.edge_client.worker  # noqa: F401
+    import fedflock_client.device
+    import fedflock_client.learners.worker  # noqa: F401
 
     os.chdir(sys.argv[1])  # a user's code may open files as it does in the launcher
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")

@@ -7,21 +7,21 @@ from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.common.ticket import write_ticket
-from fedflock.common.user_code import located
-from fedflock.edge_client.manners import Manners
-from fedflock.edge_client.options import DeviceOptions
-from fedflock.edge_client.telemetry import usable_cores
-from fedflock.server.dealing import deal_own_data
-from fedflock.server.records import Summary
-from fedflock.server.rpc.listener import Endpoint
-from fedflock.server.rpc.serving import Server, serving
-from fedflock.server.run import Run
-from fedflock.server.web.site import Page
-from fedflock.server.workflow import Workflow
 from fedflock.testbed.device_host import DeviceHost
 from fedflock.testbed.relay import Relay
+from fedflock_client.options import DeviceOptions
+from fedflock_client.resource_limits import Manners
+from fedflock_client.telemetry import usable_cores
+from fedflock_common.config.user_code import located
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.wire.join_tokens import write_ticket
+from fedflock_server.jobs.partitioning import deal_own_data
+from fedflock_server.jobs.run import Run
+from fedflock_server.rpc.listener import Endpoint
+from fedflock_server.rpc.serving import Server, serving
+from fedflock_server.state.records import Summary
+from fedflock_server.web.site import Page
+from fedflock_server.workflow import Workflow
 
 log = logging.getLogger("fedflock")
 

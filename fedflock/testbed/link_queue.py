@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedflock.common.links import Channel, Direction
+from fedflock_common.links import Channel, Direction
 
 SEGMENT_BYTES = 1460
 MAX_PIECE_BYTES = 256 * 1024

@@ -7,11 +7,11 @@ import threading
 from collections.abc import Callable, Coroutine
 from functools import cache
 
-from fedflock.common.addresses import join_address, split_address
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.common.links import DIRECTIONS, Channel, Direction
-from fedflock.testbed.flow import Flow, narrow
-from fedflock.testbed.lane import Lane
+from fedflock.testbed.connection import Flow, narrow
+from fedflock.testbed.link_queue import Lane
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.links import DIRECTIONS, Channel, Direction
+from fedflock_common.wire.addresses import join_address, split_address
 
 _LOOP_LOCK = threading.Lock()
 

@@ -8,12 +8,12 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.common.links import Channel, Direction
-from fedflock.common.links.units import MIN_RATE, format_duration
-from fedflock.common.settings import unknown
 from fedflock.testbed import tc
 from fedflock.testbed.qdiscs import ROOT, Qdiscs
+from fedflock_common.config.settings import unknown
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.links import Channel, Direction
+from fedflock_common.links.units import MIN_RATE, format_duration
 
 # A rate that varies faster than this, as a trace's does, is averaged over steps of this length.
 STEP_S = 0.1

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 
-from fedflock.common.errors import FedflockError
+from fedflock_common.errors import FedflockError
 
 
 class NotInKernel(FedflockError):

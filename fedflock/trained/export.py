@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedflock.common.errors import FedflockError, InputError, require_extra
-from fedflock.common.files import write_atomically
-from fedflock.common.seeds import derive_rng
 from fedflock.trained.model import Pipeline, TrainedModel
+from fedflock_common.config.seeds import derive_rng
+from fedflock_common.errors import FedflockError, InputError, require_extra
+from fedflock_common.io.files import write_atomically
 
 Format = Literal["torch", "onnx"]
 

@@ -11,18 +11,18 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fedflock.common.datasets.samples import Inputs, LazyInputs
-from fedflock.common.errors import InputError
-from fedflock.common.own_data import arrays as npz
-from fedflock.common.own_data.cells import AmbiguousNumberError, ColumnBuilder
-from fedflock.common.own_data.csv_file import read_columns
-from fedflock.common.own_data.description import KIND_NAMES
-from fedflock.common.own_data.images import IMAGE_SUFFIXES, list_images, read_image
-from fedflock.common.own_data.layout import Layout
-from fedflock.common.own_data.names import listing, name_key
-from fedflock.common.own_data.source import check_table_path, explained
-from fedflock.common.own_data.table import Table
-from fedflock.common.text import count
+from fedflock_common.data.datasets.samples import Inputs, LazyInputs
+from fedflock_common.data.own_data import arrays as npz
+from fedflock_common.data.own_data.cells import AmbiguousNumberError, ColumnBuilder
+from fedflock_common.data.own_data.csv_file import read_columns
+from fedflock_common.data.own_data.description import KIND_NAMES
+from fedflock_common.data.own_data.images import IMAGE_SUFFIXES, list_images, read_image
+from fedflock_common.data.own_data.layout import Layout
+from fedflock_common.data.own_data.names import listing, name_key
+from fedflock_common.data.own_data.source import check_table_path, explained
+from fedflock_common.data.own_data.table import Table
+from fedflock_common.errors import InputError
+from fedflock_common.io.text import count
 
 log = logging.getLogger("fedflock")
 

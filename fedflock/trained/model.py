@@ -12,14 +12,14 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from fedflock.common.datasets.samples import LazyInputs
-from fedflock.common.errors import InputError, PeerError
-from fedflock.common.models import build_model, outline, set_weights
-from fedflock.common.own_data import Layout
-from fedflock.common.own_data.source import first_fault
-from fedflock.common.settings import unknown
-from fedflock.common.tensors import Weights, check_like
 from fedflock.trained.inputs import Input, Unlabelled, read_input
+from fedflock_common.config.settings import unknown
+from fedflock_common.data.datasets.samples import LazyInputs
+from fedflock_common.data.own_data import Layout
+from fedflock_common.data.own_data.source import first_fault
+from fedflock_common.errors import InputError, PeerError
+from fedflock_common.models.builtin import build_model, outline, set_weights
+from fedflock_common.tensors.weights import Weights, check_like
 
 _BATCH_SIZE = 128
 _BATCH_VALUES = 1 << 20  # fewer samples at a time where they are large

@@ -1,1 +1,1 @@
-"""The server: it plans rounds, checks updates and keeps the models. Internal."""
+"""The server: it plans rounds, checks updates and stores models. It is not public API."""

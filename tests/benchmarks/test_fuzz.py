@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 
 from benchmarks.fuzz import TARGETS, WORKFLOWS
-from fedflock.common.errors import InputError
+from fedflock_common.errors import InputError
 
 
 @pytest.mark.parametrize(("name", "count"), [("update", 10_000), ("workflow", 1000)])

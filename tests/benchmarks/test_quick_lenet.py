@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from benchmarks import quick_lenet
-from fedflock.common.models import LeNet, build_model, get_weights
-from fedflock.common.training import Training
-from fedflock.edge_client.trainer import Trainer
+from fedflock_client.learners.trainer import Trainer
+from fedflock_common.models.builtin import LeNet, build_model, get_weights
+from fedflock_common.models.training import Training
 
 
 class Noise:

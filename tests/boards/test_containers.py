@@ -20,7 +20,7 @@ def checkout(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkout")
     for name in (".dockerignore", "LICENSE", "README.md", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)
-    for name in ("deploy", "fedflock"):
+    for name in ("deploy", "fedflock", "common", "edge_client", "server"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
     offline.prepare(wheels=folder / "docker/wheels")
     yield folder

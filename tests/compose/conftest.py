@@ -52,7 +52,7 @@ def checkout(tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkout")
     for name in COPIED:
         shutil.copy(ROOT / name, folder)
-    for name in ("docker", "fedflock"):
+    for name in ("docker", "fedflock", "common", "edge_client", "server"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
 
     overrides = []

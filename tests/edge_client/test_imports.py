@@ -6,15 +6,13 @@ import sys
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
-import fedflock
-
-ROOT = Path(fedflock.__file__).parent
+ROOT = Path(__file__).parents[2]
 # Each is imported inside a function, after `require_extra` has said how to get it.
 ON_DEMAND = {"PIL", "charset_normalizer", "clevercsv"}
 
 
 def base_requirements():
-    text = (ROOT.parent / "pyproject.toml").read_text()  # tomllib needs Python 3.11
+    text = (ROOT / "pyproject.toml").read_text()  # tomllib needs Python 3.11
     return ast.literal_eval(re.search(r"^dependencies = (.*?^])", text, re.M | re.S)[1])
 
 
@@ -39,10 +37,10 @@ def test_a_devices_code_needs_only_the_base_dependencies():
     allowed = {
         top for top, homes in packages_distributions().items() if base & set(map(key, homes))
     }
-    allowed |= {*sys.stdlib_module_names, "fedflock", "pydantic_core"}
+    allowed |= {*sys.stdlib_module_names, "fedflock_client", "fedflock_common", "pydantic_core"}
     found = {
         (module.partition(".")[0], at_once)
-        for package in ("common", "edge_client", "v1")
+        for package in ("common", "edge_client")
         for path in (ROOT / package).rglob("*.py")
         for module, at_once in imports(ast.parse(path.read_text()))
     }

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from fedflock.edge_client.manners import Manners
-from fedflock.edge_client.telemetry import Readings, Telemetry, throttling
+from fedflock_client.resource_limits import Manners
+from fedflock_client.telemetry import Readings, Telemetry, throttling
 
 WELL = Readings(5, 10**8, 200 * 10**6, 60.0, 90.0)
 

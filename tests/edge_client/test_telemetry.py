@@ -4,7 +4,7 @@ import time
 import psutil
 import pytest
 
-from fedflock.edge_client.telemetry import Telemetry, usable_cores
+from fedflock_client.telemetry import Telemetry, usable_cores
 
 THERMAL = "sys/class/thermal"
 CGROUP = "sys/fs/cgroup"

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import fedflock
-from fedflock.common.datasets import load
-from fedflock.server.workflow.reading import load_workflow
 from fedflock.simulation.simulator import simulate
+from fedflock_common.data.datasets import load
+from fedflock_server.workflow.reading import load_workflow
 
 DEMO = Path(fedflock.__file__).with_name("demo.yaml")
 

@@ -5,7 +5,7 @@ from typer.testing import CliRunner
 
 import fedflock
 from fedflock.cli import app
-from fedflock.common import datasets
+from fedflock_common.data import datasets
 
 
 @pytest.fixture

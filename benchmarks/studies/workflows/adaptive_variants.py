@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedflock.server.selection.adaptive import Adaptive
+from fedflock_server.selection.adaptive import Adaptive
 
 
 class WholeEpochs(Adaptive):

@@ -1,7 +1,7 @@
 """The history-only arm of FedCSGA's ablation."""
 
-from fedflock.server.selection.base import Choice, Round, Selector
-from fedflock.server.selection.ranking import best
+from fedflock_server.selection.base import Choice, Round, Selector
+from fedflock_server.selection.ranking import best
 
 
 class LeastChosen(Selector):

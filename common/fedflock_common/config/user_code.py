@@ -4,8 +4,8 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from fedflock.common.seeds import derive_seed
-from fedflock.common.settings import unknown
+from fedflock_common.config.seeds import derive_seed
+from fedflock_common.config.settings import unknown
 
 
 def load_object(reference: str, folder: Path) -> object:

@@ -3,7 +3,7 @@
 The shaper runs beside every device, so nothing here imports numpy or torch.
 """
 
-from fedflock.common.links.channel import DIRECTIONS, Channel, Direction
-from fedflock.common.links.link import PRESETS, Link
+from fedflock_common.links.channel import DIRECTIONS, Channel, Direction
+from fedflock_common.links.link import PRESETS, Link
 
 __all__ = ["DIRECTIONS", "PRESETS", "Channel", "Direction", "Link"]

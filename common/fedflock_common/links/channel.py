@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from fedflock.common.links.capacity import Capacity, Steady
-from fedflock.common.links.draws import uniform
+from fedflock_common.links.capacity import Capacity, Steady
+from fedflock_common.links.draws import uniform
 
 Direction = Literal["up", "down"]
 DIRECTIONS: tuple[Direction, Direction] = ("up", "down")

@@ -8,13 +8,13 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
-from fedflock.common.links.capacity import Capacity, Steady
-from fedflock.common.links.channel import DIRECTIONS, Channel, Direction, Override
-from fedflock.common.links.draws import normal
-from fedflock.common.links.shannon import Shannon
-from fedflock.common.links.trace import Trace
-from fedflock.common.links.units import MAX_RATE, MIN_RATE, Duration, Rate
-from fedflock.common.settings import Settings, unknown
+from fedflock_common.config.settings import Settings, unknown
+from fedflock_common.links.capacity import Capacity, Steady
+from fedflock_common.links.channel import DIRECTIONS, Channel, Direction, Override
+from fedflock_common.links.draws import normal
+from fedflock_common.links.shannon import Shannon
+from fedflock_common.links.trace import Trace
+from fedflock_common.links.units import MAX_RATE, MIN_RATE, Duration, Rate
 
 # Round figures of our own choosing, typical of each kind of link. Delays are one way.
 PRESETS: dict[str, dict[str, str]] = {

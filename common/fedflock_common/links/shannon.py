@@ -5,10 +5,10 @@ from typing import Literal
 
 from pydantic import Field, model_validator
 
-from fedflock.common.links.capacity import Slotted
-from fedflock.common.links.draws import normal, uniform
-from fedflock.common.links.units import MAX_RATE, MIN_RATE, Duration
-from fedflock.common.settings import Settings
+from fedflock_common.config.settings import Settings
+from fedflock_common.links.capacity import Slotted
+from fedflock_common.links.draws import normal, uniform
+from fedflock_common.links.units import MAX_RATE, MIN_RATE, Duration
 
 
 class Shannon(Settings):

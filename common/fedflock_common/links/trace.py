@@ -10,8 +10,8 @@ from pathlib import Path
 
 from pydantic import ValidationInfo, field_validator
 
-from fedflock.common.links.draws import uniform
-from fedflock.common.settings import Settings
+from fedflock_common.config.settings import Settings
+from fedflock_common.links.draws import uniform
 
 PACKET_BITS = 1500 * 8
 MAX_FILE_BYTES = 20_000_000

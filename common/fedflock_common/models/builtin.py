@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu
 
-from fedflock.common.errors import InputError
-from fedflock.common.model_names import check_fit
-from fedflock.common.own_model import build_own_model
-from fedflock.common.seeds import derive_rng
-from fedflock.common.tensors import Weights
+from fedflock_common.config.seeds import derive_rng
+from fedflock_common.errors import InputError
+from fedflock_common.models.custom import build_own_model
+from fedflock_common.models.names import check_fit
+from fedflock_common.tensors.weights import Weights
 
 
 def _mlp(shape: tuple[int, ...], classes: int) -> nn.Module:

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from fedflock.common.errors import InputError
-from fedflock.common.settings import unknown
-from fedflock.common.user_code import load_object
+from fedflock_common.config.settings import unknown
+from fedflock_common.config.user_code import load_object
+from fedflock_common.errors import InputError
 
 
 def build_own_model(reference: str, shape: tuple[int, ...], outputs: int, seed: int) -> nn.Module:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedflock.common.datasets.samples import Indices, Samples
-from fedflock.common.errors import InputError
-from fedflock.common.score import REGRESSION_LOSSES, Loss, Score
+from fedflock_common.data.datasets.samples import Indices, Samples
+from fedflock_common.errors import InputError
+from fedflock_common.models.score import REGRESSION_LOSSES, Loss, Score
 
 _BATCH_SIZE = 128
 _REGRESSION = {

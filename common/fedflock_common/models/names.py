@@ -1,6 +1,6 @@
 """The built-in models and the samples each can take. No torch here, so `validate` is quick."""
 
-from fedflock.common.settings import unknown
+from fedflock_common.config.settings import unknown
 
 MODELS = ("mlp", "lenet", "cnn1d", "resnet18")
 

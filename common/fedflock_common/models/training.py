@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import Field, model_validator
 
-from fedflock.common.score import Score
-from fedflock.common.settings import Settings
+from fedflock_common.config.settings import Settings
+from fedflock_common.models.score import Score
 
 
 class Training(Settings):

@@ -14,9 +14,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from fedflock.common.errors import PeerError
-from fedflock.common.tensors import MAX_MODEL_BYTES, Bytes, Weights, decode, encode
-from fedflock.v1.codec_pb2 import Packed, PackedTensor
+from fedflock_common.errors import PeerError
+from fedflock_common.tensors.weights import MAX_MODEL_BYTES, Bytes, Weights, decode, encode
+from fedflock_common.wire.v1.codec_pb2 import Packed, PackedTensor
 
 Codec = Literal["none", "16bit", "8bit", "topk"]
 

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pydantic import NonNegativeInt, TypeAdapter
 from typing_extensions import TypedDict
 
-from fedflock.common.errors import PeerError
-from fedflock.common.text import printable
+from fedflock_common.errors import PeerError
+from fedflock_common.io.text import printable
 
 Weights = dict[str, NDArray[Any]]
 Bytes = bytes | memoryview

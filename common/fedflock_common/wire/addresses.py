@@ -1,6 +1,6 @@
 """HOST:PORT, as people type it."""
 
-from fedflock.common.errors import InputError
+from fedflock_common.errors import InputError
 
 DEFAULT_PORT = 7461
 WILDCARDS = ("0.0.0.0", "::")

@@ -9,8 +9,8 @@ from typing import Any
 
 import grpc
 
-from fedflock.common.transfer import LARGEST_WINDOW
-from fedflock.v1.operator_pb2 import Ticket
+from fedflock_common.wire.transfer import LARGEST_WINDOW
+from fedflock_common.wire.v1.operator_pb2 import Ticket
 
 # gRPC reads these when it first opens a channel.
 os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # its own resolver misses raspberrypi.local

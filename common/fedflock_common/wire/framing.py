@@ -10,9 +10,14 @@ from typing import Any
 
 import grpc
 
-from fedflock.common.tensors import Bytes
-from fedflock.v1.fleet_pb2 import DownloadRequest, DownloadResponse, UploadRequest, UploadResponse
-from fedflock.v1.fleet_pb2_grpc import FleetServiceStub
+from fedflock_common.tensors.weights import Bytes
+from fedflock_common.wire.v1.fleet_pb2 import (
+    DownloadRequest,
+    DownloadResponse,
+    UploadRequest,
+    UploadResponse,
+)
+from fedflock_common.wire.v1.fleet_pb2_grpc import FleetServiceStub
 
 _DOWNLOAD, _UPLOAD = "/fedflock.v1.FleetService/Download", "/fedflock.v1.FleetService/Upload"
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from fedflock.common.errors import InputError
-from fedflock.v1.operator_pb2 import Ticket
+from fedflock_common.errors import InputError
+from fedflock_common.wire.v1.operator_pb2 import Ticket
 
 OPERATOR_FILE = Path("state", "operator")
 """Where in a run's folder its server leaves the operator's credential."""

@@ -3,13 +3,13 @@
 from dataclasses import asdict
 from typing import Any, get_args
 
-from fedflock.common.codec import Codec
-from fedflock.common.errors import PeerError
-from fedflock.common.score import Loss
-from fedflock.common.training import Training
-from fedflock.common.work import Order, Report, Work
-from fedflock.v1 import codec_pb2
-from fedflock.v1 import work_pb2 as pb
+from fedflock_common.errors import PeerError
+from fedflock_common.models.score import Loss
+from fedflock_common.models.training import Training
+from fedflock_common.tensors.codecs import Codec
+from fedflock_common.wire.orders import Order, Report, Work
+from fedflock_common.wire.v1 import codec_pb2
+from fedflock_common.wire.v1 import work_pb2 as pb
 
 _WORKS: dict[Work, pb.Work] = {
     "train": pb.WORK_TRAIN,

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fedflock.common.codec import Codec
-from fedflock.common.training import Effort, Training
+from fedflock_common.models.training import Effort, Training
+from fedflock_common.tensors.codecs import Codec
 
 HEARTBEAT_S = 2.0
 """How often a device that is working gives a sign of life."""

@@ -12,8 +12,8 @@ from typing import TypeVar
 
 from xxhash import xxh3_128
 
-from fedflock.common.tensors import Bytes
-from fedflock.v1.work_pb2 import Blob
+from fedflock_common.tensors.weights import Bytes
+from fedflock_common.wire.v1.work_pb2 import Blob
 
 SMALLEST_WINDOW = 256 << 10
 LARGEST_WINDOW = 2 << 20

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator
 
-from fedflock.edge_client.checkup import board, server, trials
-from fedflock.edge_client.checkup.finding import Finding
-from fedflock.edge_client.options import DeviceOptions
-from fedflock.edge_client.telemetry import Telemetry
+from fedflock_client.doctor import board, server, trials
+from fedflock_client.doctor.finding import Finding
+from fedflock_client.options import DeviceOptions
+from fedflock_client.telemetry import Telemetry
 
 
 def examine(options: DeviceOptions) -> Iterator[Finding]:

@@ -5,10 +5,10 @@ import subprocess
 import time
 from collections.abc import Iterator
 
-from fedflock.edge_client.checkup.finding import Finding
-from fedflock.edge_client.manners import Manners
-from fedflock.edge_client.telemetry import Readings, throttling
-from fedflock.v1.operator_pb2 import Ticket
+from fedflock_client.doctor.finding import Finding
+from fedflock_client.resource_limits import Manners
+from fedflock_client.telemetry import Readings, throttling
+from fedflock_common.wire.v1.operator_pb2 import Ticket
 
 _ROOM_FOR_TORCH_MB = 300
 _SET_CLOCK = "sudo timedatectl set-ntp true, or without a time server: sudo date -s 'DATE TIME'"

@@ -5,18 +5,18 @@ from dataclasses import dataclass
 
 import grpc
 
-from fedflock.common.addresses import dialable
-from fedflock.common.channels import dial, explain, is_serving
-from fedflock.common.errors import InputError
-from fedflock.common.text import count
-from fedflock.common.ticket import parse_ticket
-from fedflock.edge_client.checkup.finding import Finding
-from fedflock.edge_client.device import read_invite
-from fedflock.edge_client.identity import Credential, kept_credential
-from fedflock.edge_client.options import DeviceOptions
-from fedflock.v1.fleet_pb2 import GetTasksRequest, GetTasksResponse
-from fedflock.v1.fleet_pb2_grpc import FleetServiceStub
-from fedflock.v1.operator_pb2 import Ticket
+from fedflock_client.device import read_invite
+from fedflock_client.doctor.finding import Finding
+from fedflock_client.identity import Credential, kept_credential
+from fedflock_client.options import DeviceOptions
+from fedflock_common.errors import InputError
+from fedflock_common.io.text import count
+from fedflock_common.wire.addresses import dialable
+from fedflock_common.wire.channels import dial, explain, is_serving
+from fedflock_common.wire.join_tokens import parse_ticket
+from fedflock_common.wire.v1.fleet_pb2 import GetTasksRequest, GetTasksResponse
+from fedflock_common.wire.v1.fleet_pb2_grpc import FleetServiceStub
+from fedflock_common.wire.v1.operator_pb2 import Ticket
 
 _CALL_S = 15
 _NEW_INVITE = "run `fedflock invite` on the server, and give it with --join or --join-file"

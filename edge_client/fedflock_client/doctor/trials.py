@@ -10,20 +10,20 @@ from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from fedflock.common.errors import InputError
-from fedflock.common.own_data import OwnData, Source, open_source
-from fedflock.common.own_data.names import listing
-from fedflock.common.own_data.wire import read_rules
-from fedflock.common.score import REGRESSION_LOSSES
-from fedflock.common.settings import unknown
-from fedflock.common.text import count
-from fedflock.common.user_code import load_object
-from fedflock.common.wire import read_loss
-from fedflock.edge_client import device
-from fedflock.edge_client.checkup.finding import Finding
-from fedflock.edge_client.options import DeviceOptions
-from fedflock.edge_client.telemetry import usable_cores
-from fedflock.v1.fleet_pb2 import GetTasksResponse, Task
+from fedflock_client import device
+from fedflock_client.doctor.finding import Finding
+from fedflock_client.options import DeviceOptions
+from fedflock_client.telemetry import usable_cores
+from fedflock_common.config.settings import unknown
+from fedflock_common.config.user_code import load_object
+from fedflock_common.data.own_data import OwnData, Source, open_source
+from fedflock_common.data.own_data.names import listing
+from fedflock_common.data.own_data.wire import read_rules
+from fedflock_common.errors import InputError
+from fedflock_common.io.text import count
+from fedflock_common.models.score import REGRESSION_LOSSES
+from fedflock_common.wire.messages import read_loss
+from fedflock_common.wire.v1.fleet_pb2 import GetTasksResponse, Task
 
 _JETSON_RELEASE = Path("/etc/nv_tegra_release")
 _OTHER_TORCH = (
@@ -99,7 +99,7 @@ def _try_torch() -> Iterator[Finding]:
     if torch.__version__ < "2.2.0a0":
         yield Finding("fail", "torch", f"{torch.__version__} is older than 2.2", _OTHER_TORCH)
         return
-    from fedflock.common.models import build_model, compute_device
+    from fedflock_common.models.builtin import build_model, compute_device
 
     try:
         torch.ones(1).numpy()
@@ -208,7 +208,7 @@ def _try_model(options: DeviceOptions, choice: str) -> Finding:
 
 def _try_task(options: DeviceOptions, tasks: GetTasksResponse, task: Task) -> Finding | None:
     """What the client does on joining. It needs the layout that the fleet agreed on."""
-    from fedflock.edge_client.worker import TorchWorker
+    from fedflock_client.learners.worker import TorchWorker
 
     data = {name: path for name, path in options.data.items() if name == task.name}
     worker = TorchWorker(replace(options, data=data))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fedflock.common.training import Training
+from fedflock_common.models.training import Training
 
 
 class Optimizer:

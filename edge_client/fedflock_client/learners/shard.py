@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedflock.common.datasets import Samples
-from fedflock.common.datasets.samples import Indices
-from fedflock.common.evaluation import evaluate
-from fedflock.common.models import get_weights, set_weights
-from fedflock.common.own_data import Layout, Source
-from fedflock.common.own_data.source import NoKnownClass
-from fedflock.common.score import Score
-from fedflock.common.seeds import derive_rng
-from fedflock.common.tensors import Weights
-from fedflock.common.training import Effort, Training
-from fedflock.common.work import Holding, Order
-from fedflock.edge_client.trainer import Trainer
+from fedflock_client.learners.trainer import Trainer
+from fedflock_common.config.seeds import derive_rng
+from fedflock_common.data.datasets import Samples
+from fedflock_common.data.datasets.samples import Indices
+from fedflock_common.data.own_data import Layout, Source
+from fedflock_common.data.own_data.source import NoKnownClass
+from fedflock_common.models.builtin import get_weights, set_weights
+from fedflock_common.models.evaluation import evaluate
+from fedflock_common.models.score import Score
+from fedflock_common.models.training import Effort, Training
+from fedflock_common.tensors.weights import Weights
+from fedflock_common.wire.orders import Holding, Order
 
 # Of every seven samples of a class, one is for validation and one for testing.
 _HAND, _VALIDATION, _TEST = 7, 1, 4

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedflock.common.datasets.samples import Indices, Samples
-from fedflock.common.evaluation import CLASSIFICATION, Objective, batch_tensors
-from fedflock.common.models import get_weights, set_weights
-from fedflock.common.seeds import derive_rng
-from fedflock.common.tensors import Weights
-from fedflock.common.training import Effort, Training
-from fedflock.edge_client.optimizers import Optimizer
+from fedflock_client.learners.optimizers import Optimizer
+from fedflock_common.config.seeds import derive_rng
+from fedflock_common.data.datasets.samples import Indices, Samples
+from fedflock_common.models.builtin import get_weights, set_weights
+from fedflock_common.models.evaluation import CLASSIFICATION, Objective, batch_tensors
+from fedflock_common.models.training import Effort, Training
+from fedflock_common.tensors.weights import Weights
 
 SCORING_SPEEDUP = 3  # a forward pass is about a third of a training step
 BATCHES_SCORED_FIRST = 2

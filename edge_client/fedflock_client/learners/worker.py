@@ -11,29 +11,29 @@ from typing import TypeVar
 
 import torch
 
-from fedflock.common.datasets import DATASETS, Samples, data_folder, load
-from fedflock.common.datasets.partition import Partition, deal, partition
-from fedflock.common.datasets.samples import Indices
-from fedflock.common.errors import InputError, PeerError
-from fedflock.common.evaluation import Objective
-from fedflock.common.model_names import MODELS
-from fedflock.common.models import build_model, compute_device, outline, set_weights
-from fedflock.common.own_data import Source, open_source
-from fedflock.common.own_data.wire import read_layout, read_rules, write_description
-from fedflock.common.own_model import freeze
-from fedflock.common.score import REGRESSION_LOSSES
-from fedflock.common.settings import unknown
-from fedflock.common.tensors import Weights, check_like
-from fedflock.common.training import Effort
-from fedflock.common.transfer import SMALL_MODEL_BYTES
-from fedflock.common.wire import read_loss, read_training
-from fedflock.common.work import Holding, Order
-from fedflock.edge_client.heap import trim_heap
-from fedflock.edge_client.options import DeviceOptions
-from fedflock.edge_client.shard import Shard, own_samples
-from fedflock.edge_client.telemetry import usable_cores
-from fedflock.edge_client.trainer import Trainer
-from fedflock.v1 import fleet_pb2 as pb
+from fedflock_client.learners.shard import Shard, own_samples
+from fedflock_client.learners.trainer import Trainer
+from fedflock_client.memory import trim_heap
+from fedflock_client.options import DeviceOptions
+from fedflock_client.telemetry import usable_cores
+from fedflock_common.config.settings import unknown
+from fedflock_common.data.datasets import DATASETS, Samples, data_folder, load
+from fedflock_common.data.datasets.partition import Partition, deal, partition
+from fedflock_common.data.datasets.samples import Indices
+from fedflock_common.data.own_data import Source, open_source
+from fedflock_common.data.own_data.wire import read_layout, read_rules, write_description
+from fedflock_common.errors import InputError, PeerError
+from fedflock_common.models.builtin import build_model, compute_device, outline, set_weights
+from fedflock_common.models.custom import freeze
+from fedflock_common.models.evaluation import Objective
+from fedflock_common.models.names import MODELS
+from fedflock_common.models.score import REGRESSION_LOSSES
+from fedflock_common.models.training import Effort
+from fedflock_common.tensors.weights import Weights, check_like
+from fedflock_common.wire.messages import read_loss, read_training
+from fedflock_common.wire.orders import Holding, Order
+from fedflock_common.wire.transfer import SMALL_MODEL_BYTES
+from fedflock_common.wire.v1 import fleet_pb2 as pb
 
 log = logging.getLogger("fedflock")
 

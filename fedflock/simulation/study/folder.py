@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from fedflock.common.errors import InputError
-from fedflock.common.files import try_lock, write_atomically
 from fedflock.simulation.study import plots, tables
 from fedflock.simulation.study.plan import Plan, slug
 from fedflock.simulation.study.results import Result, read_results, write_results
+from fedflock_common.errors import InputError
+from fedflock_common.io.files import try_lock, write_atomically
 
 
 class StudyFolder:

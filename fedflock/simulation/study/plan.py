@@ -12,11 +12,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from fedflock.common.errors import InputError
-from fedflock.common.settings import Settings, unknown
-from fedflock.server.workflow import Workflow, load_workflow
-from fedflock.server.workflow.reading import apply_overrides, load_settings
-from fedflock.server.workflow.yaml_file import parse_yaml
+from fedflock_common.config.settings import Settings, unknown
+from fedflock_common.errors import InputError
+from fedflock_server.workflow import Workflow, load_workflow
+from fedflock_server.workflow.reading import apply_overrides, load_settings
+from fedflock_server.workflow.yaml_file import parse_yaml
 
 MAX_SEEDS = 1000
 MAX_RUNS = 10_000

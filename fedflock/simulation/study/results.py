@@ -7,11 +7,11 @@ from statistics import fmean
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from fedflock.common.errors import InputError
-from fedflock.common.files import write_atomically
-from fedflock.server.records import RoundRecord, RunStatus, Summary, TaskStatus
-from fedflock.server.workflow import Task
 from fedflock.simulation.study.plan import Trial
+from fedflock_common.errors import InputError
+from fedflock_common.io.files import write_atomically
+from fedflock_server.state.records import RoundRecord, RunStatus, Summary, TaskStatus
+from fedflock_server.workflow import Task
 
 
 class TaskResult(BaseModel):

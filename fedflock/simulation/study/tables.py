@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
-from fedflock.common.spreadsheet import Cell, to_csv
 from fedflock.simulation.study.estimates import Estimate, Figure, difference, mean
 from fedflock.simulation.study.plan import Study
 from fedflock.simulation.study.results import Result
+from fedflock_common.io.spreadsheet import Cell, to_csv
 
 ByMethod = Mapping[str, Sequence[Result]]
 

@@ -15,10 +15,10 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from fedflock.common.datasets.loading import default_folder
-from fedflock.common.errors import FedflockError, InputError, require_extra
 from fedflock.simulation.study.plan import Trial
 from fedflock.simulation.study.results import Result, condense
+from fedflock_common.data.datasets.loading import default_folder
+from fedflock_common.errors import FedflockError, InputError, require_extra
 
 Outcome = Result | FedflockError
 Outcomes = Generator[tuple[Trial, Outcome], None, None]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fedflock.common.tensors import Weights
+from fedflock_common.tensors.weights import Weights
 
 _BLOCK = 1 << 16
 """Values at a time: they stay in the cache, and no second copy of a tensor is made."""

@@ -12,18 +12,18 @@ import itertools
 from collections.abc import Mapping
 from functools import partial
 
-from fedflock.common.text import count
-from fedflock.server.clustering import form_clusters, place_newcomer
-from fedflock.server.coordinator import commands, events
-from fedflock.server.coordinator.attempt import Attempt, Pools
-from fedflock.server.coordinator.commands import Command, Notice
-from fedflock.server.coordinator.forecast import fleet_labels, forecast
-from fedflock.server.coordinator.roster import Roster
-from fedflock.server.coordinator.state import STATE_JSON, Progress, State
-from fedflock.server.coordinator.task import TaskRun
-from fedflock.server.records import Clock, RoundRecord, RunStatus, Summary
-from fedflock.server.scheduling import Policy, assign, has_choice
-from fedflock.server.workflow import Workflow
+from fedflock_common.io.text import count
+from fedflock_server.coordinator.forecast import fleet_labels, forecast
+from fedflock_server.fleet.clustering import form_clusters, place_newcomer
+from fedflock_server.fleet.roster import Roster
+from fedflock_server.rounds.synchronous import Attempt, Pools
+from fedflock_server.rounds.task import TaskRun
+from fedflock_server.scheduling import Policy, assign, has_choice
+from fedflock_server.state import commands, events
+from fedflock_server.state.commands import Command, Notice
+from fedflock_server.state.records import Clock, RoundRecord, RunStatus, Summary
+from fedflock_server.state.run_state import STATE_JSON, Progress, State
+from fedflock_server.workflow import Workflow
 
 
 class Coordinator:

@@ -7,10 +7,10 @@ from statistics import fmean
 
 import numpy as np
 
-from fedflock.server.clustering import Labels, label_distance
-from fedflock.server.coordinator.state import State
-from fedflock.server.coordinator.task import TaskRun
-from fedflock.server.scheduling import Problem, Running, Situation
+from fedflock_server.fleet.clustering import Labels, label_distance
+from fedflock_server.rounds.task import TaskRun
+from fedflock_server.scheduling import Problem, Running, Situation
+from fedflock_server.state.run_state import State
 
 GUESSED_ROUNDS = 15
 """To a target, until some task has shown better."""

@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.common.errors import InputError
-from fedflock.common.seeds import derive_rng
+from fedflock_common.config.seeds import derive_rng
+from fedflock_common.errors import InputError
 
 Labels = Mapping[str, Mapping[str, Sequence[int]]]
 """Samples in each class, by device and task.

@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from statistics import median
 
-from fedflock.common.codec import Codec
-from fedflock.common.score import Score
-from fedflock.common.text import printable
-from fedflock.common.work import INLINE_BYTES, Report, Transfer
-from fedflock.server.coordinator.state import Device, Direction
+from fedflock_common.io.text import printable
+from fedflock_common.models.score import Score
+from fedflock_common.tensors.codecs import Codec
+from fedflock_common.wire.orders import INLINE_BYTES, Report, Transfer
+from fedflock_server.state.run_state import Device, Direction
 
 MAX_LOSS = 100.0
 """Far above what guessing scores, so only a broken or boastful device meets it."""

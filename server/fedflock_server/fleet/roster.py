@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from fedflock.common.training import Effort
-from fedflock.common.work import Order, Report
-from fedflock.server.coordinator import measurements
-from fedflock.server.coordinator.commands import Cancel, Command, Notice, Send
-from fedflock.server.coordinator.events import Joined
-from fedflock.server.coordinator.state import Device, State
-from fedflock.server.records import Outcome
+from fedflock_common.models.training import Effort
+from fedflock_common.wire.orders import Order, Report
+from fedflock_server.fleet import measurements
+from fedflock_server.state.commands import Cancel, Command, Notice, Send
+from fedflock_server.state.events import Joined
+from fedflock_server.state.records import Outcome
+from fedflock_server.state.run_state import Device, State
 
 FAILURES_BEFORE_REST = 3
 FIRST_REST_S = 30

@@ -10,24 +10,24 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.common.datasets import Samples
-from fedflock.common.errors import InputError, PeerError
-from fedflock.common.evaluation import Objective, evaluate
-from fedflock.common.models import build_model, set_weights, view_weights
-from fedflock.common.own_data import Layout
-from fedflock.common.own_model import freeze
-from fedflock.common.score import Score
-from fedflock.common.seeds import derive_rng, derive_seed
-from fedflock.common.tensors import MAX_MODEL_BYTES, Weights, check_like, decode
-from fedflock.common.text import count
-from fedflock.common.user_code import located
-from fedflock.server.aggregation import clip, weighted_mean
-from fedflock.server.coordinator.commands import Aggregate
-from fedflock.server.coordinator.events import Evaluated
-from fedflock.server.coordinator.guard import guarded
-from fedflock.server.edition import Archive, Edition, Parcel
-from fedflock.server.starting_weights import matching, read_weights
-from fedflock.server.workflow import Task
+from fedflock_common.config.seeds import derive_rng, derive_seed
+from fedflock_common.config.user_code import located
+from fedflock_common.data.datasets import Samples
+from fedflock_common.data.own_data import Layout
+from fedflock_common.errors import InputError, PeerError
+from fedflock_common.io.text import count
+from fedflock_common.models.builtin import build_model, set_weights, view_weights
+from fedflock_common.models.custom import freeze
+from fedflock_common.models.evaluation import Objective, evaluate
+from fedflock_common.models.score import Score
+from fedflock_common.tensors.weights import MAX_MODEL_BYTES, Weights, check_like, decode
+from fedflock_server.aggregation.mean import clip, weighted_mean
+from fedflock_server.jobs.model_version import Archive, Edition, Parcel
+from fedflock_server.jobs.starting_weights import matching, read_weights
+from fedflock_server.selection.validation import guarded
+from fedflock_server.state.commands import Aggregate
+from fedflock_server.state.events import Evaluated
+from fedflock_server.workflow import Task
 
 log = logging.getLogger("fedflock")
 

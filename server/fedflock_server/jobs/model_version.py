@@ -5,10 +5,17 @@ import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from fedflock.common.codec import Codec, Rounded, code_type, is_packed, pack, round_to_steps
-from fedflock.common.tensors import Weights, decode, encode
-from fedflock.common.transfer import describe
-from fedflock.v1.work_pb2 import Blob
+from fedflock_common.tensors.codecs import (
+    Codec,
+    Rounded,
+    code_type,
+    is_packed,
+    pack,
+    round_to_steps,
+)
+from fedflock_common.tensors.weights import Weights, decode, encode
+from fedflock_common.wire.transfer import describe
+from fedflock_common.wire.v1.work_pb2 import Blob
 
 ARCHIVE_BYTES = 32 << 20
 """For a task's earlier editions. The last two are kept whatever their size."""

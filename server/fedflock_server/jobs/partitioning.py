@@ -1,9 +1,9 @@
 """A user's one source of data, dealt over an emulated fleet."""
 
-from fedflock.common.datasets.partition import deal
-from fedflock.common.errors import InputError
-from fedflock.common.own_data import Source, open_source
-from fedflock.server.workflow import Workflow
+from fedflock_common.data.datasets.partition import deal
+from fedflock_common.data.own_data import Source, open_source
+from fedflock_common.errors import InputError
+from fedflock_server.workflow import Workflow
 
 
 def deal_own_data(workflow: Workflow, name: str) -> dict[str, Source]:

@@ -10,25 +10,32 @@ from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
-from fedflock.common.datasets import Dataset, load
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.common.own_data import Description, Layout, Source, agree, builtin_layout, open_source
-from fedflock.common.tensors import decode, encode
-from fedflock.server.coordinator import Coordinator
-from fedflock.server.coordinator.commands import Commit, Notice
-from fedflock.server.global_model import GlobalModel, ServerData
-from fedflock.server.records import Clock, Summary
-from fedflock.server.resuming import differences
-from fedflock.server.scheduling import Policy, Problem
-from fedflock.server.starting_weights import matching, read_weights
-from fedflock.server.store import Store
-from fedflock.server.web.document import write_report
-from fedflock.server.web.observer import observe
-from fedflock.server.web.scene import SCENE_KEY, Scene
-from fedflock.server.workflow import Workflow
+from fedflock_common.data.datasets import Dataset, load
+from fedflock_common.data.own_data import (
+    Description,
+    Layout,
+    Source,
+    agree,
+    builtin_layout,
+    open_source,
+)
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.tensors.weights import decode, encode
+from fedflock_server.coordinator import Coordinator
+from fedflock_server.jobs.global_model import GlobalModel, ServerData
+from fedflock_server.jobs.resuming import differences
+from fedflock_server.jobs.starting_weights import matching, read_weights
+from fedflock_server.jobs.store import Store
+from fedflock_server.scheduling import Policy, Problem
+from fedflock_server.state.commands import Commit, Notice
+from fedflock_server.state.records import Clock, Summary
+from fedflock_server.web.document import write_report
+from fedflock_server.web.observer import observe
+from fedflock_server.web.snapshot import SCENE_KEY, Scene
+from fedflock_server.workflow import Workflow
 
 if TYPE_CHECKING:
-    from fedflock.server.rpc.peers import Peer
+    from fedflock_server.rpc.transport import Peer
 
 log = logging.getLogger("fedflock")
 

@@ -8,8 +8,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from fedflock.common.errors import InputError
-from fedflock.common.tensors import Weights
+from fedflock_common.errors import InputError
+from fedflock_common.tensors.weights import Weights
 
 
 def read_weights(file: str, folder: Path) -> Weights:

@@ -14,12 +14,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fedflock.common.errors import FedflockError, InputError, PeerError
-from fedflock.common.files import try_lock, write_atomically
-from fedflock.common.tensors import decode
-from fedflock.server.coordinator.commands import Commit
-from fedflock.server.coordinator.state import STATE_JSON, State
-from fedflock.server.records import Summary
+from fedflock_common.errors import FedflockError, InputError, PeerError
+from fedflock_common.io.files import try_lock, write_atomically
+from fedflock_common.tensors.weights import decode
+from fedflock_server.state.commands import Commit
+from fedflock_server.state.records import Summary
+from fedflock_server.state.run_state import STATE_JSON, State
 
 FORMAT = 1
 

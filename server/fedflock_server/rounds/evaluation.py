@@ -6,10 +6,10 @@ classes. The poll ends when all have answered, or when its window has closed on 
 
 from statistics import median
 
-from fedflock.common.score import Score, pool
-from fedflock.common.seeds import derive_seed
-from fedflock.server.coordinator.roster import Job
-from fedflock.server.coordinator.task import MARGIN, TaskRun
+from fedflock_common.config.seeds import derive_seed
+from fedflock_common.models.score import Score, pool
+from fedflock_server.fleet.roster import Job
+from fedflock_server.rounds.task import MARGIN, TaskRun
 
 MAX_POLLED = 50
 """Always the same ones, so that rounds can be compared."""

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Mapping
 from statistics import median
 
-from fedflock.server.coordinator.roster import Job
-from fedflock.server.coordinator.task import MARGIN, TaskRun
-from fedflock.server.selection.base import Candidate, Probe
+from fedflock_server.fleet.roster import Job
+from fedflock_server.rounds.task import MARGIN, TaskRun
+from fedflock_server.selection.base import Candidate, Probe
 
 SHORTEST_WINDOW_S = 2.0
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from fedflock.common.text import count
-from fedflock.server.selection.base import Candidate
+from fedflock_common.io.text import count
+from fedflock_server.selection.base import Candidate
 
 if TYPE_CHECKING:
-    from fedflock.server.coordinator.roster import Job
-    from fedflock.server.coordinator.state import Device
+    from fedflock_server.fleet.roster import Job
+    from fedflock_server.state.run_state import Device
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,17 +17,17 @@ from typing import Literal
 
 from pydantic_core import from_json, to_json
 
-from fedflock.common.score import Score
-from fedflock.server.coordinator.commands import Aggregate, Cancel, Command, Contribution, Notice
-from fedflock.server.coordinator.decision import Decision
-from fedflock.server.coordinator.events import Evaluated
-from fedflock.server.coordinator.guard import checked_choice, checked_probe, guarded
-from fedflock.server.coordinator.poll import Poll
-from fedflock.server.coordinator.probing import Probing
-from fedflock.server.coordinator.roster import Job
-from fedflock.server.coordinator.task import MARGIN, Lesson, TaskRun
-from fedflock.server.records import DeviceRecord, RoundRecord, figures
-from fedflock.server.selection.base import Candidate, Choice, Participation, Round
+from fedflock_common.models.score import Score
+from fedflock_server.fleet.roster import Job
+from fedflock_server.rounds.evaluation import Poll
+from fedflock_server.rounds.probing import Probing
+from fedflock_server.rounds.selection_record import Decision
+from fedflock_server.rounds.task import MARGIN, Lesson, TaskRun
+from fedflock_server.selection.base import Candidate, Choice, Participation, Round
+from fedflock_server.selection.validation import checked_choice, checked_probe, guarded
+from fedflock_server.state.commands import Aggregate, Cancel, Command, Contribution, Notice
+from fedflock_server.state.events import Evaluated
+from fedflock_server.state.records import DeviceRecord, RoundRecord, figures
 
 SHORTEST_DEADLINE_S = 10.0
 MOST_DEADLINES = 10

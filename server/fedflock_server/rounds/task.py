@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from fedflock.common.codec import Codec
-from fedflock.common.seeds import derive_rng, derive_seed
-from fedflock.common.work import UPLOADING, Order, Work
-from fedflock.server.coordinator.measurements import TransferTimes, lightest_codec, link_collapsed
-from fedflock.server.coordinator.roster import Job, Roster
-from fedflock.server.coordinator.state import History, Progress, State
-from fedflock.server.records import TaskStatus, TaskSummary, figures
-from fedflock.server.selection.base import Candidate, Selector
-from fedflock.server.workflow import Task
+from fedflock_common.config.seeds import derive_rng, derive_seed
+from fedflock_common.tensors.codecs import Codec
+from fedflock_common.wire.orders import UPLOADING, Order, Work
+from fedflock_server.fleet.measurements import TransferTimes, lightest_codec, link_collapsed
+from fedflock_server.fleet.roster import Job, Roster
+from fedflock_server.selection.base import Candidate, Selector
+from fedflock_server.state.records import TaskStatus, TaskSummary, figures
+from fedflock_server.state.run_state import History, Progress, State
+from fedflock_server.workflow import Task
 
 MARGIN = 3
 """Deadlines and report windows are this many times what the measurements predict."""

@@ -7,9 +7,9 @@ from typing import Any
 
 import grpc
 
-from fedflock.common.channels import DEVICE_KEY, TOKEN_KEY
-from fedflock.server.access.keys import Keys
-from fedflock.server.access.registry import Member, Refusal
+from fedflock_common.wire.channels import DEVICE_KEY, TOKEN_KEY
+from fedflock_server.fleet.access.keys import Keys
+from fedflock_server.fleet.access.registry import Member, Refusal
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

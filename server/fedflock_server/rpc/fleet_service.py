@@ -7,21 +7,21 @@ from dataclasses import replace
 
 import grpc
 
-from fedflock.common.errors import FedflockError, PeerError
-from fedflock.common.own_data.wire import read_description, write_layout, write_rules
-from fedflock.common.wire import write_training
-from fedflock.common.work import UPLOADING, Holding
-from fedflock.server.access.registry import Refusal, Registry
-from fedflock.server.coordinator import events
-from fedflock.server.edition import Held
-from fedflock.server.rpc.claims import read_holding, read_score
-from fedflock.server.rpc.driver import Driver
-from fedflock.server.rpc.gate import Context, Gate, caller
-from fedflock.server.rpc.peers import Hangup, Outbox, Peer
-from fedflock.server.rpc.survey import Survey
-from fedflock.server.rpc.transfers import Transfers
-from fedflock.v1 import fleet_pb2 as pb
-from fedflock.v1.work_pb2 import Report
+from fedflock_common.data.own_data.wire import read_description, write_layout, write_rules
+from fedflock_common.errors import FedflockError, PeerError
+from fedflock_common.wire.messages import write_training
+from fedflock_common.wire.orders import UPLOADING, Holding
+from fedflock_common.wire.v1 import fleet_pb2 as pb
+from fedflock_common.wire.v1.work_pb2 import Report
+from fedflock_server.fleet.access.registry import Refusal, Registry
+from fedflock_server.jobs.model_version import Held
+from fedflock_server.rpc.authentication import Context, Gate, caller
+from fedflock_server.rpc.transfers import Transfers
+from fedflock_server.rpc.transport import Hangup, Outbox, Peer
+from fedflock_server.rpc.validation import read_holding, read_score
+from fedflock_server.runtime.layout_negotiation import Survey
+from fedflock_server.runtime.runtime import Driver
+from fedflock_server.state import events
 
 log = logging.getLogger("fedflock")
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import grpc
 import psutil
 
-from fedflock.common.addresses import WILDCARDS, dialable, join_address, split_address
-from fedflock.common.channels import KEEPALIVE_S
-from fedflock.common.errors import InputError
-from fedflock.server.access.authority import Authority
-from fedflock.server.web.site import Page
+from fedflock_common.errors import InputError
+from fedflock_common.wire.addresses import WILDCARDS, dialable, join_address, split_address
+from fedflock_common.wire.channels import KEEPALIVE_S
+from fedflock_server.fleet.access.authority import Authority
+from fedflock_server.web.site import Page
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,14 +7,14 @@ from collections.abc import AsyncIterator, Callable
 
 import grpc
 
-from fedflock.common.errors import FedflockError
-from fedflock.server.access.registry import Member, Refusal, Registry
-from fedflock.server.rpc.driver import Driver
-from fedflock.server.rpc.gate import Context, Gate
-from fedflock.server.web.monitor import Monitor
-from fedflock.server.web.view import View
-from fedflock.server.workflow import MAX_DEVICES
-from fedflock.v1 import operator_pb2 as pb
+from fedflock_common.errors import FedflockError
+from fedflock_common.wire.v1 import operator_pb2 as pb
+from fedflock_server.fleet.access.registry import Member, Refusal, Registry
+from fedflock_server.rpc.authentication import Context, Gate
+from fedflock_server.runtime.runtime import Driver
+from fedflock_server.web.monitor import Monitor
+from fedflock_server.web.view import View
+from fedflock_server.workflow import MAX_DEVICES
 
 log = logging.getLogger("fedflock")
 

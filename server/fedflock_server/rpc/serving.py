@@ -10,23 +10,23 @@ from dataclasses import dataclass
 import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 
-from fedflock.common.channels import server_options
-from fedflock.common.files import write_secret
-from fedflock.common.pieces import PieceInterceptor
-from fedflock.common.ticket import OPERATOR_FILE, write_ticket
-from fedflock.server.access.keys import Keys, open_keys
-from fedflock.server.records import Summary
-from fedflock.server.rpc.driver import Driver
-from fedflock.server.rpc.fleet_service import FleetService
-from fedflock.server.rpc.gate import Gate
-from fedflock.server.rpc.listener import Endpoint, bind
-from fedflock.server.rpc.operator_service import OperatorService
-from fedflock.server.run import Run
-from fedflock.server.store import write_failure
-from fedflock.server.web.monitor import Monitor
-from fedflock.server.web.site import Site, open_site
-from fedflock.v1 import fleet_pb2_grpc, operator_pb2_grpc
-from fedflock.v1.operator_pb2 import Ticket
+from fedflock_common.io.files import write_secret
+from fedflock_common.wire.channels import server_options
+from fedflock_common.wire.framing import PieceInterceptor
+from fedflock_common.wire.join_tokens import OPERATOR_FILE, write_ticket
+from fedflock_common.wire.v1 import fleet_pb2_grpc, operator_pb2_grpc
+from fedflock_common.wire.v1.operator_pb2 import Ticket
+from fedflock_server.fleet.access.keys import Keys, open_keys
+from fedflock_server.jobs.run import Run
+from fedflock_server.jobs.store import write_failure
+from fedflock_server.rpc.authentication import Gate
+from fedflock_server.rpc.fleet_service import FleetService
+from fedflock_server.rpc.listener import Endpoint, bind
+from fedflock_server.rpc.operator_service import OperatorService
+from fedflock_server.runtime.runtime import Driver
+from fedflock_server.state.records import Summary
+from fedflock_server.web.monitor import Monitor
+from fedflock_server.web.site import Site, open_site
 
 log = logging.getLogger("fedflock")
 

@@ -7,14 +7,14 @@ from typing import Any, NoReturn
 
 import grpc
 
-from fedflock.common.errors import FedflockError, PeerError
-from fedflock.common.pieces import Piece
-from fedflock.common.tensors import Bytes
-from fedflock.common.transfer import LARGEST_WINDOW, off_loop, send_pieces
-from fedflock.server.rpc.driver import Driver
-from fedflock.server.rpc.gate import Context
-from fedflock.server.rpc.peers import Errand
-from fedflock.v1.fleet_pb2 import UploadHeader, UploadResponse
+from fedflock_common.errors import FedflockError, PeerError
+from fedflock_common.tensors.weights import Bytes
+from fedflock_common.wire.framing import Piece
+from fedflock_common.wire.transfer import LARGEST_WINDOW, off_loop, send_pieces
+from fedflock_common.wire.v1.fleet_pb2 import UploadHeader, UploadResponse
+from fedflock_server.rpc.authentication import Context
+from fedflock_server.rpc.transport import Errand
+from fedflock_server.runtime.runtime import Driver
 
 MAX_TRANSFERS = 256
 """At once. More wait their turn."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import grpc
 
-from fedflock.common.errors import PeerError
-from fedflock.common.work import INLINE_BYTES, UPLOADING, Order, Report, Transfer
-from fedflock.server.edition import Edition, Held
-from fedflock.server.rpc.claims import read_report
-from fedflock.server.rpc.spool import Spool, SpoolFiles
-from fedflock.v1 import fleet_pb2, work_pb2
+from fedflock_common.errors import PeerError
+from fedflock_common.wire.orders import INLINE_BYTES, UPLOADING, Order, Report, Transfer
+from fedflock_common.wire.v1 import fleet_pb2, work_pb2
+from fedflock_server.jobs.model_version import Edition, Held
+from fedflock_server.rpc.upload_buffer import Spool, SpoolFiles
+from fedflock_server.rpc.validation import read_report
 
 _HEADER_ALLOWANCE = 64 << 10
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import IO
 
-from fedflock.common.codec import Codec, read_update
-from fedflock.common.errors import PeerError
-from fedflock.common.tensors import Bytes, Weights, check_update
-from fedflock.common.transfer import SMALL_MODEL_BYTES, Digest
-from fedflock.common.work import Transfer
-from fedflock.server.store import write_failure
-from fedflock.v1.work_pb2 import Blob
+from fedflock_common.errors import PeerError
+from fedflock_common.tensors.codecs import Codec, read_update
+from fedflock_common.tensors.weights import Bytes, Weights, check_update
+from fedflock_common.wire.orders import Transfer
+from fedflock_common.wire.transfer import SMALL_MODEL_BYTES, Digest
+from fedflock_common.wire.v1.work_pb2 import Blob
+from fedflock_server.jobs.store import write_failure
 
 
 class SpoolFiles:

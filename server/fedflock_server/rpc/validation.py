@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from fedflock.common.errors import PeerError
-from fedflock.common.score import Score
-from fedflock.common.text import printable
-from fedflock.common.training import Effort
-from fedflock.common.work import Holding, Report, Status, Transfer
-from fedflock.v1 import fleet_pb2, work_pb2
+from fedflock_common.errors import PeerError
+from fedflock_common.io.text import printable
+from fedflock_common.models.score import Score
+from fedflock_common.models.training import Effort
+from fedflock_common.wire.orders import Holding, Report, Status, Transfer
+from fedflock_common.wire.v1 import fleet_pb2, work_pb2
 
 MAX_SAMPLES = 10**9
 _SAMPLE_S = (1e-9, 3600.0)

@@ -12,12 +12,12 @@ from collections.abc import Mapping
 
 import grpc
 
-from fedflock.common.errors import InputError
-from fedflock.common.own_data import Description
-from fedflock.common.text import count
-from fedflock.server.coordinator import events
-from fedflock.server.rpc.driver import Driver
-from fedflock.server.rpc.peers import Hangup
+from fedflock_common.data.own_data import Description
+from fedflock_common.errors import InputError
+from fedflock_common.io.text import count
+from fedflock_server.rpc.transport import Hangup
+from fedflock_server.runtime.runtime import Driver
+from fedflock_server.state import events
 
 log = logging.getLogger("fedflock")
 

@@ -7,17 +7,17 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from fedflock.common.wire import write_order
-from fedflock.common.work import Order, Report
-from fedflock.server.coordinator import commands, events
-from fedflock.server.edition import Held, Parcel
-from fedflock.server.records import Summary
-from fedflock.server.rpc.peers import Errand, Peer
-from fedflock.server.rpc.planner import Planner
-from fedflock.server.rpc.spool import Spool, SpoolFiles
-from fedflock.server.run import Run, announce
-from fedflock.server.scheduling import Problem
-from fedflock.v1.fleet_pb2 import Finish, SessionResponse
+from fedflock_common.wire.messages import write_order
+from fedflock_common.wire.orders import Order, Report
+from fedflock_common.wire.v1.fleet_pb2 import Finish, SessionResponse
+from fedflock_server.jobs.model_version import Held, Parcel
+from fedflock_server.jobs.run import Run, announce
+from fedflock_server.rpc.transport import Errand, Peer
+from fedflock_server.rpc.upload_buffer import Spool, SpoolFiles
+from fedflock_server.scheduling import Problem
+from fedflock_server.scheduling.training_process import Planner
+from fedflock_server.state import commands, events
+from fedflock_server.state.records import Summary
 
 
 class Driver:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from fedflock.server.scheduling.heft import plan_heft
-from fedflock.server.scheduling.policy import Policy, plan_policy
-from fedflock.server.scheduling.problem import Assignment, Problem, Running, Situation, makespan
+from fedflock_server.scheduling.heft import plan_heft
+from fedflock_server.scheduling.policy import Policy, plan_policy
+from fedflock_server.scheduling.problem import Assignment, Problem, Running, Situation, makespan
 
 __all__ = ["Assignment", "Policy", "Problem", "Running", "Situation", "assign", "has_choice"]
 

@@ -5,9 +5,9 @@ from gymnasium import spaces
 from numpy.typing import NDArray
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
-from fedflock.server.scheduling.episodes import Episodes, View
-from fedflock.server.scheduling.heft import plan_heft
-from fedflock.server.scheduling.problem import Flags, Problem, Situation, makespan
+from fedflock_server.scheduling.episodes import Episodes, View
+from fedflock_server.scheduling.heft import plan_heft
+from fedflock_server.scheduling.problem import Flags, Problem, Situation, makespan
 
 # The largest sigma of the log-normal errors that the policy trains under.
 REFIT_SIGMA = 0.3  # a refitted matrix against the first: the policy sees this error

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.server.scheduling.problem import (
+from fedflock_server.scheduling.problem import (
     SHORTEST_S,
     Flags,
     Floats,

@@ -4,7 +4,7 @@ from bisect import insort
 
 import numpy as np
 
-from fedflock.server.scheduling.problem import (
+from fedflock_server.scheduling.problem import (
     SHORTEST_S,
     Problem,
     Situation,

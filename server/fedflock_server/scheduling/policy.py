@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.server.scheduling.episodes import WAIT, Episodes, View
-from fedflock.server.scheduling.problem import Indices, Problem, Situation, Slot
+from fedflock_server.scheduling.episodes import WAIT, Episodes, View
+from fedflock_server.scheduling.problem import Indices, Problem, Situation, Slot
 
 Policy = dict[str, NDArray[np.float32]]
 

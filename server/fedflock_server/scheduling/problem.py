@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.common.errors import InputError
+from fedflock_common.errors import InputError
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]

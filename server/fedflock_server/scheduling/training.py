@@ -11,11 +11,11 @@ from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3.common.logger import Logger
 from torch import Tensor, nn
 
-from fedflock.common.seeds import derive_rng, derive_seed
-from fedflock.server.scheduling.environment import SchedulingEnv
-from fedflock.server.scheduling.episodes import FEATURES
-from fedflock.server.scheduling.policy import Policy, best_moves
-from fedflock.server.scheduling.problem import Problem
+from fedflock_common.config.seeds import derive_rng, derive_seed
+from fedflock_server.scheduling.environment import SchedulingEnv
+from fedflock_server.scheduling.episodes import FEATURES
+from fedflock_server.scheduling.policy import Policy, best_moves
+from fedflock_server.scheduling.problem import Problem
 
 EPISODES = 128
 STEPS_PER_UPDATE = 16 * EPISODES

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fedflock.common.errors import FedflockError
-from fedflock.common.tensors import decode, encode
-from fedflock.server.scheduling import Policy, Problem
+from fedflock_common.errors import FedflockError
+from fedflock_common.tensors.weights import decode, encode
+from fedflock_server.scheduling import Policy, Problem
 
 
 class Planner:
@@ -51,7 +51,7 @@ def _end_with(server: int) -> None:
 def _main() -> None:
     if os.name == "posix":  # elsewhere an orphan keeps its parent's id
         threading.Thread(target=_end_with, args=(int(sys.argv[1]),), daemon=True).start()
-    from fedflock.server.scheduling.training import train_policy
+    from fedflock_server.scheduling.training import train_policy
 
     if request := sys.stdin.read():  # empty if the server has died
         parents, seconds, layers, seed = json.loads(request)

@@ -2,22 +2,22 @@
 
 from collections.abc import Mapping
 
-from fedflock.server.selection.adaptive import Adaptive
-from fedflock.server.selection.afl import Afl
-from fedflock.server.selection.base import Selector
-from fedflock.server.selection.coda import Coda
-from fedflock.server.selection.fedcs import FedCs
-from fedflock.server.selection.fedcsga import FedCsga
-from fedflock.server.selection.fedmix import FedMix
-from fedflock.server.selection.greedyfed import GreedyFed
-from fedflock.server.selection.greedyfl import GreedyFl
-from fedflock.server.selection.inter import Inter
-from fedflock.server.selection.intra import Intra
-from fedflock.server.selection.oort import Oort
-from fedflock.server.selection.powd import PowD
-from fedflock.server.selection.psi import Psi
-from fedflock.server.selection.random import Random
-from fedflock.server.selection.tdcfl import TdcflLike
+from fedflock_server.selection.adaptive import Adaptive
+from fedflock_server.selection.afl import Afl
+from fedflock_server.selection.base import Selector
+from fedflock_server.selection.coda import Coda
+from fedflock_server.selection.fedcs import FedCs
+from fedflock_server.selection.fedcsga import FedCsga
+from fedflock_server.selection.fedmix import FedMix
+from fedflock_server.selection.greedyfed import GreedyFed
+from fedflock_server.selection.greedyfl import GreedyFl
+from fedflock_server.selection.inter import Inter
+from fedflock_server.selection.intra import Intra
+from fedflock_server.selection.oort import Oort
+from fedflock_server.selection.powd import PowD
+from fedflock_server.selection.psi import Psi
+from fedflock_server.selection.random import Random
+from fedflock_server.selection.tdcfl import TdcflLike
 
 SELECTORS: Mapping[str, type[Selector]] = {
     "adaptive": Adaptive,

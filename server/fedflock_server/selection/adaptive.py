@@ -13,8 +13,8 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field
 
-from fedflock.server.selection.base import Candidate, Choice, Memory, Participation, Round, Selector
-from fedflock.server.selection.ranking import Floats, Indices
+from fedflock_server.selection.base import Candidate, Choice, Memory, Participation, Round, Selector
+from fedflock_server.selection.ranking import Floats, Indices
 
 _LEAST_SHARE_OF_WORK = 0.3
 _MOST_SHARES_OF_WORK = 2.0

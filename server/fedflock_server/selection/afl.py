@@ -5,8 +5,8 @@ import math
 import numpy as np
 from pydantic import Field
 
-from fedflock.server.selection.base import Choice, Round, Selector
-from fedflock.server.selection.ranking import best, ceil_share, draw, draw_weighted, round_by_lot
+from fedflock_server.selection.base import Choice, Round, Selector
+from fedflock_server.selection.ranking import best, ceil_share, draw, draw_weighted, round_by_lot
 
 
 class Afl(Selector):

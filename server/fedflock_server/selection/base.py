@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from fedflock.common.settings import Settings
+from fedflock_common.config.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,6 @@
 """CoDa-FL, the forerunner of A-CoDa."""
 
-from fedflock.server.selection.base import Choice, Round, Selector
+from fedflock_server.selection.base import Choice, Round, Selector
 
 
 class Coda(Selector):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pydantic import Field
 
-from fedflock.server.selection.base import Candidate, Memory, Participation, Round, Selector
+from fedflock_server.selection.base import Candidate, Memory, Participation, Round, Selector
 
 # Twice the interval at which the coordinator measures a collapsed link again.
 TRUSTED_ROUNDS = 10

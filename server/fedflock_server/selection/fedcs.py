@@ -4,8 +4,8 @@ import statistics
 
 from pydantic import Field
 
-from fedflock.server.selection.base import Choice, Round, Selector
-from fedflock.server.selection.ranking import draw
+from fedflock_server.selection.base import Choice, Round, Selector
+from fedflock_server.selection.ranking import draw
 
 
 class FedCs(Selector):

@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from fedflock.server.selection.base import Candidate, Choice, Memory, Round
-from fedflock.server.selection.ranking import Floats, nearest
-from fedflock.server.selection.resources import ResourceSelector
-from fedflock.server.selection.subsets import evolve, fitness, sweep
+from fedflock_server.selection.base import Candidate, Choice, Memory, Round
+from fedflock_server.selection.ranking import Floats, nearest
+from fedflock_server.selection.resources import ResourceSelector
+from fedflock_server.selection.subsets import evolve, fitness, sweep
 
 
 class FedCsgaMemory(Memory):

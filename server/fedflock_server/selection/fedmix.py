@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from pydantic import Field, model_validator
 
-from fedflock.server.selection.base import Candidate, Choice, Participation, Round
-from fedflock.server.selection.estimates import Estimates
-from fedflock.server.selection.intra import Evidence, Intra, bonus
+from fedflock_server.selection.base import Candidate, Choice, Participation, Round
+from fedflock_server.selection.estimates import Estimates
+from fedflock_server.selection.intra import Evidence, Intra, bonus
 
 
 def congested(durations_s: Sequence[float]) -> bool:

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 from pydantic import Field
 
-from fedflock.server.selection.base import Choice, Memory, Participation, Round, Selector, Updates
-from fedflock.server.selection.ranking import best
+from fedflock_server.selection.base import Choice, Memory, Participation, Round, Selector, Updates
+from fedflock_server.selection.ranking import best
 
 
 class GreedyFedMemory(Memory):

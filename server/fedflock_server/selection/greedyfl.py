@@ -1,8 +1,8 @@
 """GreedyFL, the FedCSGA paper's baseline without history or search."""
 
-from fedflock.server.selection.base import Choice, Round
-from fedflock.server.selection.ranking import best
-from fedflock.server.selection.resources import ResourceSelector
+from fedflock_server.selection.base import Choice, Round
+from fedflock_server.selection.ranking import best
+from fedflock_server.selection.resources import ResourceSelector
 
 
 class GreedyFl(ResourceSelector):

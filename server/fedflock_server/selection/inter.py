@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from fedflock.server.selection.base import Candidate, Round
-from fedflock.server.selection.fedmix import FedMix
-from fedflock.server.selection.ranking import draw
+from fedflock_server.selection.base import Candidate, Round
+from fedflock_server.selection.fedmix import FedMix
+from fedflock_server.selection.ranking import draw
 
 
 class Inter(FedMix):

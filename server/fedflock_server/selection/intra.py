@@ -8,9 +8,9 @@ from typing import Literal
 import numpy as np
 from pydantic import Field
 
-from fedflock.server.selection.base import Candidate, Choice, Participation, Probe, Round
-from fedflock.server.selection.estimates import EstimatingSelector
-from fedflock.server.selection.ranking import ceil_share, min_max
+from fedflock_server.selection.base import Candidate, Choice, Participation, Probe, Round
+from fedflock_server.selection.estimates import EstimatingSelector
+from fedflock_server.selection.ranking import ceil_share, min_max
 
 
 def bonus(number: int, times: int) -> float:

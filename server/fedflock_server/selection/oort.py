@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field
 
-from fedflock.server.selection.base import Candidate, Choice, Memory, Participation, Round, Selector
-from fedflock.server.selection.ranking import Floats, draw_weighted, min_max, nearest, round_by_lot
+from fedflock_server.selection.base import Candidate, Choice, Memory, Participation, Round, Selector
+from fedflock_server.selection.ranking import Floats, draw_weighted, min_max, nearest, round_by_lot
 
 
 class OortMemory(Memory):

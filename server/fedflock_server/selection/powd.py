@@ -4,8 +4,8 @@ import math
 
 from pydantic import Field
 
-from fedflock.server.selection.base import Choice, Probe, Round, Selector
-from fedflock.server.selection.ranking import best, draw
+from fedflock_server.selection.base import Choice, Probe, Round, Selector
+from fedflock_server.selection.ranking import best, draw
 
 
 class PowD(Selector):

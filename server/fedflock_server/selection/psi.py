@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field
 
-from fedflock.server.clustering import shares, stack
-from fedflock.server.selection.base import Choice, Memory, Round, Selector
-from fedflock.server.selection.ranking import Floats
+from fedflock_server.fleet.clustering import shares, stack
+from fedflock_server.selection.base import Choice, Memory, Round, Selector
+from fedflock_server.selection.ranking import Floats
 
 
 def stability_index(histograms: Sequence[Sequence[int]], pooled: Sequence[int]) -> Floats:

@@ -1,7 +1,7 @@
 """FedAvg's selection."""
 
-from fedflock.server.selection.base import Choice, Round, Selector
-from fedflock.server.selection.ranking import draw
+from fedflock_server.selection.base import Choice, Round, Selector
+from fedflock_server.selection.ranking import draw
 
 
 class Random(Selector):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedflock.server.selection.base import Candidate, Selector
-from fedflock.server.selection.ranking import Floats, min_max
+from fedflock_server.selection.base import Candidate, Selector
+from fedflock_server.selection.ranking import Floats, min_max
 
 
 @dataclass(frozen=True)

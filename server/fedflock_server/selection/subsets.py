@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedflock.server.selection.ranking import Floats, Indices
+from fedflock_server.selection.ranking import Floats, Indices
 
 _HALVINGS = 24
 _LOG_SLOPE_LIMIT = 20.0

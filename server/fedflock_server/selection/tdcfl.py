@@ -6,9 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
-from fedflock.common.seeds import derive_rng
-from fedflock.server.clustering import agglomerate, shares, stack
-from fedflock.server.selection.base import (
+from fedflock_common.config.seeds import derive_rng
+from fedflock_server.fleet.clustering import agglomerate, shares, stack
+from fedflock_server.selection.base import (
     Candidate,
     Choice,
     Memory,
@@ -17,7 +17,7 @@ from fedflock.server.selection.base import (
     Selector,
     Updates,
 )
-from fedflock.server.selection.ranking import Floats, draw
+from fedflock_server.selection.ranking import Floats, draw
 
 SKETCH_SIZE = 64
 # Grouping holds several distances for every pair. Any further devices stay ungrouped.

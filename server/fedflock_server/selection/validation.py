@@ -6,8 +6,8 @@ import traceback
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
-from fedflock.common.errors import FedflockError
-from fedflock.server.selection.base import Choice, Probe
+from fedflock_common.errors import FedflockError
+from fedflock_server.selection.base import Choice, Probe
 
 
 @contextmanager

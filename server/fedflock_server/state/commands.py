@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from fedflock.common.score import Score
-from fedflock.common.work import Order
-from fedflock.server.records import RoundRecord, Summary
-from fedflock.server.scheduling import Problem
-from fedflock.server.selection.base import Updates
+from fedflock_common.models.score import Score
+from fedflock_common.wire.orders import Order
+from fedflock_server.scheduling import Problem
+from fedflock_server.selection.base import Updates
+from fedflock_server.state.records import RoundRecord, Summary
 
 
 @dataclass(frozen=True)

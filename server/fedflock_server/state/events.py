@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from fedflock.common.score import Score
-from fedflock.common.work import Holding, Report
-from fedflock.server.scheduling import Policy
+from fedflock_common.models.score import Score
+from fedflock_common.wire.orders import Holding, Report
+from fedflock_server.scheduling import Policy
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from fedflock.common.score import Score
+from fedflock_common.models.score import Score
 
 RunStatus = Literal["running", "completed", "target_missed", "failed"]
 TaskStatus = Literal["waiting", "running", "completed", "target_missed", "blocked", "failed"]

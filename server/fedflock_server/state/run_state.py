@@ -5,10 +5,10 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from fedflock.common.score import Score
-from fedflock.common.work import Holding, Transfer
-from fedflock.server.coordinator.decision import Decision
-from fedflock.server.records import TaskStatus
+from fedflock_common.models.score import Score
+from fedflock_common.wire.orders import Holding, Transfer
+from fedflock_server.rounds.selection_record import Decision
+from fedflock_server.state.records import TaskStatus
 
 
 @dataclass

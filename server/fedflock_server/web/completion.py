@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean, linear_regression
 
-from fedflock.server.coordinator.forecast import GUESSED_ROUNDS
-from fedflock.server.records import Summary, TaskSummary
-from fedflock.server.web.history import Curve, History
-from fedflock.server.web.scene import Scene
+from fedflock_server.coordinator.forecast import GUESSED_ROUNDS
+from fedflock_server.state.records import Summary, TaskSummary
+from fedflock_server.web.history import Curve, History
+from fedflock_server.web.snapshot import Scene
 
 _RECENT = 10
 

@@ -3,13 +3,13 @@
 from collections import Counter
 from statistics import fmean
 
-from fedflock.common.text import count, printable
-from fedflock.server.records import Summary, TaskSummary
-from fedflock.server.web.history import History, Tally
-from fedflock.server.web.outlook import Outlook
-from fedflock.server.web.scene import Scene
-from fedflock.server.web.status import Finding, Tone
-from fedflock.server.web.words import duration, listing
+from fedflock_common.io.text import count, printable
+from fedflock_server.state.records import Summary, TaskSummary
+from fedflock_server.web.completion import Outlook
+from fedflock_server.web.formatting import duration, listing
+from fedflock_server.web.history import History, Tally
+from fedflock_server.web.snapshot import Scene
+from fedflock_server.web.status import Finding, Tone
 
 _OVERDUE_FACTOR, _OVERDUE_S = 3, 5.0
 """A round is overdue once it has taken this many times the usual, and this much more."""

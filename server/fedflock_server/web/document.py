@@ -8,17 +8,17 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from fedflock.common.errors import FedflockError
-from fedflock.common.files import write_atomically
-from fedflock.server.web.folder import Folder
-from fedflock.server.web.history import MAX_BARS
-from fedflock.server.web.view import View
+from fedflock_common.errors import FedflockError
+from fedflock_common.io.files import write_atomically
+from fedflock_server.web.folder import Folder
+from fedflock_server.web.history import MAX_BARS
+from fedflock_server.web.view import View
 
 REPORT = "report.html"
 _REPORT_BARS = 50_000
 """About 3 MB. A longer run's report has the timeline of its last rounds."""
 _SCRIPTS = ("dom.js", "charts.js", "timeline.js", "fleet.js", "page.js")
-_STATIC = files("fedflock.server.web") / "static"
+_STATIC = files("fedflock_server.web") / "static"
 
 
 def write_report(run: Path) -> Path:

@@ -6,13 +6,13 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from fedflock.common.errors import InputError
-from fedflock.server import store
-from fedflock.server.coordinator.state import STATE_JSON, State
-from fedflock.server.records import Summary
-from fedflock.server.web import scene
-from fedflock.server.web.history import History
-from fedflock.server.web.view import View, compose
+from fedflock_common.errors import InputError
+from fedflock_server.jobs import store
+from fedflock_server.state.records import Summary
+from fedflock_server.state.run_state import STATE_JSON, State
+from fedflock_server.web import snapshot as scene
+from fedflock_server.web.history import History
+from fedflock_server.web.view import View, compose
 
 
 class Folder:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from fedflock.common.errors import InputError
-from fedflock.server.records import DeviceRecord, RoundRecord, Summary
+from fedflock_common.errors import InputError
+from fedflock_server.state.records import DeviceRecord, RoundRecord, Summary
 
 MAX_BARS = 40
 """Of a larger round, the timeline shows the devices that finished last."""

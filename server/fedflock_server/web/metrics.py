@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from fedflock.server.records import TaskStatus
-from fedflock.server.web.status import DeviceState, Status
+from fedflock_server.state.records import TaskStatus
+from fedflock_server.web.status import DeviceState, Status
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from fedflock.server.run import Run
-from fedflock.server.web.history import History, Lap
-from fedflock.server.web.view import LAPS_AT_ONCE, View, compose
+from fedflock_server.jobs.run import Run
+from fedflock_server.web.history import History, Lap
+from fedflock_server.web.view import LAPS_AT_ONCE, View, compose
 
 T = TypeVar("T")
 

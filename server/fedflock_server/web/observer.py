@@ -10,17 +10,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from fedflock.common.text import printable
-from fedflock.server.coordinator import Coordinator
-from fedflock.server.coordinator.decision import Decision
-from fedflock.server.coordinator.roster import Job
-from fedflock.server.web.history import Bar, Lap, slowest
-from fedflock.server.web.scene import Awaited, Scene, Selection, Verdict, scene_of
-from fedflock.server.web.status import DeviceState, DeviceStatus
-from fedflock.server.workflow import Workflow
+from fedflock_common.io.text import printable
+from fedflock_server.coordinator import Coordinator
+from fedflock_server.fleet.roster import Job
+from fedflock_server.rounds.selection_record import Decision
+from fedflock_server.web.history import Bar, Lap, slowest
+from fedflock_server.web.snapshot import Awaited, Scene, Selection, Verdict, scene_of
+from fedflock_server.web.status import DeviceState, DeviceStatus
+from fedflock_server.workflow import Workflow
 
 if TYPE_CHECKING:
-    from fedflock.server.rpc.peers import Peer
+    from fedflock_server.rpc.transport import Peer
 
 _UNFIT = ("away", "resting", "silent")
 _LISTED_CHOSEN, _LISTED = 10, 3

@@ -19,15 +19,15 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from pydantic import TypeAdapter
 
-from fedflock.common.addresses import WILDCARDS, join_address, split_address
-from fedflock.common.errors import InputError
-from fedflock.common.ticket import parse_ticket
-from fedflock.server.access.keys import Keys
-from fedflock.server.web import metrics
-from fedflock.server.web.document import render
-from fedflock.server.web.history import Lap
-from fedflock.server.web.monitor import Monitor
-from fedflock.server.web.view import View
+from fedflock_common.errors import InputError
+from fedflock_common.wire.addresses import WILDCARDS, join_address, split_address
+from fedflock_common.wire.join_tokens import parse_ticket
+from fedflock_server.fleet.access.keys import Keys
+from fedflock_server.web import metrics
+from fedflock_server.web.document import render
+from fedflock_server.web.history import Lap
+from fedflock_server.web.monitor import Monitor
+from fedflock_server.web.view import View
 
 log = logging.getLogger("fedflock")
 

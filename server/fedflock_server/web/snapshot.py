@@ -8,10 +8,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from fedflock.common.work import Transfer
-from fedflock.server.coordinator.state import Device, State
-from fedflock.server.web.history import Lap
-from fedflock.server.web.status import DeviceStatus
+from fedflock_common.wire.orders import Transfer
+from fedflock_server.state.run_state import Device, State
+from fedflock_server.web.history import Lap
+from fedflock_server.web.status import DeviceStatus
 
 FORMAT = 1
 SCENE_KEY = "scene"

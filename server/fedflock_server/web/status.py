@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from fedflock.server.records import Summary, TaskSummary
+from fedflock_server.state.records import Summary, TaskSummary
 
 DeviceState = Literal["idle", "downloading", "computing", "uploading", "resting", "silent", "away"]
 """Resting: after failures, or after it declined work. Silent: connected, but given up as frozen."""

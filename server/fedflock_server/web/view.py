@@ -2,12 +2,12 @@
 
 from pydantic import BaseModel
 
-from fedflock.server.records import Summary
-from fedflock.server.web.diagnosis import diagnose
-from fedflock.server.web.history import Curve, History, Lap
-from fedflock.server.web.outlook import outlook
-from fedflock.server.web.scene import Scene, TaskScene
-from fedflock.server.web.status import DeviceStatus, Status, TaskState
+from fedflock_server.state.records import Summary
+from fedflock_server.web.completion import outlook
+from fedflock_server.web.diagnosis import diagnose
+from fedflock_server.web.history import Curve, History, Lap
+from fedflock_server.web.snapshot import Scene, TaskScene
+from fedflock_server.web.status import DeviceStatus, Status, TaskState
 
 MAX_POINTS = 300
 """Of one task's curve."""

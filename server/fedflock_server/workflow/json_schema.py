@@ -9,11 +9,11 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from fedflock.common.datasets import DATASETS
-from fedflock.common.links import PRESETS
-from fedflock.common.model_names import MODELS
-from fedflock.server.selection import SELECTORS
-from fedflock.server.workflow.schema import Workflow
+from fedflock_common.data.datasets import DATASETS
+from fedflock_common.links import PRESETS
+from fedflock_common.models.names import MODELS
+from fedflock_server.selection import SELECTORS
+from fedflock_server.workflow.schema import Workflow
 
 _TEXT: JsonSchemaValue = {"type": "string"}
 _QUANTITY: JsonSchemaValue = {"type": ["string", "number"]}

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from fedflock.common.errors import InputError
-from fedflock.common.settings import Settings, unknown
-from fedflock.common.text import printable
-from fedflock.server.workflow.schema import Workflow
-from fedflock.server.workflow.task import DEFAULT_SELECTOR
-from fedflock.server.workflow.yaml_file import MAX_BYTES, MAX_DEPTH, Document, parse_yaml
+from fedflock_common.config.settings import Settings, unknown
+from fedflock_common.errors import InputError
+from fedflock_common.io.text import printable
+from fedflock_server.workflow.schema import Workflow
+from fedflock_server.workflow.task import DEFAULT_SELECTOR
+from fedflock_server.workflow.yaml_file import MAX_BYTES, MAX_DEPTH, Document, parse_yaml
 
 S = TypeVar("S", bound=Settings)
 

@@ -8,13 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from fedflock.common.datasets import DATASETS
-from fedflock.common.datasets.partition import Partition
-from fedflock.common.links import Link
-from fedflock.common.settings import Settings, refusal, unknown
-from fedflock.server.scheduling.problem import MAX_CLUSTERS, MAX_TASKS
-from fedflock.server.workflow.task import Task, workflow_folder
-from fedflock.server.workflow.values import (
+from fedflock_common.config.settings import Settings, refusal, unknown
+from fedflock_common.data.datasets import DATASETS
+from fedflock_common.data.datasets.partition import Partition
+from fedflock_common.links import Link
+from fedflock_server.scheduling.problem import MAX_CLUSTERS, MAX_TASKS
+from fedflock_server.workflow.task import Task, workflow_folder
+from fedflock_server.workflow.values import (
     MAX_DEVICES,
     MAX_WAIT_S,
     AnyCase,

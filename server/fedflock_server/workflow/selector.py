@@ -7,10 +7,10 @@ from typing import Annotated, Any
 
 from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
-from fedflock.common.settings import unknown
-from fedflock.common.user_code import load_object
-from fedflock.server.selection import SELECTORS
-from fedflock.server.selection.base import Selector
+from fedflock_common.config.settings import unknown
+from fedflock_common.config.user_code import load_object
+from fedflock_server.selection import SELECTORS
+from fedflock_server.selection.base import Selector
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from pydantic import (
     model_validator,
 )
 
-from fedflock.common.datasets import DATASETS
-from fedflock.common.model_names import MODELS, check_fit
-from fedflock.common.own_data import OwnData
-from fedflock.common.score import REGRESSION_LOSSES, Loss, Score
-from fedflock.common.settings import Settings, refusal, unknown
-from fedflock.common.training import Training
-from fedflock.server.workflow.selector import SelectorKey
-from fedflock.server.workflow.values import (
+from fedflock_common.config.settings import Settings, refusal, unknown
+from fedflock_common.data.datasets import DATASETS
+from fedflock_common.data.own_data import OwnData
+from fedflock_common.models.names import MODELS, check_fit
+from fedflock_common.models.score import REGRESSION_LOSSES, Loss, Score
+from fedflock_common.models.training import Training
+from fedflock_server.workflow.selector import SelectorKey
+from fedflock_server.workflow.values import (
     MAX_DEVICES,
     MAX_WAIT_S,
     AnyCase,

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from fedflock.common.errors import InputError
-from fedflock.common.text import printable
+from fedflock_common.errors import InputError
+from fedflock_common.io.text import printable
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from fedflock.common.user_code import load_object
+from fedflock_common.config.user_code import load_object
 
 
 def test_a_file_runs_once_and_hides_no_module_of_its_name(tmp_path):

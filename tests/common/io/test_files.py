@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from fedflock.common.files import try_lock, write_atomically, write_secret
+from fedflock_common.io.files import try_lock, write_atomically, write_secret
 
 
 def test_a_write_that_fails_leaves_the_old_content_and_no_draft(tmp_path, monkeypatch):

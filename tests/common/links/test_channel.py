@@ -7,8 +7,8 @@ import pytest
 from pydantic import ValidationError
 from pytest import approx
 
-from fedflock.common.links import Link
-from fedflock.common.links.shannon import Shannon
+from fedflock_common.links import Link
+from fedflock_common.links.shannon import Shannon
 
 # At 8 Mbit/s, a second carries this.
 MB = 1_000_000

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from pydantic import ValidationError
 
-from fedflock.common.links import PRESETS, Link
+from fedflock_common.links import PRESETS, Link
 
 
 def test_a_preset_fills_in_what_is_left_out():

@@ -1,6 +1,6 @@
 import pytest
 
-from fedflock.common.links.units import format_duration, format_rate, parse_duration, parse_rate
+from fedflock_common.links.units import format_duration, format_rate, parse_duration, parse_rate
 
 
 @pytest.mark.parametrize(

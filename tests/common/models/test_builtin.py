@@ -5,12 +5,12 @@ import pytest
 import torch
 from torch import nn
 
-from fedflock.common.datasets import DATASETS, Samples, Scaling
-from fedflock.common.errors import InputError
-from fedflock.common.evaluation import evaluate
-from fedflock.common.model_names import check_fit
-from fedflock.common.models import build_model, compute_device, get_weights, set_weights
-from fedflock.common.tensors import decode, encode
+from fedflock_common.data.datasets import DATASETS, Samples, Scaling
+from fedflock_common.errors import InputError
+from fedflock_common.models.builtin import build_model, compute_device, get_weights, set_weights
+from fedflock_common.models.evaluation import evaluate
+from fedflock_common.models.names import check_fit
+from fedflock_common.tensors.weights import decode, encode
 
 SHAPES = sorted({info.shape for info in DATASETS.values()})
 IMAGES = [shape for shape in SHAPES if len(shape) == 3]

@@ -6,13 +6,13 @@ import zlib
 import numpy as np
 import pytest
 
-from fedflock.common.codec import read_update, round_to_steps
-from fedflock.common.errors import PeerError
-from fedflock.common.tensors import check_update, encode
-from fedflock.edge_client.coder import Coder
-from fedflock.server import edition as editions
-from fedflock.server.edition import Archive, Edition, Held
-from fedflock.v1.codec_pb2 import Packed, PackedTensor
+from fedflock_client.codec_state import Coder
+from fedflock_common.errors import PeerError
+from fedflock_common.tensors.codecs import read_update, round_to_steps
+from fedflock_common.tensors.weights import check_update, encode
+from fedflock_common.wire.v1.codec_pb2 import Packed, PackedTensor
+from fedflock_server.jobs import model_version as editions
+from fedflock_server.jobs.model_version import Archive, Edition, Held
 
 
 def noise(seed, scale=1.0):

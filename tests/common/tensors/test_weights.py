@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from fedflock.common.errors import PeerError
-from fedflock.common.tensors import check_update, decode, encode
+from fedflock_common.errors import PeerError
+from fedflock_common.tensors.weights import check_update, decode, encode
 
 MODEL = {"weight": np.array([[1, 2, 3], [4, 5, 6]], np.float32), "count": np.array(7, np.int64)}
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from fedflock.common.ticket import write_ticket
-from fedflock.edge_client.checkup.board import check_clock, check_readings
-from fedflock.edge_client.checkup.server import visit
-from fedflock.edge_client.manners import Manners
-from fedflock.edge_client.options import DeviceOptions
-from fedflock.edge_client.telemetry import Readings
-from fedflock.server.access.authority import Authority
-from fedflock.v1.operator_pb2 import Ticket
+from fedflock_client.doctor.board import check_clock, check_readings
+from fedflock_client.doctor.server import visit
+from fedflock_client.options import DeviceOptions
+from fedflock_client.resource_limits import Manners
+from fedflock_client.telemetry import Readings
+from fedflock_common.wire.join_tokens import write_ticket
+from fedflock_common.wire.v1.operator_pb2 import Ticket
+from fedflock_server.fleet.access.authority import Authority
 from tests.processes import free_port
 
 YEAR_S = 365 * 24 * 3600

@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch import nn
 
-from fedflock.common.datasets import Samples, Scaling, load
-from fedflock.common.evaluation import evaluate
-from fedflock.common.models import build_model, get_weights, set_weights
-from fedflock.common.training import Training
-from fedflock.edge_client.trainer import Trainer
+from fedflock_client.learners.trainer import Trainer
+from fedflock_common.data.datasets import Samples, Scaling, load
+from fedflock_common.models.builtin import build_model, get_weights, set_weights
+from fedflock_common.models.evaluation import evaluate
+from fedflock_common.models.training import Training
 
 SHAPES = {"mlp": (5,), "lenet": (1, 8, 8), "cnn1d": (3, 16), "resnet18": (1, 4, 4)}
 

@@ -16,10 +16,10 @@ import psutil
 import pytest
 
 from fedflock.cli.compare import compare
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.common.files import try_lock
-from fedflock.server.workflow import load_workflow
 from fedflock.simulation.simulator import simulate
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.io.files import try_lock
+from fedflock_server.workflow import load_workflow
 from tests import netns
 
 PATIENCE_S = 240
@@ -42,7 +42,7 @@ methods:
 SELECTORS = """
 import os, time
 from pathlib import Path
-from fedflock.server.selection.base import Choice, Selector
+from fedflock_server.selection.base import Choice, Selector
 
 HERE = Path(__file__).parent
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from fedflock.edge_client.checkup.trials import check_torch
+from fedflock_client.doctor.trials import check_torch
 
 MODEL = """
 from torch import nn

@@ -2,8 +2,8 @@
 
 import signal
 
-from tests.field.harness import outcomes, workflow
 from tests.processes import wait_for
+from tests.server.rpc.harness import outcomes, workflow
 
 
 def test_a_server_and_three_clients_by_hand_finish_a_fedcsga_task(terminals):

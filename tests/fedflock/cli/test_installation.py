@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SERVER_ONLY = ["scipy", "cryptography", "grpc_health", "sb3_contrib", "stable_baselines3"]
 SERVER_ONLY += ["aiohttp", "plotly", "prometheus_client"]
 TASK = {"dataset": "iris", "model": "mlp", "max_rounds": 1}
@@ -52,24 +52,28 @@ def test_the_committed_stubs_are_what_the_protos_give(tmp_path):
         skip = pytest.fail if os.environ.get("CI") else pytest.skip
         skip("the pinned generator is missing; `make test` installs it")
     protos = sorted((ROOT / "proto").rglob("*.proto"))
-    outputs = [f"--{kind}_out={tmp_path}" for kind in ("python", "pyi", "grpc_python")]
-    command = [sys.executable, "-m", "grpc_tools.protoc", "-I", ROOT / "proto", *outputs, *protos]
-    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(generator)}, check=True)
+    subprocess.run(
+        ["make", "-o", ".venv/has-dev", "stubs", f"STUBS={tmp_path}"], cwd=ROOT, check=True
+    )
 
     def stubs(folder):
-        return {path.name: path.read_text() for path in folder.glob("fedflock/v1/*_pb2*")}
+        return {path.name: path.read_text() for path in folder.glob("*_pb2*")}
 
     assert len(stubs(tmp_path)) == 3 * len(protos)
-    assert stubs(ROOT) == stubs(tmp_path), "run `make stubs`"
+    assert stubs(ROOT / "common/fedflock_common/wire/v1") == stubs(tmp_path), "run `make stubs`"
 
 
-def test_the_wheel_holds_the_whole_package_with_the_demo_and_nothing_else(tmp_path):
+def test_the_wheel_holds_the_four_packages_with_the_demo_and_nothing_else(tmp_path):
     command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, ROOT]
     subprocess.run(command, check=True, capture_output=True)
     with zipfile.ZipFile(*tmp_path.glob("*.whl")) as wheel:
         packed = {name for name in wheel.namelist() if ".dist-info/" not in name}
         entry_points = wheel.read(*(name for name in wheel.namelist() if "entry_points" in name))
-    files = (path for path in (ROOT / "fedflock").rglob("*") if "__pycache__" not in path.parts)
-    assert packed == {str(path.relative_to(ROOT)) for path in files if path.is_file()}
+    assert packed == {
+        str(path.relative_to(package.parent))
+        for package in [ROOT / "fedflock", *ROOT.glob("[ces]*/fedflock_*")]
+        for path in package.rglob("*")
+        if path.is_file() and "__pycache__" not in path.parts
+    }
     assert "fedflock/demo.yaml" in packed
     assert b"[pytest11]\nfedflock.testing = fedflock.testing\n" in entry_points

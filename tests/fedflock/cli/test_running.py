@@ -14,8 +14,8 @@ import psutil
 import pytest
 import yaml
 
-from tests.field.harness import workflow
 from tests.processes import read_rounds, wait_for
+from tests.server.rpc.harness import workflow
 
 FEDFLOCK = Path(sys.executable).with_name("fedflock")
 TWO_AT_ONCE = {

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 from fedflock.cli.shaper import shaper
-from fedflock.common.errors import InputError
+from fedflock_common.errors import InputError
 from tests import netns
 
 PATIENCE_S = 30

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from safetensors import safe_open
 
-from fedflock.common.datasets import load
+from fedflock_common.data.datasets import load
 from tests.processes import free_port
 
 TASK = {"dataset": {"label": "fault"}, "model": "models.py:build", "selector": "random"}
@@ -137,7 +137,7 @@ def test_uci_har_with_one_person_on_each_device(terminals):
 
 
 def test_the_tutorial_as_it_is_written(tmp_path):
-    page = (Path(__file__).parents[2] / "docs/tutorial.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/tutorial.md").read_text()
     page = page.replace("7461", str(free_port()))
     script = ["set -e"]
     for before, language, code in re.findall(r"(.*?)```(\w+)\n(.*?)```", page, re.DOTALL):

@@ -8,7 +8,7 @@ import torch
 from safetensors.numpy import load_file
 
 import fedflock
-from fedflock.common.models import build_model
+from fedflock_common.models.builtin import build_model
 
 
 @pytest.fixture

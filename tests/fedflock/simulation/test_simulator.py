@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.server.selection import SELECTORS
-from fedflock.server.workflow import Workflow
 from fedflock.simulation.simulator import simulate
 from fedflock.simulation.timing import Timing
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_server.selection import SELECTORS
+from fedflock_server.workflow import Workflow
 
 FLEET = {"devices": 8, "partition": {"dirichlet": 1}, "samples_per_second": [100, 400]}
 DROPOUT = {"dropout": {"present_s": 10, "absent_s": 10}}

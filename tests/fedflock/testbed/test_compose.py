@@ -7,12 +7,12 @@ import pytest
 import yaml
 
 from fedflock.cli import testbed as command
-from fedflock.common.errors import InputError
-from fedflock.common.links import PRESETS, Link
-from fedflock.server.workflow import load_workflow
 from fedflock.testbed import compose
+from fedflock_common.errors import InputError
+from fedflock_common.links import PRESETS, Link
+from fedflock_server.workflow import load_workflow
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 TASKS = {"iris": {"dataset": "iris", "model": "mlp"}}
 
 

@@ -7,9 +7,9 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
-from fedflock.common.errors import InputError
-from fedflock.common.links import Link
 from fedflock.testbed.relay import Relay
+from fedflock_common.errors import InputError
+from fedflock_common.links import Link
 
 PATIENCE_S = 20
 

@@ -1,10 +1,10 @@
 import pytest
 from pytest import approx
 
-from fedflock.common.errors import FedflockError
-from fedflock.common.links import Link
 from fedflock.testbed import tc
 from fedflock.testbed.shaper import Shaper, step
+from fedflock_common.errors import FedflockError
+from fedflock_common.links import Link
 from tests import netns
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.trained.runs import train_all
+from tests.fedflock.trained.runs import train_all
 
 
 @pytest.fixture(scope="session")

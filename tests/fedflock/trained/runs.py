@@ -5,9 +5,9 @@ import torch
 from PIL import Image
 from torch.nn.functional import cross_entropy, mse_loss
 
-from fedflock.common.models import build_model, get_weights
-from fedflock.common.tensors import encode
-from tests.common.own_data.reading import read, written
+from fedflock_common.models.builtin import build_model, get_weights
+from fedflock_common.tensors.weights import encode
+from tests.common.data.own_data.reading import read, written
 
 
 def store(run, task, name, layout, module):

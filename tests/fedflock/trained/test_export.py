@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fedflock import load_model
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.common.models import build_model
 from fedflock.trained.export import export_model
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.models.builtin import build_model
 
 ROWS = [{"temp": temp, "mode": "a"} for temp in (5, 48, None, 53, 95)]
 

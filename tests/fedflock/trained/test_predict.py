@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from fedflock import load_model, simulate
-from fedflock.common.errors import InputError
-from fedflock.common.models import build_model
-from tests.common.own_data.reading import written
-from tests.trained.runs import store
+from fedflock_common.errors import InputError
+from fedflock_common.models.builtin import build_model
+from tests.common.data.own_data.reading import written
+from tests.fedflock.trained.runs import store
 
 COOL, HOT = "-1", "=1+1"
 

@@ -3,7 +3,7 @@
 import json
 import math
 
-from fedflock.server.coordinator import commands, events
+from fedflock_server.state import commands, events
 
 
 class Audit:

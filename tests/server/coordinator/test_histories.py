@@ -3,7 +3,7 @@
 import random
 from collections import Counter
 
-from fedflock.server.coordinator.commands import TrainPolicy
+from fedflock_server.state.commands import TrainPolicy
 from tests.server.coordinator.world import World, workflow
 
 HISTORIES = 1000

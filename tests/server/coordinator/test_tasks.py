@@ -3,8 +3,8 @@
 import pytest
 from pytest import approx
 
-from fedflock.server.coordinator import events
-from fedflock.server.coordinator.commands import Send, TrainPolicy
+from fedflock_server.state import events
+from fedflock_server.state.commands import Send, TrainPolicy
 from tests.server.coordinator.world import World, workflow
 
 DIAMOND = {"a": {}, "b": {"after": "a"}, "c": {"after": "a"}, "d": {"after": ["b", "c"]}}

@@ -12,13 +12,14 @@ from functools import partial
 
 import numpy as np
 
-from fedflock.common.score import Score
-from fedflock.common.training import Effort
-from fedflock.common.work import HEARTBEAT_S, UPLOADING, Holding, Order, Report, Transfer
-from fedflock.server.coordinator import Coordinator, commands, events
-from fedflock.server.coordinator.state import STATE_JSON, State
-from fedflock.server.scheduling.episodes import FEATURES
-from fedflock.server.workflow import Workflow
+from fedflock_common.models.score import Score
+from fedflock_common.models.training import Effort
+from fedflock_common.wire.orders import HEARTBEAT_S, UPLOADING, Holding, Order, Report, Transfer
+from fedflock_server.coordinator import Coordinator
+from fedflock_server.scheduling.episodes import FEATURES
+from fedflock_server.state import commands, events
+from fedflock_server.state.run_state import STATE_JSON, State
+from fedflock_server.workflow import Workflow
 from tests.server.coordinator.audit import Audit
 
 MODEL_BYTES = 100_000

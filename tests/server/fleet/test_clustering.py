@@ -4,8 +4,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from fedflock.common.errors import InputError
-from fedflock.server.clustering import (
+from fedflock_common.errors import InputError
+from fedflock_server.fleet.clustering import (
     MAX_SIMILAR_DEVICES,
     form_clusters,
     label_distance,

@@ -1,8 +1,8 @@
 import pytest
 
-from fedflock.common.work import Transfer
-from fedflock.server.coordinator.measurements import lightest_codec
-from fedflock.server.coordinator.state import Device, Direction
+from fedflock_common.wire.orders import Transfer
+from fedflock_server.fleet.measurements import lightest_codec
+from fedflock_server.state.run_state import Device, Direction
 
 
 @pytest.mark.parametrize(

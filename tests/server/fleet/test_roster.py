@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 
-from fedflock.server.coordinator.commands import Send
+from fedflock_server.state.commands import Send
 from tests.server.coordinator.world import World, workflow
 
 WAITING = "a: waiting for a device that has data for it"

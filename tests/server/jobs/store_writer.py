@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from fedflock.common import files
-from fedflock.common.errors import FedflockError
-from fedflock.common.tensors import encode
-from fedflock.server import store as store_module
-from fedflock.server.store import Store
+from fedflock_common.errors import FedflockError
+from fedflock_common.io import files
+from fedflock_common.tensors.weights import encode
+from fedflock_server.jobs import store as store_module
+from fedflock_server.jobs.store import Store
 from tests.server.coordinator.world import World, workflow
 
 ROUNDS = 2

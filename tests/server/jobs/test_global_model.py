@@ -3,14 +3,14 @@ import math
 import numpy as np
 import pytest
 
-from fedflock.common.datasets import Dataset, Samples, Scaling
-from fedflock.common.errors import FedflockError
-from fedflock.common.own_data import builtin_layout
-from fedflock.common.tensors import decode
-from fedflock.server.aggregation import clip, weighted_mean
-from fedflock.server.coordinator.commands import Aggregate, Contribution
-from fedflock.server.global_model import GlobalModel, ServerData
-from fedflock.server.workflow import Task
+from fedflock_common.data.datasets import Dataset, Samples, Scaling
+from fedflock_common.data.own_data import builtin_layout
+from fedflock_common.errors import FedflockError
+from fedflock_common.tensors.weights import decode
+from fedflock_server.aggregation.mean import clip, weighted_mean
+from fedflock_server.jobs.global_model import GlobalModel, ServerData
+from fedflock_server.state.commands import Aggregate, Contribution
+from fedflock_server.workflow import Task
 
 
 def batch_norm(weight, mean, variance, count):

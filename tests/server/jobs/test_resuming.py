@@ -2,11 +2,11 @@ from contextlib import closing
 
 import pytest
 
-from fedflock.common.errors import InputError
-from fedflock.server.resuming import differences
-from fedflock.server.run import open_store
-from fedflock.server.workflow import load_workflow
-from tests.server.store_writer import commits, model
+from fedflock_common.errors import InputError
+from fedflock_server.jobs.resuming import differences
+from fedflock_server.jobs.run import open_store
+from fedflock_server.workflow import load_workflow
+from tests.server.jobs.store_writer import commits, model
 
 WORKFLOW = """
 tasks:

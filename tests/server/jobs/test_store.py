@@ -9,15 +9,15 @@ from pathlib import Path
 
 import pytest
 
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.server.store import FORMAT, Store
-from tests.server.store_writer import ROUNDS, commits, model, write
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_server.jobs.store import FORMAT, Store
+from tests.server.jobs.store_writer import ROUNDS, commits, model, write
 
-WRITER = [sys.executable, "-m", "tests.server.store_writer"]
+WRITER = [sys.executable, "-m", "tests.server.jobs.store_writer"]
 
 
 def execute(*command, **options):
-    root = Path(__file__).parents[2]
+    root = Path(__file__).parents[3]
     return subprocess.run(command, cwd=root, capture_output=True, text=True, check=True, **options)
 
 

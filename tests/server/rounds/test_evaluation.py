@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedflock.common.score import Score
+from fedflock_common.models.score import Score
 from tests.server.coordinator.world import World, workflow
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fedflock.server.coordinator.commands import Aggregate, Cancel, Send
+from fedflock_server.state.commands import Aggregate, Cancel, Send
 from tests.server.coordinator.world import World, workflow
 
 

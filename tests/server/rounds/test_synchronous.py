@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from fedflock.common.work import Report
-from fedflock.server.coordinator import events
-from fedflock.server.coordinator.commands import Aggregate, Cancel, Send
+from fedflock_common.wire.orders import Report
+from fedflock_server.state import events
+from fedflock_server.state.commands import Aggregate, Cancel, Send
 from tests.server.coordinator.world import World, workflow
 
 ROUND_S = 1.02

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from tests.field.harness import Field
+from tests.server.rpc.harness import Field
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 import os
 import signal
 
-from fedflock.server import store
-from fedflock.server.rpc.driver import Driver
-from fedflock.server.store import Store
+from fedflock_server.jobs import store
+from fedflock_server.jobs.store import Store
+from fedflock_server.runtime.runtime import Driver
 
 ROUND = 3
 

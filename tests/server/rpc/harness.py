@@ -9,19 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 import yaml
 
-from fedflock.common.links import Link
-from fedflock.common.tensors import decode
-from fedflock.common.ticket import write_ticket
-from fedflock.common.training import Effort
-from fedflock.common.work import Holding
-from fedflock.edge_client.device import run_device
-from fedflock.edge_client.options import DeviceOptions
-from fedflock.server.rpc.listener import Endpoint
-from fedflock.server.rpc.serving import serving
-from fedflock.server.run import open_run
-from fedflock.server.workflow import load_workflow
 from fedflock.testbed.relay import Relay
-from fedflock.v1.fleet_pb2 import Capabilities
+from fedflock_client.device import run_device
+from fedflock_client.options import DeviceOptions
+from fedflock_common.links import Link
+from fedflock_common.models.training import Effort
+from fedflock_common.tensors.weights import decode
+from fedflock_common.wire.join_tokens import write_ticket
+from fedflock_common.wire.orders import Holding
+from fedflock_common.wire.v1.fleet_pb2 import Capabilities
+from fedflock_server.jobs.run import open_run
+from fedflock_server.rpc.listener import Endpoint
+from fedflock_server.rpc.serving import serving
+from fedflock_server.workflow import load_workflow
 from tests.processes import PATIENCE_S, read_rounds
 
 MEDIUM = {"dataset": "blood", "model": "mlp"}

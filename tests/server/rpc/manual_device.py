@@ -4,12 +4,12 @@ import secrets
 
 import grpc
 
-from fedflock.common.channels import DEVICE_KEY, TOKEN_KEY, dial
-from fedflock.common.tensors import decode, encode
-from fedflock.common.transfer import describe
-from fedflock.v1 import fleet_pb2 as pb
-from fedflock.v1.fleet_pb2_grpc import FleetServiceStub
-from fedflock.v1.work_pb2 import STATUS_DONE, Report
+from fedflock_common.tensors.weights import decode, encode
+from fedflock_common.wire.channels import DEVICE_KEY, TOKEN_KEY, dial
+from fedflock_common.wire.transfer import describe
+from fedflock_common.wire.v1 import fleet_pb2 as pb
+from fedflock_common.wire.v1.fleet_pb2_grpc import FleetServiceStub
+from fedflock_common.wire.v1.work_pb2 import STATUS_DONE, Report
 
 HOLDING = pb.Holding(samples=100, seconds_per_sample=[1e-4])
 

@@ -11,16 +11,16 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fedflock.common.channels import SERVER_NAME, TOKEN_KEY, dial
-from fedflock.common.ticket import OPERATOR_FILE, read_ticket, write_ticket
-from fedflock.server.access import authority, registry
-from fedflock.server.access.authority import Authority
-from fedflock.server.rpc.gate import FAILED_ENROLMENTS_A_MINUTE
-from fedflock.v1 import operator_pb2
-from fedflock.v1.fleet_pb2 import GetTasksRequest
-from fedflock.v1.operator_pb2_grpc import OperatorServiceStub
-from tests.field.by_hand import Puppet, credentials, refusal
-from tests.field.harness import ScriptedWorker, outcomes, until, workflow
+from fedflock_common.wire.channels import SERVER_NAME, TOKEN_KEY, dial
+from fedflock_common.wire.join_tokens import OPERATOR_FILE, read_ticket, write_ticket
+from fedflock_common.wire.v1 import operator_pb2
+from fedflock_common.wire.v1.fleet_pb2 import GetTasksRequest
+from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
+from fedflock_server.fleet.access import authority, registry
+from fedflock_server.fleet.access.authority import Authority
+from fedflock_server.rpc.authentication import FAILED_ENROLMENTS_A_MINUTE
+from tests.server.rpc.harness import ScriptedWorker, outcomes, until, workflow
+from tests.server.rpc.manual_device import Puppet, credentials, refusal
 
 
 def set_server_clock(monkeypatch, days):

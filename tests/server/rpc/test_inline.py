@@ -2,12 +2,19 @@
 
 import numpy as np
 
-from fedflock.common.tensors import decode, encode
-from fedflock.common.transfer import describe
-from fedflock.v1.fleet_pb2 import SessionRequest, UploadHeader
-from fedflock.v1.work_pb2 import STATUS_DONE, Report
-from tests.field.by_hand import Puppet
-from tests.field.harness import ScriptedWorker, assert_moved, outcomes, shifted, until, workflow
+from fedflock_common.tensors.weights import decode, encode
+from fedflock_common.wire.transfer import describe
+from fedflock_common.wire.v1.fleet_pb2 import SessionRequest, UploadHeader
+from fedflock_common.wire.v1.work_pb2 import STATUS_DONE, Report
+from tests.server.rpc.harness import (
+    ScriptedWorker,
+    assert_moved,
+    outcomes,
+    shifted,
+    until,
+    workflow,
+)
+from tests.server.rpc.manual_device import Puppet
 
 
 def tiny(field, **keys):

@@ -6,10 +6,9 @@ from collections import deque
 
 import pytest
 
-from fedflock.server.rpc import transfers
-from fedflock.v1.fleet_pb2 import DownloadRequest
-from tests.field.by_hand import Puppet
-from tests.field.harness import (
+from fedflock_common.wire.v1.fleet_pb2 import DownloadRequest
+from fedflock_server.rpc import transfers
+from tests.server.rpc.harness import (
     LARGE,
     MEDIUM,
     ScriptedWorker,
@@ -19,6 +18,7 @@ from tests.field.harness import (
     until,
     workflow,
 )
+from tests.server.rpc.manual_device import Puppet
 
 FAST = "10Gbit"
 

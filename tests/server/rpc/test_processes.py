@@ -9,13 +9,13 @@ import numpy as np
 import psutil
 import pytest
 
-from fedflock.common.channels import dial
-from fedflock.common.tensors import decode
-from fedflock.common.ticket import parse_ticket, read_ticket
-from fedflock.v1.fleet_pb2 import Holding
-from tests.field import faults
-from tests.field.by_hand import Puppet
-from tests.field.harness import (
+from fedflock_common.tensors.weights import decode
+from fedflock_common.wire.channels import dial
+from fedflock_common.wire.join_tokens import parse_ticket, read_ticket
+from fedflock_common.wire.v1.fleet_pb2 import Holding
+from tests.processes import free_port, wait_for
+from tests.server.rpc import faults
+from tests.server.rpc.harness import (
     MEDIUM,
     ScriptedWorker,
     outcomes,
@@ -23,7 +23,7 @@ from tests.field.harness import (
     workflow,
     write_blood,
 )
-from tests.processes import free_port, wait_for
+from tests.server.rpc.manual_device import Puppet
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs prlimit and /proc")
 

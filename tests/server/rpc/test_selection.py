@@ -5,8 +5,8 @@ from statistics import median
 
 import pytest
 
-from fedflock.server.selection import SELECTORS
-from tests.field.harness import outcomes, workflow
+from fedflock_server.selection import SELECTORS
+from tests.server.rpc.harness import outcomes, workflow
 
 
 @pytest.mark.parametrize("selector", SELECTORS)

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from tests.field.by_hand import Puppet
-from tests.field.harness import workflow
+from tests.server.rpc.harness import workflow
+from tests.server.rpc.manual_device import Puppet
 
 
 async def test_no_call_is_left_for_the_event_loop_to_cancel(field):

@@ -9,14 +9,13 @@ import grpc
 import numpy as np
 import pytest
 
-from fedflock.common.tensors import encode
-from fedflock.common.transfer import describe
-from fedflock.edge_client import agent
-from fedflock.edge_client.telemetry import Telemetry
-from fedflock.v1.fleet_pb2 import Holding, SessionRequest, UploadRequest
-from fedflock.v1.work_pb2 import STATUS_DONE, WORK_PROBE, Blob, Effort, Report, Transfer
-from tests.field.by_hand import Puppet, refusal
-from tests.field.harness import (
+from fedflock_client import agent
+from fedflock_client.telemetry import Telemetry
+from fedflock_common.tensors.weights import encode
+from fedflock_common.wire.transfer import describe
+from fedflock_common.wire.v1.fleet_pb2 import Holding, SessionRequest, UploadRequest
+from fedflock_common.wire.v1.work_pb2 import STATUS_DONE, WORK_PROBE, Blob, Effort, Report, Transfer
+from tests.server.rpc.harness import (
     ScriptedWorker,
     assert_moved,
     channel,
@@ -26,6 +25,7 @@ from tests.field.harness import (
     workflow,
     write_blood,
 )
+from tests.server.rpc.manual_device import Puppet, refusal
 
 
 def problem(round, id):

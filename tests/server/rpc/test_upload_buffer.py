@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedflock.common.tensors import encode
-from fedflock.common.transfer import describe
-from fedflock.server.rpc.spool import Spool, SpoolFiles
-from tests.field.harness import MEDIUM, ScriptedWorker, until, workflow
+from fedflock_common.tensors.weights import encode
+from fedflock_common.wire.transfer import describe
+from fedflock_server.rpc.upload_buffer import Spool, SpoolFiles
+from tests.server.rpc.harness import MEDIUM, ScriptedWorker, until, workflow
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="it needs Linux")
 

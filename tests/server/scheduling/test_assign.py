@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from benchmarks.scheduler import execute, ppo_alone, random_problem
-from fedflock.common.errors import InputError
-from fedflock.server.scheduling import Assignment, Problem, Running, Situation, assign, has_choice
-from fedflock.server.scheduling.heft import plan_heft
-from fedflock.server.scheduling.problem import Slot
-from fedflock.server.scheduling.training import train_policy
+from fedflock_common.errors import InputError
+from fedflock_server.scheduling import Assignment, Problem, Running, Situation, assign, has_choice
+from fedflock_server.scheduling.heft import plan_heft
+from fedflock_server.scheduling.problem import Slot
+from fedflock_server.scheduling.training import train_policy
 
 INF = np.inf
 DIAMOND = ((), (0,), (0,), (1, 2))
@@ -149,6 +149,6 @@ def test_a_policy_for_another_problem_is_refused():
 
 
 def test_assigning_imports_no_learning_library():
-    code = "import sys, fedflock.server.scheduling; print(*sys.modules)"
+    code = "import sys, fedflock_server.scheduling; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "gymnasium", "stable_baselines3"} & set(loaded)

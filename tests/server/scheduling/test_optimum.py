@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.optimum import optimum
 from benchmarks.scheduler import random_problem
-from fedflock.server.scheduling import Problem
+from fedflock_server.scheduling import Problem
 
 
 def enumerate_makespans(problem):

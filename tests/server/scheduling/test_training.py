@@ -7,12 +7,12 @@ import torch
 
 from benchmarks.optimum import optimum
 from benchmarks.scheduler import random_problem
-from fedflock.server.scheduling import Assignment, Problem, Situation, assign
-from fedflock.server.scheduling.environment import SchedulingEnv
-from fedflock.server.scheduling.heft import plan_heft
-from fedflock.server.scheduling.policy import plan_policy, scores
-from fedflock.server.scheduling.problem import makespan
-from fedflock.server.scheduling.training import actor_weights, build_model, train_policy
+from fedflock_server.scheduling import Assignment, Problem, Situation, assign
+from fedflock_server.scheduling.environment import SchedulingEnv
+from fedflock_server.scheduling.heft import plan_heft
+from fedflock_server.scheduling.policy import plan_policy, scores
+from fedflock_server.scheduling.problem import makespan
+from fedflock_server.scheduling.training import actor_weights, build_model, train_policy
 
 # HEFT gives the longer task the cluster that the other one needs, and ends at 4 + 3 = 7.
 # Swapping them ends at 5 (task 0 on cluster 1, task 1 on cluster 0).

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fedflock.common.seeds import derive_rng
-from fedflock.server.selection.base import Candidate, Participation, Round, Selector
+from fedflock_common.config.seeds import derive_rng
+from fedflock_server.selection.base import Candidate, Participation, Round, Selector
 
 
 def device(id, latency_s=None, **fields):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from fedflock.server.selection.adaptive import Adaptive
-from fedflock.server.selection.base import Round
+from fedflock_server.selection.adaptive import Adaptive
+from fedflock_server.selection.base import Round
 from tests.server.selection.driver import device
 
 

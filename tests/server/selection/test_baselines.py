@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedflock.server.selection import SELECTORS
-from fedflock.server.selection.psi import stability_index
-from fedflock.server.selection.tdcfl import sketch
+from fedflock_server.selection import SELECTORS
+from fedflock_server.selection.psi import stability_index
+from fedflock_server.selection.tdcfl import sketch
 from tests.server.selection.driver import Fleet, VectorUpdates, a_round, device, done, frequencies
 
 

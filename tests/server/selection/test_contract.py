@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from fedflock.server.selection import SELECTORS
+from fedflock_server.selection import SELECTORS
 from tests.server.selection.driver import Fleet, device, mixed_devices, some
 
 VARIANTS = [(name, {}) for name in SELECTORS if name != "fedcsga"] + [
@@ -123,7 +123,7 @@ def test_options_are_documented_and_misspellings_refused(name):
 
 
 def test_importing_loads_neither_torch_nor_scipy():
-    code = "import sys, fedflock.server.selection; print({'torch', 'scipy'} & set(sys.modules))"
+    code = "import sys, fedflock_server.selection; print({'torch', 'scipy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from fedflock.server.selection.fedcsga import FedCsga
-from fedflock.server.selection.subsets import cross, evolve, fitness, mutate, sweep
+from fedflock_server.selection.fedcsga import FedCsga
+from fedflock_server.selection.subsets import cross, evolve, fitness, mutate, sweep
 from tests.server.selection.driver import a_round, device, frequencies
 
 # Samples x loss is 100, 200, 300 and unknown. Speed is 100, 50, 25 and 25 samples a second.

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from fedflock.server.selection.fedmix import FedMix, congested
-from fedflock.server.selection.inter import Inter
-from fedflock.server.selection.intra import Intra, bonus
+from fedflock_server.selection.fedmix import FedMix, congested
+from fedflock_server.selection.inter import Inter
+from fedflock_server.selection.intra import Intra, bonus
 from tests.server.selection.driver import (
     Fleet,
     a_round,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fedflock.server.selection.fedcsga import FedCsga
-from fedflock.server.selection.fedmix import FedMix
+from fedflock_server.selection.fedcsga import FedCsga
+from fedflock_server.selection.fedmix import FedMix
 from tests.server.selection.driver import Fleet, a_round, device, done
 
 LINK_AWARE = {

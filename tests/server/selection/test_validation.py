@@ -4,13 +4,13 @@ import math
 
 import pytest
 
-from fedflock.common.errors import FedflockError
+from fedflock_common.errors import FedflockError
 from tests.server.coordinator.world import World, workflow
 
 SOURCE = """\
 import math
 from pydantic import Field
-from fedflock.server.selection.base import Choice, Memory, Probe, Selector
+from fedflock_server.selection.base import Choice, Memory, Probe, Selector
 class Notes(Memory):
     best: float = math.inf
     choices: int = 0

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.page import synthetic_run
-from fedflock.server.run import open_run
+from fedflock_server.jobs.run import open_run
 from tests.processes import wait_for
 
 TASK, CHILD = "<img src=x onerror=alert(1)>", "=1+1"

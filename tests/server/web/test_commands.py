@@ -11,10 +11,10 @@ import pytest
 import yaml
 
 import fedflock
-from fedflock.common.errors import FedflockError, InputError
-from fedflock.server.web.document import write_report
-from fedflock.server.web.folder import Folder
-from tests.field.harness import workflow
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_server.web.document import write_report
+from fedflock_server.web.folder import Folder
+from tests.server.rpc.harness import workflow
 
 IRIS = {"dataset": "iris", "model": "mlp", "selector": "random", "devices_per_round": 2}
 MISSED = {

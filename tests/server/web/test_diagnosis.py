@@ -2,15 +2,15 @@
 
 import pytest
 
-from fedflock.common.work import Holding
-from fedflock.server.coordinator.decision import Decision
-from fedflock.server.coordinator.state import Device
-from fedflock.server.records import DeviceRecord, RoundRecord, Summary, TaskSummary
-from fedflock.server.selection.base import Candidate
-from fedflock.server.web.history import MAX_BARS, History
-from fedflock.server.web.scene import Scene, TaskScene
-from fedflock.server.web.status import DeviceStatus
-from fedflock.server.web.view import MAX_POINTS, compose
+from fedflock_common.wire.orders import Holding
+from fedflock_server.rounds.selection_record import Decision
+from fedflock_server.selection.base import Candidate
+from fedflock_server.state.records import DeviceRecord, RoundRecord, Summary, TaskSummary
+from fedflock_server.state.run_state import Device
+from fedflock_server.web.history import MAX_BARS, History
+from fedflock_server.web.snapshot import Scene, TaskScene
+from fedflock_server.web.status import DeviceStatus
+from fedflock_server.web.view import MAX_POINTS, compose
 
 PAIR = {"fast": (1, 1), "slow": (1, 7)}
 """Seconds of compute and of transfer."""

@@ -12,18 +12,18 @@ import aiohttp
 import grpc
 import pytest
 
-from fedflock.common.channels import SERVER_NAME, TOKEN_KEY, dial
-from fedflock.common.errors import InputError
-from fedflock.common.ticket import OPERATOR_FILE, write_ticket
-from fedflock.server.coordinator.events import Joined
-from fedflock.server.rpc import operator_service
-from fedflock.server.rpc.peers import Peer
-from fedflock.server.web import monitor, site
-from fedflock.server.web.site import Page
-from fedflock.v1.operator_pb2 import StatusRequest
-from fedflock.v1.operator_pb2_grpc import OperatorServiceStub
-from fedflock.v1.work_pb2 import Readings
-from tests.field.harness import Field, ScriptedWorker, until, workflow
+from fedflock_common.errors import InputError
+from fedflock_common.wire.channels import SERVER_NAME, TOKEN_KEY, dial
+from fedflock_common.wire.join_tokens import OPERATOR_FILE, write_ticket
+from fedflock_common.wire.v1.operator_pb2 import StatusRequest
+from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
+from fedflock_common.wire.v1.work_pb2 import Readings
+from fedflock_server.rpc import operator_service
+from fedflock_server.rpc.transport import Peer
+from fedflock_server.state.events import Joined
+from fedflock_server.web import monitor, site
+from fedflock_server.web.site import Page
+from tests.server.rpc.harness import Field, ScriptedWorker, until, workflow
 
 ROUTES = ("/", "/view", "/rounds/1", "/metrics")
 LOOPBACK = Page("127.0.0.1:0")

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from jsonschema import Draft202012Validator
 
-from fedflock.common.errors import InputError
-from fedflock.server.workflow.json_schema import workflow_schema
-from fedflock.server.workflow.reading import check_workflow
-from fedflock.server.workflow.yaml_file import parse_yaml
+from fedflock_common.errors import InputError
+from fedflock_server.workflow.json_schema import workflow_schema
+from fedflock_server.workflow.reading import check_workflow
+from fedflock_server.workflow.yaml_file import parse_yaml
 
 ROOT = Path(__file__).parents[3]
 SCHEMA = json.loads((ROOT / "docs/workflow.schema.json").read_text())

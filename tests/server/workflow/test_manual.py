@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fedflock.common.training import Training
-from fedflock.server.workflow import load_workflow, schema, yaml_file
-from fedflock.server.workflow.reading import parse_overrides
+from fedflock_common.models.training import Training
+from fedflock_server.workflow import load_workflow, schema, yaml_file
+from fedflock_server.workflow.reading import parse_overrides
 
 PAGE = (Path(__file__).parents[3] / "docs" / "workflow.md").read_text(encoding="utf-8")
 SECTIONS = {

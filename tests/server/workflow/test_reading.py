@@ -2,9 +2,9 @@
 
 import pytest
 
-from fedflock.common.errors import InputError
-from fedflock.server.workflow import load_workflow
-from fedflock.server.workflow.reading import parse_overrides
+from fedflock_common.errors import InputError
+from fedflock_server.workflow import load_workflow
+from fedflock_server.workflow.reading import parse_overrides
 
 SMALL = "tasks:\n  a:\n    dataset: iris\n    model: mlp\n"
 CLEAN = """\

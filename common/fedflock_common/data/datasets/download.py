@@ -14,8 +14,8 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress
 
-from fedflock.common.datasets.catalog import DatasetInfo, Download
-from fedflock.common.errors import InputError
+from fedflock_common.data.datasets.catalog import DatasetInfo, Download
+from fedflock_common.errors import InputError
 
 _SILENCE_S = 30
 _CHUNK_BYTES = 1 << 16

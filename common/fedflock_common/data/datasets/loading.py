@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fedflock.common.datasets.catalog import DATASETS
-from fedflock.common.datasets.download import fill_folder
-from fedflock.common.datasets.readers import READERS, Part, Parts
-from fedflock.common.datasets.samples import Dataset, Samples, Scaling
-from fedflock.common.errors import InputError, require_extra
-from fedflock.common.seeds import derive_rng
-from fedflock.common.settings import unknown
+from fedflock_common.config.seeds import derive_rng
+from fedflock_common.config.settings import unknown
+from fedflock_common.data.datasets.catalog import DATASETS
+from fedflock_common.data.datasets.download import fill_folder
+from fedflock_common.data.datasets.readers import READERS, Part, Parts
+from fedflock_common.data.datasets.samples import Dataset, Samples, Scaling
+from fedflock_common.errors import InputError, require_extra
 
 _MAX_VALIDATION = 5000
 

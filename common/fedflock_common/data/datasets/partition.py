@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import core_schema
 
-from fedflock.common.datasets.samples import Dataset, Indices
-from fedflock.common.errors import InputError
-from fedflock.common.seeds import derive_rng
+from fedflock_common.config.seeds import derive_rng
+from fedflock_common.data.datasets.samples import Dataset, Indices
+from fedflock_common.errors import InputError
 
 _MIN_ALPHA, _MAX_ALPHA = 0.001, 1_000_000
 

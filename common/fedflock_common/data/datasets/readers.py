@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.common.datasets.catalog import DatasetInfo, Layout
-from fedflock.common.datasets.samples import Indices, Inputs
-from fedflock.common.errors import InputError, require_extra
+from fedflock_common.data.datasets.catalog import DatasetInfo, Layout
+from fedflock_common.data.datasets.samples import Indices, Inputs
+from fedflock_common.errors import InputError, require_extra
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,11 +5,11 @@ with which each source yields `Samples`. Importing this package needs only the b
 imports no torch.
 """
 
-from fedflock.common.own_data.agreement import agree
-from fedflock.common.own_data.builtin import builtin_layout
-from fedflock.common.own_data.description import Description
-from fedflock.common.own_data.layout import Layout
-from fedflock.common.own_data.source import Source, open_source
-from fedflock.common.own_data.spec import OwnData
+from fedflock_common.data.own_data.agreement import agree
+from fedflock_common.data.own_data.builtin import builtin_layout
+from fedflock_common.data.own_data.description import Description
+from fedflock_common.data.own_data.layout import Layout
+from fedflock_common.data.own_data.source import Source, open_source
+from fedflock_common.data.own_data.spec import OwnData
 
 __all__ = ["Description", "Layout", "OwnData", "Source", "agree", "builtin_layout", "open_source"]

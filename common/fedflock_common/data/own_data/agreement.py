@@ -12,8 +12,7 @@ from math import fsum, prod, sqrt
 from statistics import median
 from typing import Any, TypeVar
 
-from fedflock.common.errors import InputError
-from fedflock.common.own_data.description import (
+from fedflock_common.data.own_data.description import (
     KIND_NAMES,
     ColumnSummary,
     Description,
@@ -21,11 +20,12 @@ from fedflock.common.own_data.description import (
     Moments,
     spell_shape,
 )
-from fedflock.common.own_data.layout import MIN_DEVIATION, Feature, Layout
-from fedflock.common.own_data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
-from fedflock.common.own_data.names import listing, merge, name_key, name_order, positions
-from fedflock.common.own_data.source import explained
-from fedflock.common.own_data.spec import OwnData
+from fedflock_common.data.own_data.layout import MIN_DEVIATION, Feature, Layout
+from fedflock_common.data.own_data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
+from fedflock_common.data.own_data.names import listing, merge, name_key, name_order, positions
+from fedflock_common.data.own_data.source import explained
+from fedflock_common.data.own_data.spec import OwnData
+from fedflock_common.errors import InputError
 
 log = logging.getLogger("fedflock")
 

@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.common.datasets.readers import DAMAGE
-from fedflock.common.datasets.samples import Indices, Inputs, LazyInputs
-from fedflock.common.errors import InputError
-from fedflock.common.own_data import limits
-from fedflock.common.own_data.cells import Column, parse_column
-from fedflock.common.own_data.description import (
+from fedflock_common.data.datasets.readers import DAMAGE
+from fedflock_common.data.datasets.samples import Indices, Inputs, LazyInputs
+from fedflock_common.data.own_data import limits
+from fedflock_common.data.own_data.cells import Column, parse_column
+from fedflock_common.data.own_data.description import (
     KIND_NAMES,
     Description,
     Kind,
@@ -24,10 +23,11 @@ from fedflock.common.own_data.description import (
     is_image_shape,
     spell_shape,
 )
-from fedflock.common.own_data.layout import Layout
-from fedflock.common.own_data.names import check_distinct, listing, name_key, positions, tidy
-from fedflock.common.own_data.spec import OwnData
-from fedflock.common.own_data.table import Table
+from fedflock_common.data.own_data.layout import Layout
+from fedflock_common.data.own_data.names import check_distinct, listing, name_key, positions, tidy
+from fedflock_common.data.own_data.spec import OwnData
+from fedflock_common.data.own_data.table import Table
+from fedflock_common.errors import InputError
 
 Array = NDArray[Any]
 

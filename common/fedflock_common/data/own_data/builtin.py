@@ -1,8 +1,8 @@
 """Layouts of the built-in datasets, so that their models predict and export like any other."""
 
-from fedflock.common.datasets import DATASETS, Dataset
-from fedflock.common.own_data.description import Kind
-from fedflock.common.own_data.layout import Feature, Layout
+from fedflock_common.data.datasets import DATASETS, Dataset
+from fedflock_common.data.own_data.description import Kind
+from fedflock_common.data.own_data.layout import Feature, Layout
 
 # The publishers' names, as torchvision, medmnist and scikit-learn list them.
 # The classes of the other datasets are numbers, or are named in their files.

@@ -11,9 +11,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.common.datasets.samples import Indices
-from fedflock.common.own_data.limits import MAX_MAGNITUDE, MAX_NAME
-from fedflock.common.own_data.names import merge, name_key, positions, spell_number, tidy
+from fedflock_common.data.datasets.samples import Indices
+from fedflock_common.data.own_data.limits import MAX_MAGNITUDE, MAX_NAME
+from fedflock_common.data.own_data.names import merge, name_key, positions, spell_number, tidy
 
 Mark = Literal[".", ","]
 

@@ -11,12 +11,17 @@ from typing import TextIO
 
 import numpy as np
 
-from fedflock.common.errors import InputError, require_extra
-from fedflock.common.own_data import limits
-from fedflock.common.own_data.cells import AmbiguousNumberError, ColumnBuilder, Mark, decimal_mark
-from fedflock.common.own_data.names import listing, name_key, positions, tidy
-from fedflock.common.own_data.table import Table
-from fedflock.common.text import count
+from fedflock_common.data.own_data import limits
+from fedflock_common.data.own_data.cells import (
+    AmbiguousNumberError,
+    ColumnBuilder,
+    Mark,
+    decimal_mark,
+)
+from fedflock_common.data.own_data.names import listing, name_key, positions, tidy
+from fedflock_common.data.own_data.table import Table
+from fedflock_common.errors import InputError, require_extra
+from fedflock_common.io.text import count
 
 log = logging.getLogger("fedflock")
 

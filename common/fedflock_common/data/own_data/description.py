@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from fedflock.common.own_data import limits
-from fedflock.common.own_data.limits import Number, Shape
-from fedflock.common.own_data.names import Name, Names, check_distinct
+from fedflock_common.data.own_data import limits
+from fedflock_common.data.own_data.limits import Number, Shape
+from fedflock_common.data.own_data.names import Name, Names, check_distinct
 
 Kind = Literal["table", "array", "images"]
 Content = Literal["numbers", "categories", "text", "id or time", "nothing"]

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.common.datasets.samples import Indices, Inputs, LazyInputs
-from fedflock.common.errors import InputError, require_extra
-from fedflock.common.own_data.arrays import describe_inputs
-from fedflock.common.own_data.description import KIND_NAMES, Description
-from fedflock.common.own_data.layout import Layout
-from fedflock.common.own_data.limits import MAX_PIXELS, MAX_SAMPLES
-from fedflock.common.own_data.names import listing, name_key, tidy
-from fedflock.common.own_data.spec import OwnData
-from fedflock.common.text import count, printable
+from fedflock_common.data.datasets.samples import Indices, Inputs, LazyInputs
+from fedflock_common.data.own_data.arrays import describe_inputs
+from fedflock_common.data.own_data.description import KIND_NAMES, Description
+from fedflock_common.data.own_data.layout import Layout
+from fedflock_common.data.own_data.limits import MAX_PIXELS, MAX_SAMPLES
+from fedflock_common.data.own_data.names import listing, name_key, tidy
+from fedflock_common.data.own_data.spec import OwnData
+from fedflock_common.errors import InputError, require_extra
+from fedflock_common.io.text import count, printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -6,12 +6,12 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field, model_validator
 
-from fedflock.common.datasets.samples import Scaling
-from fedflock.common.own_data import limits
-from fedflock.common.own_data.description import Claim, Kind, is_image_shape
-from fedflock.common.own_data.limits import Number, Shape
-from fedflock.common.own_data.names import Name, Names, check_distinct
-from fedflock.common.own_data.spec import Encoding
+from fedflock_common.data.datasets.samples import Scaling
+from fedflock_common.data.own_data import limits
+from fedflock_common.data.own_data.description import Claim, Kind, is_image_shape
+from fedflock_common.data.own_data.limits import Number, Shape
+from fedflock_common.data.own_data.names import Name, Names, check_distinct
+from fedflock_common.data.own_data.spec import Encoding
 
 MIN_DEVIATION = 1e-30
 _Deviation = Annotated[float, Field(ge=MIN_DEVIATION, le=4 * limits.MAX_MAGNITUDE)]

@@ -13,21 +13,21 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
-from fedflock.common.datasets.samples import Indices, Samples
-from fedflock.common.errors import InputError
-from fedflock.common.own_data import arrays as npz
-from fedflock.common.own_data.arrays import Arrays
-from fedflock.common.own_data.cells import Column, parse_column
-from fedflock.common.own_data.csv_file import read_labelled
-from fedflock.common.own_data.description import Description, Moments
-from fedflock.common.own_data.images import IMAGE_SUFFIXES, Images, read_folder
-from fedflock.common.own_data.layout import Layout
-from fedflock.common.own_data.limits import MAX_CLASSES, MAX_NAME, MAX_SAMPLES
-from fedflock.common.own_data.names import listing, name_key, positions
-from fedflock.common.own_data.spec import OwnData
-from fedflock.common.own_data.table import Table
-from fedflock.common.own_data.torch_dataset import read_dataset
-from fedflock.common.text import count
+from fedflock_common.data.datasets.samples import Indices, Samples
+from fedflock_common.data.own_data import arrays as npz
+from fedflock_common.data.own_data.arrays import Arrays
+from fedflock_common.data.own_data.cells import Column, parse_column
+from fedflock_common.data.own_data.csv_file import read_labelled
+from fedflock_common.data.own_data.description import Description, Moments
+from fedflock_common.data.own_data.images import IMAGE_SUFFIXES, Images, read_folder
+from fedflock_common.data.own_data.layout import Layout
+from fedflock_common.data.own_data.limits import MAX_CLASSES, MAX_NAME, MAX_SAMPLES
+from fedflock_common.data.own_data.names import listing, name_key, positions
+from fedflock_common.data.own_data.spec import OwnData
+from fedflock_common.data.own_data.table import Table
+from fedflock_common.data.own_data.torch_dataset import read_dataset
+from fedflock_common.errors import InputError
+from fedflock_common.io.text import count
 
 log = logging.getLogger("fedflock")
 

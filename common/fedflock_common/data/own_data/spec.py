@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
-from fedflock.common.own_data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_SIDE, Shape
-from fedflock.common.own_data.names import Name, Names, listing, name_key, positions
-from fedflock.common.settings import Settings, refusal
+from fedflock_common.config.settings import Settings, refusal
+from fedflock_common.data.own_data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_SIDE, Shape
+from fedflock_common.data.own_data.names import Name, Names, listing, name_key, positions
 
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 _DEFAULT_SIDE = 32

@@ -8,14 +8,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock.common.datasets.samples import Indices, Inputs
-from fedflock.common.errors import InputError
-from fedflock.common.own_data.cells import Column
-from fedflock.common.own_data.description import KIND_NAMES, ColumnSummary, Description, Moments
-from fedflock.common.own_data.layout import Feature, Layout
-from fedflock.common.own_data.limits import MAX_CATEGORIES, MAX_CELLS, MAX_NAME
-from fedflock.common.own_data.names import listing, name_key, positions
-from fedflock.common.own_data.spec import OwnData
+from fedflock_common.data.datasets.samples import Indices, Inputs
+from fedflock_common.data.own_data.cells import Column
+from fedflock_common.data.own_data.description import (
+    KIND_NAMES,
+    ColumnSummary,
+    Description,
+    Moments,
+)
+from fedflock_common.data.own_data.layout import Feature, Layout
+from fedflock_common.data.own_data.limits import MAX_CATEGORIES, MAX_CELLS, MAX_NAME
+from fedflock_common.data.own_data.names import listing, name_key, positions
+from fedflock_common.data.own_data.spec import OwnData
+from fedflock_common.errors import InputError
 
 log = logging.getLogger("fedflock")
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from fedflock.common.datasets.samples import Inputs, LazyInputs
-from fedflock.common.errors import InputError
-from fedflock.common.own_data.arrays import Array, Arrays, as_arrays, as_numpy, label_column
-from fedflock.common.own_data.cells import Column
-from fedflock.common.own_data.description import spell_shape
-from fedflock.common.own_data.limits import MAX_SAMPLES
-from fedflock.common.user_code import load_object
+from fedflock_common.config.user_code import load_object
+from fedflock_common.data.datasets.samples import Inputs, LazyInputs
+from fedflock_common.data.own_data.arrays import Array, Arrays, as_arrays, as_numpy, label_column
+from fedflock_common.data.own_data.cells import Column
+from fedflock_common.data.own_data.description import spell_shape
+from fedflock_common.data.own_data.limits import MAX_SAMPLES
+from fedflock_common.errors import InputError
 
 
 def read_dataset(

@@ -7,14 +7,20 @@ from typing import TypeVar
 from google.protobuf.message import Message
 from pydantic import ValidationError
 
-from fedflock.common.errors import PeerError
-from fedflock.common.own_data.description import ColumnSummary, Content, Description, Kind, Moments
-from fedflock.common.own_data.layout import Feature, Layout
-from fedflock.common.own_data.limits import MAX_COLUMNS
-from fedflock.common.own_data.source import first_fault
-from fedflock.common.own_data.spec import OwnData
-from fedflock.common.text import printable
-from fedflock.v1 import data_pb2 as pb
+from fedflock_common.data.own_data.description import (
+    ColumnSummary,
+    Content,
+    Description,
+    Kind,
+    Moments,
+)
+from fedflock_common.data.own_data.layout import Feature, Layout
+from fedflock_common.data.own_data.limits import MAX_COLUMNS
+from fedflock_common.data.own_data.source import first_fault
+from fedflock_common.data.own_data.spec import OwnData
+from fedflock_common.errors import PeerError
+from fedflock_common.io.text import printable
+from fedflock_common.wire.v1 import data_pb2 as pb
 
 _Name = TypeVar("_Name")
 

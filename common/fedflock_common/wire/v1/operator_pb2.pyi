@@ -1,5 +1,5 @@
-from fedflock.v1 import fleet_pb2 as _fleet_pb2
-from fedflock.v1 import work_pb2 as _work_pb2
+from fedflock_common.wire.v1 import fleet_pb2 as _fleet_pb2
+from fedflock_common.wire.v1 import work_pb2 as _work_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message

@@ -3,7 +3,7 @@
 import grpc
 import warnings
 
-from fedflock.v1 import operator_pb2 as fedflock_dot_v1_dot_operator__pb2
+from fedflock_common.wire.v1 import operator_pb2 as fedflock_dot_v1_dot_operator__pb2
 
 GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__

@@ -1,4 +1,4 @@
-from fedflock.v1 import codec_pb2 as _codec_pb2
+from fedflock_common.wire.v1 import codec_pb2 as _codec_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor

@@ -9,9 +9,9 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedflock.common.channels import SERVER_NAME
-from fedflock.common.errors import InputError
-from fedflock.common.files import write_secret
+from fedflock_common.errors import InputError
+from fedflock_common.io.files import write_secret
+from fedflock_common.wire.channels import SERVER_NAME
 
 BACKDATED = timedelta(days=2 * 365)
 """A Raspberry Pi has no clock, and wakes up on the day when its image was made."""

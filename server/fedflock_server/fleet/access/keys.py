@@ -7,10 +7,10 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedflock.common.errors import InputError
-from fedflock.common.files import try_lock, write_secret
-from fedflock.server.access.authority import Authority
-from fedflock.server.access.registry import FORMAT, SCHEMA, Registry
+from fedflock_common.errors import InputError
+from fedflock_common.io.files import try_lock, write_secret
+from fedflock_server.fleet.access.authority import Authority
+from fedflock_server.fleet.access.registry import FORMAT, SCHEMA, Registry
 
 
 @dataclass(frozen=True)

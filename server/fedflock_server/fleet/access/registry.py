@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from fedflock.common.errors import FedflockError
-from fedflock.common.settings import unknown
-from fedflock.common.text import printable
-from fedflock.server.workflow import MAX_DEVICES
+from fedflock_common.config.settings import unknown
+from fedflock_common.errors import FedflockError
+from fedflock_common.io.text import printable
+from fedflock_server.workflow import MAX_DEVICES
 
 FORMAT = 1
 SCHEMA = """

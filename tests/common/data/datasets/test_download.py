@@ -10,10 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from fedflock.common.datasets import DATASETS, DatasetInfo
-from fedflock.common.datasets.catalog import Download
-from fedflock.common.datasets.download import fill_folder
-from fedflock.common.errors import InputError
+from fedflock_common.data.datasets import DATASETS, DatasetInfo
+from fedflock_common.data.datasets.catalog import Download
+from fedflock_common.data.datasets.download import fill_folder
+from fedflock_common.errors import InputError
 
 CONTENT = bytes(range(256)) * 1000
 MD5 = hashlib.md5(CONTENT).hexdigest()

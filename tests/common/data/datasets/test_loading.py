@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedflock.common.datasets import DATASETS, Scaling, default_folder, load
-from fedflock.common.errors import InputError
+from fedflock_common.data.datasets import DATASETS, Scaling, default_folder, load
+from fedflock_common.errors import InputError
 
 PARTS = ("train", "validation", "test")
 BUNDLED = ["digits", "wine", "breast-cancer", "iris"]
@@ -18,7 +18,7 @@ BUNDLED = ["digits", "wine", "breast-cancer", "iris"]
 
 @pytest.fixture(autouse=True)
 def no_downloads(monkeypatch):
-    monkeypatch.setattr("fedflock.common.datasets.download.urlopen", None)
+    monkeypatch.setattr("fedflock_common.data.datasets.download.urlopen", None)
 
 
 def real_folder(name):
@@ -202,6 +202,7 @@ def test_the_default_folder(monkeypatch, tmp_path):
 
 
 def test_loading_imports_neither_torch_nor_scikit_learn():
-    code = "import sys, fedflock.common.datasets as d; d.load('iris', None, 0); print(*sys.modules)"
+    code = "import sys, fedflock_common.data.datasets as d; d.load('iris', None, 0)"
+    code += "; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "sklearn"} & set(loaded)

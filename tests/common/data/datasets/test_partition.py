@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from pydantic import TypeAdapter, ValidationError
 
-from fedflock.common.datasets import Dataset, Samples, Scaling
-from fedflock.common.datasets.partition import Partition, partition
-from fedflock.common.errors import InputError
+from fedflock_common.data.datasets import Dataset, Samples, Scaling
+from fedflock_common.data.datasets.partition import Partition, partition
+from fedflock_common.errors import InputError
 
 PARTITION = TypeAdapter(Partition)
 KINDS = [

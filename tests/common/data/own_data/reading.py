@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedflock.common.own_data import Layout, OwnData, agree, open_source, wire
+from fedflock_common.data.own_data import Layout, OwnData, agree, open_source, wire
 
 
 @dataclass

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from fedflock.common.datasets import DATASETS, Dataset, Samples, Scaling, load
-from fedflock.common.errors import InputError, PeerError
-from fedflock.common.own_data import Layout, OwnData, builtin_layout, wire
-from fedflock.common.own_data.names import name_key
-from tests.common.own_data.reading import agreed, opened, read_with, written
+from fedflock_common.data.datasets import DATASETS, Dataset, Samples, Scaling, load
+from fedflock_common.data.own_data import Layout, OwnData, builtin_layout, wire
+from fedflock_common.data.own_data.names import name_key
+from fedflock_common.errors import InputError, PeerError
+from tests.common.data.own_data.reading import agreed, opened, read_with, written
 
 FLEET = [
     "Oil temp,rpm,label\n1,100,ok\n2,300,Worn\n",

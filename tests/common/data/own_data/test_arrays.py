@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedflock.common.datasets import load
-from fedflock.common.errors import InputError
-from fedflock.common.own_data import limits
-from tests.common.own_data.reading import agreed, opened, read, read_with, written
+from fedflock_common.data.datasets import load
+from fedflock_common.data.own_data import limits
+from fedflock_common.errors import InputError
+from tests.common.data.own_data.reading import agreed, opened, read, read_with, written
 
 X = np.arange(24.0).reshape(4, 2, 3)
 NAMES = ["sit", "walk", "walk", "sit"]
@@ -90,7 +90,7 @@ def test_an_npz_needs_only_the_base_install_and_no_torch(tmp_path):
     program = """
 import pathlib, sys
 sys.modules.update(dict.fromkeys(["torch", "PIL", "clevercsv", "charset_normalizer", "sklearn"]))
-from fedflock.common.own_data import OwnData, agree, open_source, wire
+from fedflock_common.data.own_data import OwnData, agree, open_source, wire
 source = open_source("a.npz", pathlib.Path(), OwnData(), False)
 print(source.samples(agree(OwnData(), False, {"a": source.describe()}, None)).shape)
 """

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedflock.common.errors import InputError
-from fedflock.common.own_data import images
-from tests.common.own_data.reading import agreed, opened, read, read_with, written
+from fedflock_common.data.own_data import images
+from fedflock_common.errors import InputError
+from tests.common.data.own_data.reading import agreed, opened, read, read_with, written
 
 
 def picture(width=32, height=32):

@@ -4,9 +4,9 @@ import unicodedata
 import numpy as np
 import pytest
 
-from fedflock.common.errors import InputError
-from fedflock.common.own_data import limits
-from tests.common.own_data.reading import opened, read, written
+from fedflock_common.data.own_data import limits
+from fedflock_common.errors import InputError
+from tests.common.data.own_data.reading import opened, read, written
 
 CLEAN = """\
 id,timestamp,Größe,pressure,mode,fault

@@ -2,12 +2,12 @@ from pathlib import Path
 
 import pytest
 
-from fedflock.common.errors import InputError
 from fedflock.simulation.study.plan import load_plan
 from fedflock.simulation.study.results import read_results
 from fedflock.simulation.study.tables import markdown
+from fedflock_common.errors import InputError
 
-BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
+BENCHMARKS = Path(__file__).parents[4] / "benchmarks"
 WORKFLOW = "tasks: {t: {dataset: iris, model: mlp, max_rounds: 3}}\n"
 
 

@@ -1,0 +1,1 @@
+"""What a user supplies: validated settings, seeds and Python files."""

@@ -1,0 +1,1 @@
+"""Durable files, and text that is safe to show in a terminal or a spreadsheet."""

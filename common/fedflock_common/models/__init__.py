@@ -1,0 +1,1 @@
+"""Models, their training settings and their scores."""

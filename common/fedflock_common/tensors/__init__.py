@@ -1,0 +1,1 @@
+"""Model weights as bytes, with and without compression."""

@@ -1,0 +1,1 @@
+"""The gRPC protocol: generated stubs, channels, messages and the transfer of models."""

@@ -1,0 +1,1 @@
+"""Local training and evaluation on a device's data."""

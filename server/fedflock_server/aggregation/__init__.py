@@ -1,0 +1,1 @@
+"""How updates combine into the next model."""

@@ -1,0 +1,1 @@
+"""The devices: who is connected, their measurements, their clusters and their access."""

@@ -1,0 +1,1 @@
+"""One run of a workflow: its folder, its database and its models."""

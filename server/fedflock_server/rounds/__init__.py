@@ -1,0 +1,1 @@
+"""Round protocols: which messages a round sends, and when it closes."""

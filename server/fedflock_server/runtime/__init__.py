@@ -1,0 +1,1 @@
+"""Executes the coordinator's commands, for both the gRPC server and the simulator."""
