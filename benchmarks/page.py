@@ -20,14 +20,20 @@ import psutil
 from playwright.async_api import async_playwright
 
 from fedflock_common.models.score import Score
-from fedflock_common.wire.orders import Holding, Transfer
+from fedflock_common.wire.orders import ShardSummary, Transfer
 from fedflock_server.jobs.run import open_run, open_store
 from fedflock_server.rpc.listener import Endpoint
 from fedflock_server.rpc.serving import serving
-from fedflock_server.rpc.transport import Peer
+from fedflock_server.rpc.transport import DeviceSession
 from fedflock_server.state import events
 from fedflock_server.state.records import DeviceRecord, RoundRecord
-from fedflock_server.state.run_state import STATE_JSON, Device, Direction, Progress, State
+from fedflock_server.state.run_state import (
+    STATE_JSON,
+    DeviceProfile,
+    LinkMeasurements,
+    RunState,
+    TaskProgress,
+)
 from fedflock_server.web.document import write_report
 from fedflock_server.web.site import Page
 from fedflock_server.workflow.reading import check_workflow
@@ -48,10 +54,10 @@ def synthetic_run(out, rounds, devices):
     task["deadline_s"] = 3600
     workflow = check_workflow({"fleet": {"devices": devices}, "tasks": {"digits": task}}, {})
     with open_run(workflow, out, out) as run:
-        model = run.models["digits"].edition.whole.data
+        model = run.models["digits"].version.whole.data
     rng, ids = random.Random(0), workflow.fleet.ids
     paces = {id: (rng.lognormvariate(0, 0.5), rng.lognormvariate(-1, 0.8)) for id in ids}
-    progress, records, now = Progress("running", cluster=0, started_s=0), [], 0.0
+    progress, records, now = TaskProgress("running", cluster=0, started_s=0), [], 0.0
     for number in range(1, rounds + 1):
         chosen = [_turn(id, *paces[id], now) for id in sorted(rng.sample(ids, min(SEATS, devices)))]
         end = max(device.finished_s for device in chosen) + 0.1
@@ -64,7 +70,7 @@ def synthetic_run(out, rounds, devices):
         now = end
     progress.validation = Score(1000, 100, (100,) * 10, tuple(range(87, 97)))
     fleet = {id: _device(*paces[id]) for id in ids}
-    state = State(now, 0.0, fleet, dict.fromkeys(ids, 0), 1, {"digits": progress})
+    state = RunState(now, 0.0, fleet, dict.fromkeys(ids, 0), 1, {"digits": progress})
     with closing(open_store(workflow, out, "wall")) as store:
         rows = [(each.task, each.round, each.model_dump_json()) for each in records]
         store._db.executemany("INSERT INTO rounds VALUES (?, ?, ?)", rows)  # in one transaction
@@ -83,16 +89,18 @@ def _turn(id, compute_s, transfer_s, now):
 
 
 def _device(compute_s, transfer_s):
-    down, up = (Direction(Transfer(MODEL_BYTES, each)) for each in (transfer_s / 2, transfer_s))
-    holdings = {"digits": Holding(samples=100, seconds_per_sample=(compute_s / 100,))}
-    return Device(holdings, down, up, connected=True)
+    down, up = (
+        LinkMeasurements(Transfer(MODEL_BYTES, each)) for each in (transfer_s / 2, transfer_s)
+    )
+    shards = {"digits": ShardSummary(samples=100, seconds_per_sample=(compute_s / 100,))}
+    return DeviceProfile(shards, down, up, connected=True)
 
 
 def gather(driver):
     """The devices join, and one round starts, which nobody answers."""
     for id, device in list(driver.run.coordinator.state.devices.items()):
-        driver.peers[id] = Peer()
-        driver.tell(events.Joined(id, device.holdings))
+        driver.peers[id] = DeviceSession()
+        driver.tell(events.Joined(id, device.shards))
 
 
 async def load_on_server(seconds):

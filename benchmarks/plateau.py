@@ -19,7 +19,7 @@ import torch
 from benchmarks import quick_lenet
 from fedflock.simulation.simulator import simulate
 from fedflock_common.data.datasets import default_folder
-from fedflock_common.data.datasets.partition import deal
+from fedflock_common.data.datasets.partition import partition_indices
 from fedflock_server.jobs.global_model import GlobalModel
 from fedflock_server.workflow import load_workflow
 
@@ -43,7 +43,7 @@ def slow_classes(fleet):
         labels, parts = dataset.train.labels, [[] for _ in range(devices)]
         rare = np.isin(labels, SLOW_CLASSES)
         for holders, mask in ((slowest, rare), (range(devices), ~rare)):
-            shares = deal(labels[mask], None, how, len(holders), seed)
+            shares = partition_indices(labels[mask], None, how, len(holders), seed)
             for holder, share in zip(holders, shares, strict=True):
                 parts[holder].append(np.flatnonzero(mask)[share])
         return [np.sort(np.concatenate(part)) for part in parts]

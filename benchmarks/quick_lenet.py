@@ -16,7 +16,7 @@ import torch
 from fedflock.cli import main
 from fedflock_client.learners.trainer import Trainer
 from fedflock_common.models.builtin import LeNet
-from fedflock_common.models.training import Effort
+from fedflock_common.models.training import WorkMetrics
 
 _SHAPES = {(1, 28, 28), (3, 32, 32)}
 _plain_forward, _plain_descend = LeNet.forward, Trainer._descend
@@ -73,7 +73,7 @@ def forward(net: LeNet, images: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(_Pass(_parameters(net), images.numpy()).logits)
 
 
-def descend(trainer: Trainer, batches, training) -> Effort:
+def descend(trainer: Trainer, batches, training) -> WorkMetrics:
     usual = (training.optimizer, training.weight_decay, trainer.objective.loss, trainer.frozen)
     if not (
         isinstance(trainer.model, LeNet)
@@ -101,9 +101,11 @@ def descend(trainer: Trainer, batches, training) -> Effort:
             velocity += gradient
             value -= training.learning_rate * velocity
     if not seen:
-        return Effort()
+        return WorkMetrics()
     every = np.concatenate(seen, dtype=float)
-    return Effort(len(every), loss=float(every.mean()), rms_loss=float(np.sqrt((every**2).mean())))
+    return WorkMetrics(
+        len(every), loss=float(every.mean()), rms_loss=float(np.sqrt((every**2).mean()))
+    )
 
 
 def install() -> None:

@@ -10,12 +10,12 @@ import numpy as np
 
 from benchmarks.optimum import optimum
 from fedflock_common.config.seeds import derive_rng
-from fedflock_server.scheduling import Assignment, Policy, Problem, Running, Situation, assign
+from fedflock_server.scheduling import Placement, Policy, Problem, Running, Situation, assign
 from fedflock_server.scheduling.policy import plan_policy
 from fedflock_server.scheduling.problem import Floats, Slot, makespan
 from fedflock_server.scheduling.training import train_policy
 
-Scheduler = Callable[[Problem, Situation], list[Assignment]]
+Scheduler = Callable[[Problem, Situation], list[Placement]]
 
 DAGS = 20
 ERROR_SIGMA = 0.3
@@ -53,10 +53,10 @@ def execute(problem: Problem, actual: Floats, scheduler: Scheduler) -> list[Slot
         now = min(slot.end_s for slot in slots if slot.end_s > now)
 
 
-def ppo_alone(problem: Problem, situation: Situation, policy: Policy) -> list[Assignment]:
+def ppo_alone(problem: Problem, situation: Situation, policy: Policy) -> list[Placement]:
     """`assign` without the fall-back to HEFT."""
     plan = plan_policy(problem, situation, policy)
-    return [Assignment(slot.task, slot.cluster, "ppo") for slot in plan if slot.start_s == 0]
+    return [Placement(slot.task, slot.cluster, "ppo") for slot in plan if slot.start_s == 0]
 
 
 def measure(dag: int) -> Iterator[dict[str, float]]:

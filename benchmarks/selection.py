@@ -10,13 +10,13 @@ from statistics import median
 import numpy as np
 
 from fedflock_common.models.score import Score
-from fedflock_common.models.training import Effort
-from fedflock_common.wire.orders import Holding, Report, Transfer
+from fedflock_common.models.training import WorkMetrics
+from fedflock_common.wire.orders import Report, ShardSummary, Transfer
 from fedflock_server.coordinator import Coordinator
 from fedflock_server.rounds.task import TaskRun
 from fedflock_server.selection import SELECTORS
 from fedflock_server.state import commands, events
-from fedflock_server.state.run_state import State
+from fedflock_server.state.run_state import RunState
 from fedflock_server.workflow import Workflow
 
 DEVICES, SEATS, ROUNDS = 10_000, 100, 6
@@ -40,20 +40,23 @@ def choosing_ms(selector: str) -> tuple[float, float]:
     workflow = Workflow.model_validate(
         {"fleet": {"devices": DEVICES}, "tasks": {"a": task | {"selector": selector}}}
     )
-    coordinator = Coordinator(workflow, State(), model_bytes={"a": 10**6}, clock="virtual")
+    coordinator = Coordinator(workflow, RunState(), model_bytes={"a": 10**6}, clock="virtual")
     taken, rng = timed(SELECTORS[selector], "choose"), np.random.default_rng(0)
     described = timed(TaskRun, "candidates")
     pending: list[events.Event] = []
     for id in workflow.fleet.ids:
         labels = tuple(rng.multinomial(500, rng.dirichlet([0.3] * 10)).tolist())
         pace = (1 / rng.choice([150, 600, 3000]),)
-        held = Holding(samples=500, labels=labels, seconds_per_sample=pace)
+        held = ShardSummary(samples=500, labels=labels, seconds_per_sample=pace)
         pending.append(events.Joined(id, {"a": held}))
     while pending:
         for command in coordinator.handle(pending.pop(), 0.0):
             if isinstance(command, commands.Send):
-                moved, effort = Transfer(10**6, rng.uniform(0.1, 2)), Effort(500, 1, *rng.random(3))
-                done = {"status": "done", "effort": effort, "download": moved, "upload": moved}
+                moved, metrics = (
+                    Transfer(10**6, rng.uniform(0.1, 2)),
+                    WorkMetrics(500, 1, *rng.random(3)),
+                )
+                done = {"status": "done", "metrics": metrics, "download": moved, "upload": moved}
                 report = Report(order=command.order.id, **done)
                 pending.append(events.Reported(command.device, report))
             elif isinstance(command, commands.Aggregate):

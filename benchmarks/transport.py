@@ -17,8 +17,8 @@ from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
 
-from fedflock_common.models.training import Effort
-from fedflock_common.wire.orders import Holding
+from fedflock_common.models.training import WorkMetrics
+from fedflock_common.wire.orders import ShardSummary
 from fedflock_common.wire.v1.fleet_pb2 import Capabilities
 
 # glibc then reuses large buffers. Flower's figures are taken with the same settings.
@@ -45,10 +45,10 @@ class Echo:
         return Capabilities(machine="echo", cores=1, compute="cpu")
 
     def prepare(self, tasks):
-        return {"echo": Holding(samples=30, labels=(10, 10, 10), seconds_per_sample=(1e-4,))}
+        return {"echo": ShardSummary(samples=30, labels=(10, 10, 10), seconds_per_sample=(1e-4,))}
 
     def perform(self, order, weights, stop):
-        return (None if order.work == "probe" else weights), Effort(30, 3e-3, 1.0, 1.0, 1.0)
+        return (None if order.work == "probe" else weights), WorkMetrics(30, 3e-3, 1.0, 1.0, 1.0)
 
 
 def peak_memory_mb() -> float:
@@ -58,7 +58,7 @@ def peak_memory_mb() -> float:
 
 async def be_server(options) -> dict:
     from fedflock_common.io.files import write_secret
-    from fedflock_common.wire.join_tokens import write_ticket
+    from fedflock_common.wire.join_tokens import format_join_token
     from fedflock_server.jobs.run import open_run
     from fedflock_server.rpc.listener import Endpoint
     from fedflock_server.rpc.serving import serving
@@ -73,7 +73,7 @@ async def be_server(options) -> dict:
     with open_run(workflow, folder / "out", folder, watch) as run:
         async with serving(run, Endpoint(plaintext=not options.tls)) as server:
             write_secret(
-                folder / "invite", write_ticket(server.invite(options.clients, 3600)).encode()
+                folder / "invite", format_join_token(server.invite(options.clients, 3600)).encode()
             )
             await asyncio.shield(server.driver.ended)
             peak_mb = peak_memory_mb()

@@ -13,19 +13,19 @@ from typing import Any, Protocol
 
 import grpc
 
-from fedflock_client.codec_state import Coder
+from fedflock_client.codec_state import CodecState
 from fedflock_client.identity import Identity
-from fedflock_client.resource_limits import Manners
-from fedflock_client.round_runner import Errand, Line, Performer
+from fedflock_client.resource_limits import ResourceLimits
+from fedflock_client.round_runner import Connection, Performer, RoundRunner
 from fedflock_client.telemetry import Telemetry
 from fedflock_common.errors import FedflockError, InputError
 from fedflock_common.wire.channels import CONNECT_S, KEEPALIVE_S, dial, explain
 from fedflock_common.wire.framing import piece_stub
+from fedflock_common.wire.join_tokens import JoinToken
 from fedflock_common.wire.messages import write_report
-from fedflock_common.wire.orders import HEARTBEAT_S, Holding, Report
+from fedflock_common.wire.orders import HEARTBEAT_S, Report, ShardSummary
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_common.wire.v1.fleet_pb2_grpc import FleetServiceStub
-from fedflock_common.wire.v1.operator_pb2 import Ticket
 from fedflock_common.wire.v1.work_pb2 import Order, Readings
 
 log = logging.getLogger("fedflock")
@@ -45,7 +45,7 @@ class Worker(Performer, Protocol):
 
     def describe(self, tasks: pb.GetTasksResponse) -> pb.DescribeRequest: ...
 
-    def prepare(self, tasks: pb.GetTasksResponse) -> Mapping[str, Holding]: ...
+    def prepare(self, tasks: pb.GetTasksResponse) -> Mapping[str, ShardSummary]: ...
 
     def capabilities(self) -> pb.Capabilities: ...
 
@@ -59,7 +59,7 @@ class Agent:
         server: str | None = None,
         allow_plaintext: bool = False,
         keepalive_s: float = KEEPALIVE_S,
-        manners: Manners | None = None,
+        limits: ResourceLimits | None = None,
     ) -> None:
         """`server` replaces the addresses in the invite."""
         self._identity, self._worker = identity, worker
@@ -67,16 +67,16 @@ class Agent:
         self._allow_plaintext = allow_plaintext
         self._keepalive_s = keepalive_s
         self._thread = ThreadPoolExecutor(1)
-        self._telemetry, self._manners = Telemetry(), manners or Manners()
+        self._telemetry, self._limits = Telemetry(), limits or ResourceLimits()
         self._readings = self._telemetry.read()
         self._frozen: dict[str, bytes] = {}
-        self._coders: dict[str, Coder] = defaultdict(Coder)
+        self._codec_states: dict[str, CodecState] = defaultdict(CodecState)
         self._tasks: pb.GetTasksResponse | None = None
-        self._holdings: Mapping[str, Holding] = {}
-        self._errand: Errand | None = None
+        self._shard_summaries: Mapping[str, ShardSummary] = {}
+        self._runner: RoundRunner | None = None
         self._reply: pb.UploadHeader | None = None
         """An inline update gets no answer, so it is kept until the next order."""
-        self._line: asyncio.Future[Line] = asyncio.get_running_loop().create_future()
+        self._line: asyncio.Future[Connection] = asyncio.get_running_loop().create_future()
         self._outbox: asyncio.Queue[pb.SessionRequest] | None = None
         self._pause_s, self._misses = _FIRST_PAUSE_S, 0
         self._said: set[str] = set()
@@ -85,25 +85,25 @@ class Agent:
         """Work until the run is over, and return its status."""
         try:
             while True:
-                if not (ticket := self._identity.recall()):
+                if not (join_token := self._identity.recall()):
                     self._say_once("waiting for the invite's file")
-                elif status := await self._try(ticket):
+                elif status := await self._try(join_token):
                     return status
                 # Spread out, since a whole fleet loses its server at the same moment.
                 await asyncio.sleep(self._pause_s * random.uniform(0.5, 1))
                 self._pause_s = min(1.5 * self._pause_s, _LONGEST_PAUSE_S)
         finally:
-            if errand := self._errand:
-                errand.stop()
-                await asyncio.wait([errand.task])
+            if runner := self._runner:
+                runner.stop()
+                await asyncio.wait([runner.task])
             self._thread.shutdown(wait=False)
 
-    async def _try(self, ticket: Ticket) -> str | None:
-        if ticket.plaintext and not self._allow_plaintext:
+    async def _try(self, join_token: JoinToken) -> str | None:
+        if join_token.plaintext and not self._allow_plaintext:
             raise InputError("this invite is for a server without TLS; add --insecure to accept it")
-        address = self._server or ticket.addresses[self._misses % len(ticket.addresses)]
+        address = self._server or join_token.addresses[self._misses % len(join_token.addresses)]
         try:
-            async with dial(ticket, address, self._keepalive_s) as channel:
+            async with dial(join_token, address, self._keepalive_s) as channel:
                 stub = piece_stub(channel)
                 await self._prepare(stub)
                 return await self._attend(stub, address)
@@ -131,27 +131,33 @@ class Agent:
         identity.accepted()
         # Until it stays the same: preparing is slow, and the server may restart meanwhile.
         while tasks != self._tasks:
-            if self._errand:
-                self._errand.stop()
+            if self._runner:
+                self._runner.stop()
             if any(task.HasField("rules") and not task.HasField("layout") for task in tasks.tasks):
                 outline = await loop.run_in_executor(self._thread, self._worker.describe, tasks)
                 log.info("waiting for the fleet to agree on its classes and columns")
                 await stub.Describe(outline, metadata=identity.metadata)
                 tasks = await ask(pb.GetTasksRequest())
-            self._holdings = await loop.run_in_executor(self._thread, self._worker.prepare, tasks)
-            self._tasks, self._frozen, self._coders = tasks, {}, defaultdict(Coder)
+            self._shard_summaries = await loop.run_in_executor(
+                self._thread, self._worker.prepare, tasks
+            )
+            self._tasks, self._frozen, self._codec_states = tasks, {}, defaultdict(CodecState)
             tasks = await ask(pb.GetTasksRequest())
 
     async def _attend(self, stub: FleetServiceStub, address: str) -> str | None:
-        line = Line(stub, self._identity.metadata)
+        line = Connection(stub, self._identity.metadata)
         call = stub.Session(metadata=line.metadata)
         replied = self._reply.report.order if self._reply else None
         join = pb.Join(
-            holdings={task: pb.Holding(**asdict(held)) for task, held in self._holdings.items()},
+            holdings={
+                task: pb.Holding(**asdict(held)) for task, held in self._shard_summaries.items()
+            },
             capabilities=self._worker.capabilities(),
-            order=self._errand.id if self._errand else replied,
+            order=self._runner.id if self._runner else replied,
             frozen=self._frozen,
-            editions={task: coder.edition for task, coder in self._coders.items()},
+            editions={
+                task: codec_state.model_tag for task, codec_state in self._codec_states.items()
+            },
         )
         # A report that misses this session is not kept: the next Join sets things right.
         self._outbox = asyncio.Queue()
@@ -177,13 +183,13 @@ class Agent:
                 self._line = asyncio.get_running_loop().create_future()
 
     def _obey(self, message: pb.SessionResponse) -> None:
-        errand = self._errand
-        if message.HasField("order") and not (errand and errand.id == message.order.id):
-            if errand:
-                errand.stop()
-            self._reply, self._errand = None, self._begin(message.order)
-        elif message.HasField("cancel") and errand and errand.id == message.cancel:
-            errand.stop()
+        runner = self._runner
+        if message.HasField("order") and not (runner and runner.id == message.order.id):
+            if runner:
+                runner.stop()
+            self._reply, self._runner = None, self._begin(message.order)
+        elif message.HasField("cancel") and runner and runner.id == message.cancel:
+            runner.stop()
 
     def _send_reply(self) -> None:
         if self._outbox and self._reply:
@@ -193,26 +199,26 @@ class Agent:
         if self._outbox:
             self._outbox.put_nowait(pb.SessionRequest(report=write_report(report)))
 
-    def _begin(self, order: Order) -> Errand | None:
-        if objection := self._manners.objection(self._readings, order.whole_bytes):
+    def _begin(self, order: Order) -> RoundRunner | None:
+        if objection := self._limits.objection(self._readings, order.whole_bytes):
             log.warning("declining work: %s", objection)
             self._report(Report(order=order.id, status="declined", reason=objection))
             return None
 
         def end(report: Report) -> None:
-            if self._errand is errand:
-                self._errand, self._reply = None, errand.reply
+            if self._runner is runner:
+                self._runner, self._reply = None, runner.reply
                 self._send_reply()
             if report.status == "done":
                 self._frozen[order.task] = order.frozen_digest
-            if not (errand.delivered or errand.reply):
+            if not (runner.delivered or runner.reply):
                 self._report(report)
 
-        coder = self._coders[order.task]
-        errand = Errand(
-            order, self._worker, coder, self._thread, lambda: asyncio.shield(self._line), end
+        codec_state = self._codec_states[order.task]
+        runner = RoundRunner(
+            order, self._worker, codec_state, self._thread, lambda: asyncio.shield(self._line), end
         )
-        return errand
+        return runner
 
     async def _speak(self, call: Any) -> None:
         outbox = self._outbox
@@ -227,7 +233,7 @@ class Agent:
         outbox, due_s = self._outbox, 0.0
         assert outbox
         while True:
-            if (self._errand or time.monotonic() >= due_s) and outbox.qsize() < 2:
+            if (self._runner or time.monotonic() >= due_s) and outbox.qsize() < 2:
                 due_s = time.monotonic() + IDLE_HEARTBEAT_S
                 self._readings = self._telemetry.read()
                 readings = Readings(**asdict(self._readings))

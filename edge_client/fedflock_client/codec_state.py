@@ -5,31 +5,31 @@ import numpy as np
 from fedflock_common.errors import PeerError
 from fedflock_common.tensors.codecs import (
     Codec,
-    Rounded,
+    QuantizedWeights,
     keep_largest,
     pack,
-    round_to_steps,
+    quantize,
     unpack,
 )
 from fedflock_common.tensors.weights import Bytes, Weights, decode, encode
 
 
-class Coder:
+class CodecState:
     def __init__(self) -> None:
-        self.edition = b""
+        self.model_tag = b""
         """Of the rounded model that it holds. The server codes the next download against it."""
-        self._held: Rounded = {}
+        self._held: QuantizedWeights = {}
         self._unsent: Weights = {}
         """Error feedback: what `topk` has left out so far. It joins the next update."""
         self._unsent_if_delivered: Weights | None = None
 
-    def receive(self, blob: Bytes, codec: Codec, edition: bytes, reference: bytes) -> Weights:
+    def receive(self, blob: Bytes, codec: Codec, model_tag: bytes, reference: bytes) -> Weights:
         if codec == "none":
             return decode(blob)
-        if reference not in (b"", self.edition):
+        if reference not in (b"", self.model_tag):
             raise PeerError("it no longer holds the model that this one was coded against")
         self._held, exact = unpack(blob, codec, self._held if reference else {})
-        self.edition = edition
+        self.model_tag = model_tag
         return exact | {name: steps.values() for name, steps in self._held.items()}
 
     def send(self, trained: Weights, codec: Codec) -> bytes:
@@ -42,9 +42,7 @@ class Coder:
             change = trained.pop(name) - held.values()
             if name in self._unsent:
                 change += self._unsent[name]
-            changes[name] = round_to_steps(
-                keep_largest(change) if codec == "topk" else change, codec
-            )
+            changes[name] = quantize(keep_largest(change) if codec == "topk" else change, codec)
             if codec == "topk":
                 unsent[name] = np.clip(change - changes[name].values(), -6e4, 6e4).astype(
                     np.float16

@@ -9,8 +9,7 @@ from fedflock_client.identity import Identity
 from fedflock_client.options import DeviceOptions
 from fedflock_common.errors import InputError
 from fedflock_common.wire.addresses import dialable
-from fedflock_common.wire.join_tokens import parse_ticket, read_ticket
-from fedflock_common.wire.v1.operator_pb2 import Ticket
+from fedflock_common.wire.join_tokens import JoinToken, parse_join_token, read_join_token
 
 
 async def run_device(options: DeviceOptions, worker: Worker | None = None) -> str:
@@ -33,15 +32,15 @@ async def run_device(options: DeviceOptions, worker: Worker | None = None) -> st
             server=server,
             allow_plaintext=options.insecure,
             keepalive_s=options.keepalive_s,
-            manners=options.manners,
+            limits=options.limits,
         )
         return await agent.serve()
 
 
-def read_invite(options: DeviceOptions) -> Ticket | None:
+def read_invite(options: DeviceOptions) -> JoinToken | None:
     if options.join_file:
-        return read_ticket(options.join_file) if _exists(options.join_file) else None
-    return parse_ticket(options.join) if options.join else None
+        return read_join_token(options.join_file) if _exists(options.join_file) else None
+    return parse_join_token(options.join) if options.join else None
 
 
 def check_files(options: DeviceOptions) -> None:

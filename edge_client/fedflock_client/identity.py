@@ -13,14 +13,13 @@ from pydantic import BaseModel, ValidationError
 from fedflock_common.errors import InputError
 from fedflock_common.io.files import try_lock, write_secret
 from fedflock_common.wire.channels import DEVICE_KEY, TOKEN_KEY
-from fedflock_common.wire.join_tokens import parse_ticket, write_ticket
+from fedflock_common.wire.join_tokens import JoinToken, format_join_token, parse_join_token
 from fedflock_common.wire.v1.fleet_pb2 import EnrolRequest
-from fedflock_common.wire.v1.operator_pb2 import Ticket
 
 FORMAT = 1
 
 Metadata = tuple[tuple[str, bytes], ...]
-ReadInvite = Callable[[], Ticket | None]
+ReadInvite = Callable[[], JoinToken | None]
 """Asked before each attempt, since an invite's file may appear or change. None if there is none."""
 
 
@@ -35,10 +34,10 @@ class Credential(BaseModel):
 
     @property
     def metadata(self) -> Metadata:
-        token = parse_ticket(self.ticket).secret
+        token = parse_join_token(self.ticket).secret
         return (DEVICE_KEY, (self.device or "").encode()), (TOKEN_KEY, token)
 
-    def knows(self, invite: Ticket) -> bool:
+    def knows(self, invite: JoinToken) -> bool:
         return _digest(invite.secret) == self.invite
 
 
@@ -47,7 +46,7 @@ class Identity:
 
     def __init__(self, folder: Path | None, name: str, read_invite: ReadInvite) -> None:
         self._name, self._read_invite = name, read_invite
-        self._invite: Ticket | None = None
+        self._invite: JoinToken | None = None
         self.folder, self._lock = _take_folder(folder)
 
     def close(self) -> None:
@@ -61,7 +60,7 @@ class Identity:
     def metadata(self) -> Metadata:
         return self._credential.metadata
 
-    def recall(self) -> Ticket | None:
+    def recall(self) -> JoinToken | None:
         """The way to the invite's server or, with no invite, to the one joined last."""
         self._invite = invite = self._read_invite()
         if invite is None:
@@ -69,12 +68,12 @@ class Identity:
             if not kept:
                 return None
             self._load(max(kept, key=lambda path: path.stat().st_mtime))
-            return parse_ticket(self._credential.ticket)
+            return parse_join_token(self._credential.ticket)
         # One file for each authority: joining a second fleet does not lose the first.
         path = self.folder / f"credential-{_digest(invite.authority)}.json"
         if path.exists():
             self._load(path)
-            token = parse_ticket(self._credential.ticket).secret
+            token = parse_join_token(self._credential.ticket).secret
             self._save(path, self._credential.model_copy(update={"ticket": _with(invite, token)}))
         else:
             self._start_anew(path, invite)
@@ -83,7 +82,7 @@ class Identity:
     def enrolment(self) -> EnrolRequest:
         if self._invite is None:
             raise InputError("this device has not finished joining; give it the invite again")
-        token = parse_ticket(self._credential.ticket).secret
+        token = parse_join_token(self._credential.ticket).secret
         return EnrolRequest(secret=self._invite.secret, token=token, name=self._name)
 
     def enrolled(self, device: str) -> None:
@@ -103,10 +102,10 @@ class Identity:
         self._start_anew(self._path, self._invite)
         return True
 
-    def _start_anew(self, path: Path, invite: Ticket) -> None:
+    def _start_anew(self, path: Path, invite: JoinToken) -> None:
         # Saved before it is sent, so that a lost answer costs no second use of the invite.
-        ticket = _with(invite, secrets.token_bytes(32))
-        self._save(path, Credential(ticket=ticket, invite=_digest(invite.secret)))
+        join_token = _with(invite, secrets.token_bytes(32))
+        self._save(path, Credential(ticket=join_token, invite=_digest(invite.secret)))
 
     def _load(self, path: Path) -> None:
         self._path, self._credential = path, _read(path)
@@ -121,7 +120,7 @@ class Identity:
         self._path, self._credential = path, credential
 
 
-def kept_credential(folder: Path | None, invite: Ticket | None) -> Credential | None:
+def kept_credential(folder: Path | None, invite: JoinToken | None) -> Credential | None:
     """For the invite's server, or the one joined last. A client may be running meanwhile."""
     name = f"credential-{_digest(invite.authority) if invite else '*'}.json"
     kept = list(folder.glob(name) if folder else _home().glob(f"device-*/{name}"))
@@ -153,11 +152,11 @@ def _take_folder(named: Path | None) -> tuple[Path, sqlite3.Connection]:
     raise InputError(f"another client is running in {named}; give each its own --state")
 
 
-def _with(invite: Ticket, token: bytes) -> str:
-    ticket = Ticket()
-    ticket.CopyFrom(invite)
-    ticket.secret = token
-    return write_ticket(ticket)
+def _with(invite: JoinToken, token: bytes) -> str:
+    join_token = JoinToken()
+    join_token.CopyFrom(invite)
+    join_token.secret = token
+    return format_join_token(join_token)
 
 
 def _digest(value: bytes) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from fedflock_client.resource_limits import Manners
+from fedflock_client.resource_limits import ResourceLimits
 from fedflock_common.wire.channels import KEEPALIVE_S
 
 
@@ -29,7 +29,7 @@ class DeviceOptions:
     speed: float | None = None
     """It trains no more samples a second than this."""
     threads: int | None = None
-    manners: Manners = field(default_factory=Manners)
+    limits: ResourceLimits = field(default_factory=ResourceLimits)
     emulated: bool = False
     """One of `fedflock run`: it has data for every task, so it must serve them all."""
     withhold_labels: bool = False

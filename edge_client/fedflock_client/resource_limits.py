@@ -9,7 +9,7 @@ _COPIES = 3
 
 
 @dataclass(frozen=True)
-class Manners:
+class ResourceLimits:
     max_temperature_c: float = 80.0
     """A Raspberry Pi starts to throttle itself here."""
     min_battery_percent: float = 20.0

@@ -13,10 +13,10 @@ from typing import Protocol
 import grpc
 import numpy as np
 
-from fedflock_client.codec_state import Coder
+from fedflock_client.codec_state import CodecState
 from fedflock_client.identity import Metadata
 from fedflock_common.errors import PeerError
-from fedflock_common.models.training import Effort
+from fedflock_common.models.training import WorkMetrics
 from fedflock_common.tensors.weights import MAX_MODEL_BYTES, Bytes, Weights
 from fedflock_common.wire.framing import Piece
 from fedflock_common.wire.messages import read_order, write_report
@@ -34,11 +34,11 @@ _RETRY_S = 0.2
 class Performer(Protocol):
     def perform(
         self, order: Order, weights: Weights, stop: threading.Event
-    ) -> tuple[Weights | None, Effort]: ...
+    ) -> tuple[Weights | None, WorkMetrics]: ...
 
 
 @dataclass(frozen=True)
-class Line:
+class Connection:
     """A connection on which the server has welcomed the device."""
 
     stub: FleetServiceStub
@@ -49,14 +49,14 @@ class _Unwanted(Exception):
     pass
 
 
-class Errand:
+class RoundRunner:
     def __init__(
         self,
         order: work_pb2.Order,
         performer: Performer,
-        coder: Coder,
+        codec_state: CodecState,
         thread: Executor,
-        line: Callable[[], Awaitable[Line]],
+        line: Callable[[], Awaitable[Connection]],
         on_end: Callable[[Report], None],
     ) -> None:
         """`on_end` gets the report, whatever happens."""
@@ -66,11 +66,11 @@ class Errand:
         self.reply: pb.UploadHeader | None = None
         """The report and the update, if the model came inline."""
         self._order, self._performer, self._thread, self._line = order, performer, thread, line
-        self._coder = coder
+        self._codec_state = codec_state
         self._stop = threading.Event()
         self._model = memoryview(order.model.content)
         self._downloaded, self._download_s = 0, 0.0
-        self._effort = Effort()
+        self._effort = WorkMetrics()
         self._resume = False
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(lambda _: on_end(self._outcome()))
@@ -99,12 +99,18 @@ class Errand:
         elif result:
             await self._persist(partial(self._upload, *result))
             self.delivered = True
-            self._coder.delivered()
+            self._codec_state.delivered()
         if order.work == "train":
-            effort = self._effort
+            metrics = self._effort
             log.info(
                 "%s: round %d, %d samples in %.2f s, loss %.3f",
-                *(order.task, order.round, effort.samples_seen, effort.compute_s, effort.loss or 0),
+                *(
+                    order.task,
+                    order.round,
+                    metrics.samples_seen,
+                    metrics.compute_s,
+                    metrics.loss or 0,
+                ),
             )
 
     def _work(self, order: Order) -> tuple[bytes, work_pb2.Blob] | None:
@@ -113,14 +119,16 @@ class Errand:
         update, self._effort = self._performer.perform(order, self._take_model(order), self._stop)
         if update is None or self._stop.is_set():
             return None
-        blob = self._coder.send(update, order.codec)
+        blob = self._codec_state.send(update, order.codec)
         return blob, describe(blob)
 
     def _take_model(self, order: Order) -> Weights:
         model, self._model = self._model, memoryview(b"")
-        return self._coder.receive(model, order.codec, self._order.edition, self._order.reference)
+        return self._codec_state.receive(
+            model, order.codec, self._order.edition, self._order.reference
+        )
 
-    async def _persist(self, transfer: Callable[[Line], Awaitable[None]]) -> None:
+    async def _persist(self, transfer: Callable[[Connection], Awaitable[None]]) -> None:
         """Try until it is through, the server declines, or the errand is stopped."""
         while True:
             line = await self._line()
@@ -142,7 +150,7 @@ class Errand:
                 pass  # InvalidStateError: we wrote to a call that had ended
             await asyncio.sleep(_RETRY_S)
 
-    async def _download(self, line: Line) -> None:
+    async def _download(self, line: Connection) -> None:
         started = time.perf_counter()
         call = line.stub.Download(metadata=line.metadata)
         try:
@@ -157,7 +165,7 @@ class Errand:
             call.cancel()
             self._download_s += time.perf_counter() - started
 
-    async def _upload(self, update: bytes, described: work_pb2.Blob, line: Line) -> None:
+    async def _upload(self, update: bytes, described: work_pb2.Blob, line: Connection) -> None:
         resume, self._resume = self._resume, True
         header, window = self._header(described, resume), LARGEST_WINDOW
         call = line.stub.Upload(metadata=line.metadata)
@@ -200,7 +208,7 @@ class Errand:
             order=self.id,
             status=status,
             reason=reason,
-            effort=self._effort,
+            metrics=self._effort,
             download=download,
-            edition=self._coder.edition,
+            model_tag=self._codec_state.model_tag,
         )

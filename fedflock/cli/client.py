@@ -83,7 +83,7 @@ def _device_options(
     json_logs: JsonLogs = False,
 ) -> "DeviceOptions":
     from fedflock_client.options import DeviceOptions
-    from fedflock_client.resource_limits import Manners
+    from fedflock_client.resource_limits import ResourceLimits
 
     own, folder = split_data(data)
     return DeviceOptions(
@@ -95,7 +95,7 @@ def _device_options(
         data=own,
         models=model or (),
         data_folder=folder,
-        manners=Manners(max_temperature, min_battery, min_memory),
+        limits=ResourceLimits(max_temperature, min_battery, min_memory),
         shard=shard,
         speed=speed,
         threads=threads,

@@ -17,7 +17,8 @@ from fedflock_common.io.text import count, printable
 if TYPE_CHECKING:
     import grpc
 
-    from fedflock_common.wire.v1.operator_pb2 import Device, Ticket
+    from fedflock_common.wire.join_tokens import JoinToken
+    from fedflock_common.wire.v1.operator_pb2 import Device
 
 T = TypeVar("T")
 
@@ -50,7 +51,7 @@ def invite(
     """Print the one string that a device needs to join. It is a secret."""
     from fedflock_common.links.units import parse_duration
     from fedflock_common.wire.addresses import dialable
-    from fedflock_common.wire.join_tokens import write_ticket
+    from fedflock_common.wire.join_tokens import format_join_token
     from fedflock_common.wire.v1.operator_pb2 import InviteRequest
 
     try:
@@ -58,13 +59,13 @@ def invite(
     except ValueError as error:
         raise InputError(f"--expires: {error}") from None
     addresses = [dialable(each) for each in address or ()]
-    ticket = _operate(run or out, server, "Invite", request).ticket
-    ticket.addresses[:] = addresses or list(ticket.addresses)
-    print(write_ticket(ticket))
+    join_token = _operate(run or out, server, "Invite", request).ticket
+    join_token.addresses[:] = addresses or list(join_token.addresses)
+    print(format_join_token(join_token))
     if sys.stdout.isatty():
         print(
             f"\nIt admits {count(uses, 'device')} within {expires}. On each: "
-            f"fedflock client --join INVITE{' --insecure' if ticket.plaintext else ''}"
+            f"fedflock client --join INVITE{' --insecure' if join_token.plaintext else ''}"
         )
 
 
@@ -100,31 +101,31 @@ def devices(
 def health(join: Join = None, join_file: JoinFile = None, server: Server = None) -> None:
     """Exit with 0 if an invite's server answers its health check, and with 1 if not."""
     from fedflock_common.wire.channels import is_serving
-    from fedflock_common.wire.join_tokens import parse_ticket, read_ticket
+    from fedflock_common.wire.join_tokens import parse_join_token, read_join_token
 
     if join_file and not join_file.exists():
         raise FedflockError(f"there is no invite in {join_file} yet")
-    ticket = read_ticket(join_file) if join_file else parse_ticket(join or "")
+    join_token = read_join_token(join_file) if join_file else parse_join_token(join or "")
 
-    if not _call(ticket, server, lambda channel: is_serving(channel, _CALL_S)):
+    if not _call(join_token, server, lambda channel: is_serving(channel, _CALL_S)):
         raise FedflockError("the server answers, but is not serving")
     print("the server is serving")
 
 
-def ask_status(ticket: "Ticket", server: str | None) -> bytes:
+def ask_status(join_token: "JoinToken", server: str | None) -> bytes:
     """As JSON."""
     from fedflock_common.wire.channels import TOKEN_KEY
     from fedflock_common.wire.v1.operator_pb2 import StatusRequest
     from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
 
     async def ask(channel: "grpc.aio.Channel") -> bytes:
-        metadata = ((TOKEN_KEY, ticket.secret),)
+        metadata = ((TOKEN_KEY, join_token.secret),)
         call = OperatorServiceStub(channel).Status(
             StatusRequest(), metadata=metadata, timeout=_CALL_S
         )
         return b"".join([piece.json async for piece in call])
 
-    return _call(ticket, server, ask)
+    return _call(join_token, server, ask)
 
 
 def _row(device: "Device") -> list[str]:
@@ -151,10 +152,10 @@ def _operate(run: Path | None, server: str | None, method: str, request: object)
     from fedflock_common.wire.channels import TOKEN_KEY
     from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
 
-    ticket = _credential(run)
-    metadata = ((TOKEN_KEY, ticket.secret),)
+    join_token = _credential(run)
+    metadata = ((TOKEN_KEY, join_token.secret),)
     return _call(
-        ticket,
+        join_token,
         server,
         lambda channel: getattr(OperatorServiceStub(channel), method)(
             request, metadata=metadata, timeout=_CALL_S
@@ -162,18 +163,18 @@ def _operate(run: Path | None, server: str | None, method: str, request: object)
     )
 
 
-def _credential(run: Path | None) -> "Ticket":
-    from fedflock_common.wire.join_tokens import OPERATOR_FILE, parse_ticket, read_ticket
+def _credential(run: Path | None) -> "JoinToken":
+    from fedflock_common.wire.join_tokens import OPERATOR_FILE, parse_join_token, read_join_token
 
     if run is None and (text := os.environ.get("FEDFLOCK_OPERATOR")):
-        return parse_ticket(text)
+        return parse_join_token(text)
     if run and run.is_file():
-        return read_ticket(run)
+        return read_join_token(run)
     give_up_s = time.monotonic() + _START_S
     while True:
         folders = [run] if run else RUNS.glob("*")
         if found := [path for each in folders if (path := each / OPERATOR_FILE).exists()]:
-            return read_ticket(max(found, key=lambda path: path.stat().st_mtime))
+            return read_join_token(max(found, key=lambda path: path.stat().st_mtime))
         if time.monotonic() > give_up_s:
             raise InputError(
                 f"no server has run in {run or RUNS}; start `fedflock server`, and name its --out"
@@ -182,7 +183,7 @@ def _credential(run: Path | None) -> "Ticket":
 
 
 def _call(
-    ticket: "Ticket", server: str | None, ask: Callable[["grpc.aio.Channel"], Awaitable[T]]
+    join_token: "JoinToken", server: str | None, ask: Callable[["grpc.aio.Channel"], Awaitable[T]]
 ) -> T:
     import asyncio
 
@@ -193,9 +194,9 @@ def _call(
 
     async def at_any_address() -> T:
         failures = []
-        for address in [dialable(server)] if server else ticket.addresses:
+        for address in [dialable(server)] if server else join_token.addresses:
             try:
-                async with dial(ticket, address) as channel:
+                async with dial(join_token, address) as channel:
                     return await ask(channel)
             except grpc.aio.AioRpcError as error:
                 if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT):

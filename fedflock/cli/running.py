@@ -152,13 +152,13 @@ def server(
 
 def _open_doors(server: "Server", invite_file: Path | None) -> None:
     from fedflock_common.io.files import write_secret
-    from fedflock_common.wire.join_tokens import write_ticket
+    from fedflock_common.wire.join_tokens import format_join_token
 
     run, addresses = server.driver.run, server.endpoint.addresses(server.port)
     workflow = run.workflow
     expected = max(workflow.fleet.devices, workflow.min_devices)
     if invite_file:
-        invite = write_ticket(server.invite(expected, _INVITE_FILE_S))
+        invite = format_join_token(server.invite(expected, _INVITE_FILE_S))
         try:
             write_secret(invite_file, f"{invite}\n".encode())
         except OSError as error:

@@ -35,7 +35,7 @@ def testbed(
     settings = read_workflow(workflow.resolve() if workflow.is_symlink() else workflow, seed, set)
     from fedflock.testbed.compose import Testbed, own_files, user_who_can_read
     from fedflock_common.data.datasets import DATASETS, data_folder, fetch
-    from fedflock_server.jobs.partitioning import deal_own_data
+    from fedflock_server.jobs.partitioning import partition_own_data
 
     if not all(_MIN_CPUS <= limit <= _MAX_CPUS for limit in cpus or []):
         raise InputError(f"--cpus must be between {_MIN_CPUS} and {_MAX_CPUS}")
@@ -43,7 +43,7 @@ def testbed(
     files = own_files(settings)
     for name, task in settings.tasks.items():
         if task.own_data:
-            deal_own_data(settings, name)  # A bad file is refused now, and not by each device.
+            partition_own_data(settings, name)  # A bad file is refused now, and not by each device.
 
     # Fetched here, since a device's download would cross its shaped link.
     downloads = [name for name in settings.datasets if DATASETS[name].downloads]

@@ -66,24 +66,24 @@ def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's fold
 
 def _statuses(run: Path | None, server: str | None) -> Iterator["Status"]:
     """From the server while it answers, and otherwise from its folder."""
-    from fedflock_common.wire.join_tokens import OPERATOR_FILE, parse_ticket, read_ticket
+    from fedflock_common.wire.join_tokens import OPERATOR_FILE, parse_join_token, read_join_token
     from fedflock_server.web.status import Status
 
     text = None if run else os.environ.get("FEDFLOCK_OPERATOR")
     if text or (run and run.is_file()):
-        ticket = read_ticket(run) if run else parse_ticket(text or "")
+        join_token = read_join_token(run) if run else parse_join_token(text or "")
         while True:
-            yield Status.model_validate_json(ask_status(ticket, server))
+            yield Status.model_validate_json(ask_status(join_token, server))
     require_server()
-    from fedflock_server.web.folder import Folder
+    from fedflock_server.web.folder import RunFolder
 
-    folder = Folder(run or _latest())
+    folder = RunFolder(run or _latest())
     credential = folder.path / OPERATOR_FILE
     while True:
         answer = None
         if folder.summary().status == "running" and os.access(credential, os.R_OK):
             with suppress(FedflockError):
-                answer = ask_status(read_ticket(credential), server)
+                answer = ask_status(read_join_token(credential), server)
         yield Status.model_validate_json(answer) if answer else folder.view().status
 
 

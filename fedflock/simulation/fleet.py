@@ -12,7 +12,7 @@ from fedflock_common.data.datasets.partition import partition
 from fedflock_common.models.builtin import build_model
 from fedflock_common.models.custom import freeze
 from fedflock_common.models.evaluation import Objective
-from fedflock_server.jobs.partitioning import deal_own_data
+from fedflock_server.jobs.partitioning import partition_own_data
 from fedflock_server.jobs.run import Run, about
 
 
@@ -38,7 +38,7 @@ def _shares(run: Run, name: str, datasets: Mapping[str, Dataset]) -> dict[str, l
         parts = partition(datasets[spec], fleet.partition, fleet.devices, workflow.seed)
         train = datasets[spec].train
         return {id: [train.subset(part)] for id, part in zip(fleet.ids, parts, strict=True)}
-    sources = deal_own_data(workflow, name)
+    sources = partition_own_data(workflow, name)
     if name not in run.models:
         run.agree(name, {id: source.describe() for id, source in sources.items()})
     layout = run.models[name].data.layout

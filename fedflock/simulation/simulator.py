@@ -85,7 +85,7 @@ class _Simulator:
             case commands.Send(id, order) if self._devices[id].present:
                 self._check_headway(id, order)
                 device = self._devices[id]
-                errand = device.begin(order, self._run.model_to_send(order.task).edition, self._now)
+                errand = device.begin(order, self._run.model_to_send(order.task).version, self._now)
                 self._at(errand.computed_s, partial(self._work, device, errand))
                 self._at(self._now + HEARTBEAT_S, partial(self._beat, device, errand))
             case commands.Cancel(id, order):
@@ -123,7 +123,7 @@ class _Simulator:
 
     def _arrive(self, device: VirtualDevice) -> None:
         device.present = True
-        self._tell(events.Joined(device.id, device.holdings()))
+        self._tell(events.Joined(device.id, device.shards()))
 
     def _vanish(self, device: VirtualDevice) -> None:
         if device.errand:
@@ -145,7 +145,7 @@ class _Simulator:
     def _finish(self, device: VirtualDevice, errand: Errand) -> None:
         if device.errand is not errand:
             return
-        report, base = device.finish(errand), errand.edition.weights
+        report, base = device.finish(errand), errand.version.weights
         if errand.update and errand.order.work == "train":
             try:
                 check_update(update := read_update(errand.update, errand.order.codec, base), base)

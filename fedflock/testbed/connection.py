@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 from typing import cast
 
-from fedflock.testbed.link_queue import SEGMENT_BYTES, Lane
+from fedflock.testbed.link_queue import SEGMENT_BYTES, LinkQueue
 
 # With this SO_LINGER, closing a socket resets the connection.
 _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
@@ -27,16 +27,16 @@ def narrow(sock: socket.socket) -> None:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, SEGMENT_BYTES)
 
 
-class Flow:
+class RelayedConnection:
     """The socket that was accepted (`near`) and the one to the target (`far`)."""
 
     def __init__(
         self,
         target: tuple[str, int],
-        up: Lane,
-        down: Lane,
+        up: LinkQueue,
+        down: LinkQueue,
         idle_timeout_s: float | None,
-        on_end: Callable[["Flow"], None],
+        on_end: Callable[["RelayedConnection"], None],
     ) -> None:
         self.near, self.far = _End(self, up), _End(self, down)
         self.near.peer, self.far.peer = self.far, self.near
@@ -100,7 +100,7 @@ class _End(asyncio.BufferedProtocol):
 
     peer: "_End"
 
-    def __init__(self, flow: Flow, lane: Lane) -> None:
+    def __init__(self, flow: RelayedConnection, lane: LinkQueue) -> None:
         self.lane = lane
         self.transport: asyncio.Transport | None = None
         self._flow = flow

@@ -10,12 +10,12 @@ from pathlib import Path
 from fedflock.testbed.device_host import DeviceHost
 from fedflock.testbed.relay import Relay
 from fedflock_client.options import DeviceOptions
-from fedflock_client.resource_limits import Manners
+from fedflock_client.resource_limits import ResourceLimits
 from fedflock_client.telemetry import usable_cores
 from fedflock_common.config.user_code import located
 from fedflock_common.errors import FedflockError, InputError
-from fedflock_common.wire.join_tokens import write_ticket
-from fedflock_server.jobs.partitioning import deal_own_data
+from fedflock_common.wire.join_tokens import format_join_token
+from fedflock_server.jobs.partitioning import partition_own_data
 from fedflock_server.jobs.run import Run
 from fedflock_server.rpc.listener import Endpoint
 from fedflock_server.rpc.serving import Server, serving
@@ -51,7 +51,7 @@ def for_local_fleet(workflow: Workflow) -> Workflow:
         raise InputError(f"min_devices is {workflow.min_devices}, but fleet.devices only {devices}")
     for name, task in workflow.tasks.items():
         if task.own_data:
-            deal_own_data(workflow, name)  # a bad file is refused once, and not by each device
+            partition_own_data(workflow, name)  # a bad file is refused once, and not by each device
     return workflow.model_copy(update={"min_devices": devices})
 
 
@@ -64,7 +64,7 @@ async def local_fleet(run: Run, data: Path, page: Page | None = None) -> AsyncIt
         fleet = LocalFleet(server, {})
         if server.driver.running:
             host = outer.enter_context(closing(DeviceHost(run.store.state_folder)))
-            invite = write_ticket(server.invite(run.workflow.fleet.devices, _INVITE_S))
+            invite = format_join_token(server.invite(run.workflow.fleet.devices, _INVITE_S))
             for index, id in enumerate(run.workflow.fleet.ids):
                 if link := run.workflow.fleet.link(index):
                     relay = Relay(f"127.0.0.1:{server.port}", link.channel(run.workflow.seed, id))
@@ -97,7 +97,9 @@ def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> lis
             server=relays[id].address if id in relays else None,
             data=own,
             models=models,
-            manners=Manners(max_temperature_c=200, min_battery_percent=0),  # a laptop is no board
+            limits=ResourceLimits(
+                max_temperature_c=200, min_battery_percent=0
+            ),  # a laptop is no board
             emulated=True,
             data_folder=data.resolve(),
             shard=index + 1,

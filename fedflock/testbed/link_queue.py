@@ -29,7 +29,7 @@ class _Piece:
     arrives_at: float = math.inf
 
 
-class Lane:
+class LinkQueue:
     """Shared by all connections of a relay. Use it only on its event loop."""
 
     def __init__(self, direction: Direction, channel: Channel) -> None:

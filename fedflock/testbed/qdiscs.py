@@ -34,7 +34,7 @@ class Qdiscs:
     def install(self, rate: float) -> list[str]:
         """Start at `rate` bits a second, or shut if that is 0."""
         return [
-            self._gate("add", is_open=rate > 0),
+            self._auth("add", is_open=rate > 0),
             f"tc qdisc add dev {self.interface} parent {ROOT}1 handle 1: htb default 1",
             self._class("add", rate or 1e6),
             self._queue("add", rate),
@@ -43,10 +43,10 @@ class Qdiscs:
     def change(self, old_rate: float, rate: float) -> list[str]:
         commands = [self._class("change", rate), self._queue("change", rate)] if rate else []
         if (old_rate > 0) != (rate > 0):
-            commands.append(self._gate("change", is_open=rate > 0))
+            commands.append(self._auth("change", is_open=rate > 0))
         return commands
 
-    def _gate(self, verb: str, is_open: bool) -> str:
+    def _auth(self, verb: str, is_open: bool) -> str:
         # While shut, tbf tries its first packet again after size / rate. At 1 Mbit/s that
         # is within 12 ms, so it notices in time that the gate has opened.
         bucket = f"rate 40gbit burst {self._frame + 64}" if is_open else "rate 1mbit burst 16"

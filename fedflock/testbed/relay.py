@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from functools import cache
 
-from fedflock.testbed.connection import Flow, narrow
-from fedflock.testbed.link_queue import Lane
+from fedflock.testbed.connection import RelayedConnection, narrow
+from fedflock.testbed.link_queue import LinkQueue
 from fedflock_common.errors import FedflockError, InputError
 from fedflock_common.links import DIRECTIONS, Channel, Direction
 from fedflock_common.wire.addresses import join_address, split_address
@@ -38,8 +38,8 @@ class Relay:
         self._listen = split_address(listen, lowest_port=0)
         self._channel = channel
         self._idle_timeout_s = idle_timeout_s
-        self._lanes: dict[Direction, Lane] = {}
-        self._flows: set[Flow] = set()
+        self._lanes: dict[Direction, LinkQueue] = {}
+        self._flows: set[RelayedConnection] = set()
         self._server: asyncio.Server | None = None
         self._port: int | None = None
 
@@ -98,13 +98,15 @@ class Relay:
         except OSError as error:
             raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
         narrow(listener)
-        self._lanes = {direction: Lane(direction, self._channel) for direction in DIRECTIONS}
+        self._lanes = {direction: LinkQueue(direction, self._channel) for direction in DIRECTIONS}
         self._server = await asyncio.get_running_loop().create_server(self._accept, sock=listener)
         self._port = listener.getsockname()[1]
 
     def _accept(self) -> asyncio.BaseProtocol:
         up, down = self._lanes["up"], self._lanes["down"]
-        flow = Flow(self._target, up, down, self._idle_timeout_s, on_end=self._flows.discard)
+        flow = RelayedConnection(
+            self._target, up, down, self._idle_timeout_s, on_end=self._flows.discard
+        )
         self._flows.add(flow)
         self.connections += 1
         return flow.near
@@ -118,10 +120,10 @@ class Relay:
     async def _cut(self) -> None:
         for flow in list(self._flows):
             flow.reset()
-        await self._each_lane(Lane.clear)
+        await self._each_lane(LinkQueue.clear)
         await asyncio.sleep(0)  # The loop closes aborted sockets on its next turn.
 
-    async def _each_lane(self, action: Callable[[Lane], None]) -> None:
+    async def _each_lane(self, action: Callable[[LinkQueue], None]) -> None:
         for lane in self._lanes.values():
             action(lane)
 

@@ -30,10 +30,10 @@ def test_the_studies_steps_are_the_trainer_s(shape, training, monkeypatch):
     monkeypatch.setattr(Trainer, "_descend", quick_lenet.descend)
     monkeypatch.delattr(quick_lenet, "_plain_descend")
     monkeypatch.delattr(quick_lenet, "_plain_forward")
-    weights, effort = trainer.train(start, training, seed=1)
+    weights, metrics = trainer.train(start, training, seed=1)
 
     for name, before in start.items():
         moved = expected[name] - before
         np.testing.assert_allclose(weights[name] - before, moved, atol=1e-3 * abs(moved).max())
     for figure in ("samples_seen", "loss", "rms_loss", "loss_before"):
-        assert getattr(effort, figure) == pytest.approx(getattr(usual, figure), rel=1e-5)
+        assert getattr(metrics, figure) == pytest.approx(getattr(usual, figure), rel=1e-5)

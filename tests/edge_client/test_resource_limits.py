@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from fedflock_client.resource_limits import Manners
+from fedflock_client.resource_limits import ResourceLimits
 from fedflock_client.telemetry import Readings, Telemetry, throttling
 
 WELL = Readings(5, 10**8, 200 * 10**6, 60.0, 90.0)
@@ -20,7 +20,7 @@ WELL = Readings(5, 10**8, 200 * 10**6, 60.0, 90.0)
     ],
 )
 def test_when_a_device_declines(changes, model_mb, objection):
-    assert Manners().objection(replace(WELL, **changes), model_mb * 10**6) == objection
+    assert ResourceLimits().objection(replace(WELL, **changes), model_mb * 10**6) == objection
 
 
 def test_a_pis_throttling_and_a_charging_battery_are_read(tmp_path):

@@ -33,7 +33,7 @@ class Training(Settings):
 
 
 @dataclass(frozen=True)
-class Effort:
+class WorkMetrics:
     """What a device measured while it trained or scored a model."""
 
     samples_seen: int = 0

@@ -26,7 +26,7 @@ _SMALLEST_PACKED = 1024
 
 
 @dataclass(frozen=True)
-class Steps:
+class QuantizedTensor:
     codes: NDArray[np.signedinteger[Any]]
     step: float
 
@@ -34,7 +34,7 @@ class Steps:
         return self.codes * np.float32(self.step)
 
 
-Rounded = dict[str, Steps]
+QuantizedWeights = dict[str, QuantizedTensor]
 
 
 def code_type(codec: Codec) -> np.dtype[np.signedinteger[Any]]:
@@ -45,14 +45,14 @@ def is_packed(tensor: NDArray[Any]) -> bool:
     return tensor.dtype == np.float32 and tensor.ndim > 1 and tensor.size >= _SMALLEST_PACKED
 
 
-def round_to_steps(tensor: NDArray[np.float32], codec: Codec) -> Steps:
+def quantize(tensor: NDArray[np.float32], codec: Codec) -> QuantizedTensor:
     """The step is a power of two, so it seldom changes, and neither then do most codes."""
     kind = code_type(codec)
     largest = float(np.abs(tensor).max())
     if not math.isfinite(largest):
         raise PeerError("its weights hold NaN or infinity; lower learning_rate")
     step = 2.0 ** math.ceil(math.log2(max(largest / np.iinfo(kind).max, 2.0**-100)))
-    return Steps(np.rint(tensor / np.float32(step)).astype(kind), step)
+    return QuantizedTensor(np.rint(tensor / np.float32(step)).astype(kind), step)
 
 
 def keep_largest(change: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -62,7 +62,9 @@ def keep_largest(change: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.where(small, 0, change)
 
 
-def pack(rounded: Mapping[str, Steps], exact: Weights, reference: Mapping[str, Steps]) -> bytes:
+def pack(
+    rounded: Mapping[str, QuantizedTensor], exact: Weights, reference: Mapping[str, QuantizedTensor]
+) -> bytes:
     tensors = []
     for name, steps in rounded.items():
         codes = steps.codes - _expected(reference.get(name), steps)
@@ -74,8 +76,11 @@ def pack(rounded: Mapping[str, Steps], exact: Weights, reference: Mapping[str, S
 
 
 def unpack(
-    blob: Bytes, codec: Codec, reference: Mapping[str, Steps], most_bytes: int = MAX_MODEL_BYTES
-) -> tuple[Rounded, Weights]:
+    blob: Bytes,
+    codec: Codec,
+    reference: Mapping[str, QuantizedTensor],
+    most_bytes: int = MAX_MODEL_BYTES,
+) -> tuple[QuantizedWeights, Weights]:
     """The rounded tensors and the exact ones. It refuses to grow past `most_bytes` as float32."""
     try:
         message = Packed.FromString(bytes(blob))
@@ -87,8 +92,8 @@ def unpack(
             raise PeerError(f"tensor {tensor.name[:100]!r} has an impossible shape")
         if (most_bytes := most_bytes - 4 * max(size, _SMALLEST_PACKED)) < 0:
             raise PeerError("its packed tensors are larger than the model")
-        sent = Steps(_inflate(tensor, size, codec), tensor.step)
-        rounded[tensor.name] = Steps(
+        sent = QuantizedTensor(_inflate(tensor, size, codec), tensor.step)
+        rounded[tensor.name] = QuantizedTensor(
             sent.codes + _expected(reference.get(tensor.name), sent), sent.step
         )
     return rounded, decode(message.exact)
@@ -116,7 +121,7 @@ def _inflate(tensor: PackedTensor, size: int, codec: Codec) -> NDArray[np.signed
         raise PeerError(f"the codes of {tensor.name[:100]!r} do not fill its shape") from None
 
 
-def _expected(held: Steps | None, now: Steps) -> NDArray[np.signedinteger[Any]]:
+def _expected(held: QuantizedTensor | None, now: QuantizedTensor) -> NDArray[np.signedinteger[Any]]:
     kind = now.codes.dtype
     if held is None:
         return np.zeros((), kind)

@@ -9,8 +9,8 @@ from typing import Any
 
 import grpc
 
+from fedflock_common.wire.join_tokens import JoinToken
 from fedflock_common.wire.transfer import LARGEST_WINDOW
-from fedflock_common.wire.v1.operator_pb2 import Ticket
 
 # gRPC reads these when it first opens a channel.
 os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # its own resolver misses raspberrypi.local
@@ -61,7 +61,7 @@ def server_options(keepalive_s: float) -> Options:
     ]
 
 
-def dial(ticket: Ticket, address: str, keepalive_s: float = KEEPALIVE_S) -> grpc.aio.Channel:
+def dial(join_token: JoinToken, address: str, keepalive_s: float = KEEPALIVE_S) -> grpc.aio.Channel:
     options = [
         *_shared_options(keepalive_s),
         ("grpc.enable_http_proxy", 0),  # http_proxy is meant for the web, not for the fleet
@@ -69,9 +69,9 @@ def dial(ticket: Ticket, address: str, keepalive_s: float = KEEPALIVE_S) -> grpc
         ("grpc.enable_retries", 0),  # it would keep a copy of what is sent
     ]
     target = f"dns:///{address}"  # or a host named `unix` would be taken for a scheme
-    if ticket.plaintext:
+    if join_token.plaintext:
         return grpc.aio.insecure_channel(target, options)
-    trust = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(ticket.authority).encode())
+    trust = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(join_token.authority).encode())
     options.append(("grpc.ssl_target_name_override", SERVER_NAME))
     return grpc.aio.secure_channel(target, trust, options)
 

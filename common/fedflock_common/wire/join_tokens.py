@@ -7,7 +7,11 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from fedflock_common.errors import InputError
-from fedflock_common.wire.v1.operator_pb2 import Ticket
+from fedflock_common.wire.v1 import operator_pb2
+
+JoinToken = operator_pb2.Ticket
+"""A server's addresses, its certificate authority and a secret: an invite, or the operator's
+credential."""
 
 OPERATOR_FILE = Path("state", "operator")
 """Where in a run's folder its server leaves the operator's credential."""
@@ -16,12 +20,12 @@ _PREFIX = "ff1-"
 _MAX_BYTES = 16 << 10
 
 
-def write_ticket(ticket: Ticket) -> str:
-    body = ticket.SerializeToString()
+def format_join_token(join_token: JoinToken) -> str:
+    body = join_token.SerializeToString()
     return _PREFIX + base64.urlsafe_b64encode(body + _checksum(body)).decode().rstrip("=")
 
 
-def parse_ticket(text: str) -> Ticket:
+def parse_join_token(text: str) -> JoinToken:
     """No message repeats `text`: it is a secret."""
     text = "".join(text.split()).strip("'\"")  # mail and terminals wrap long lines
     if not text.startswith(_PREFIX):
@@ -32,16 +36,16 @@ def parse_ticket(text: str) -> Ticket:
     try:
         raw = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "==")
         if len(raw) > 4 and raw[-4:] == _checksum(raw[:-4]):
-            return Ticket.FromString(raw[:-4])
+            return JoinToken.FromString(raw[:-4])
     except (ValueError, DecodeError):
         pass
     raise InputError("the invite is cut short or damaged; copy the whole of it again")
 
 
-def read_ticket(path: Path) -> Ticket:
+def read_join_token(path: Path) -> JoinToken:
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
-            return parse_ticket(file.read(_MAX_BYTES))
+            return parse_join_token(file.read(_MAX_BYTES))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except InputError as error:

@@ -87,7 +87,7 @@ def write_report(report: Report) -> pb.Report:
         order=report.order,
         status=STATUSES[report.status],
         reason=report.reason,
-        edition=report.edition,
-        effort=pb.Effort(**asdict(report.effort)),
+        edition=report.model_tag,
+        effort=pb.Effort(**asdict(report.metrics)),
         download=pb.Transfer(**asdict(report.download)) if report.download else None,
     )

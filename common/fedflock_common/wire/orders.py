@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fedflock_common.models.training import Effort, Training
+from fedflock_common.models.training import Training, WorkMetrics
 from fedflock_common.tensors.codecs import Codec
 
 HEARTBEAT_S = 2.0
@@ -51,15 +51,15 @@ class Report:
     order: int
     status: Status
     reason: str = ""
-    effort: Effort = field(default_factory=Effort)
+    metrics: WorkMetrics = field(default_factory=WorkMetrics)
     download: Transfer | None = None
     upload: Transfer | None = None
-    edition: bytes = b""
+    model_tag: bytes = b""
     """Of the task's model, that the device now holds."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Holding:
+class ShardSummary:
     """What a device has for one task."""
 
     samples: int

@@ -15,7 +15,7 @@ def examine(options: DeviceOptions) -> Iterator[Finding]:
     yield from torch
     visit = server.visit(options)
     yield from visit.findings
-    yield board.check_clock(time.time(), visit.ticket, board.clock_is_synchronised())
+    yield board.check_clock(time.time(), visit.join_token, board.clock_is_synchronised())
     torch_works = all(finding.level != "fail" for finding in torch)
     yield from trials.check_files(options, visit.tasks, torch_works)
-    yield from board.check_readings(Telemetry().read(), options.manners)
+    yield from board.check_readings(Telemetry().read(), options.limits)

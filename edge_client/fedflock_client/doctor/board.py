@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 
 from fedflock_client.doctor.finding import Finding
-from fedflock_client.resource_limits import Manners
+from fedflock_client.resource_limits import ResourceLimits
 from fedflock_client.telemetry import Readings, throttling
-from fedflock_common.wire.v1.operator_pb2 import Ticket
+from fedflock_common.wire.join_tokens import JoinToken
 
 _ROOM_FOR_TORCH_MB = 300
 _SET_CLOCK = "sudo timedatectl set-ntp true, or without a time server: sudo date -s 'DATE TIME'"
@@ -25,11 +25,11 @@ def clock_is_synchronised() -> bool | None:
     return {"yes": True, "no": False}.get(said.strip())
 
 
-def check_clock(now: float, ticket: Ticket | None, synchronised: bool | None) -> Finding:
+def check_clock(now: float, join_token: JoinToken | None, synchronised: bool | None) -> Finding:
     """Only TLS needs the clock: messages carry durations."""
     shown = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(now))
-    if ticket and not ticket.plaintext:
-        trust = ssl.create_default_context(cadata=ticket.authority)
+    if join_token and not join_token.plaintext:
+        trust = ssl.create_default_context(cadata=join_token.authority)
         about = trust.get_ca_certs()[0]
         first, last = (
             ssl.cert_time_to_seconds(str(about[end])) for end in ("notBefore", "notAfter")
@@ -43,12 +43,12 @@ def check_clock(now: float, ticket: Ticket | None, synchronised: bool | None) ->
     return Finding("ok", "clock", shown)
 
 
-def check_readings(readings: Readings, manners: Manners) -> Iterator[Finding]:
-    yield _check_heat(readings.temperature_c, manners.max_temperature_c)
+def check_readings(readings: Readings, limits: ResourceLimits) -> Iterator[Finding]:
+    yield _check_heat(readings.temperature_c, limits.max_temperature_c)
     if readings.throttled is not None:
         yield _check_throttling(readings.throttled)
     if (percent := readings.battery_percent) is not None:
-        if percent < manners.min_battery_percent and not readings.charging:
+        if percent < limits.min_battery_percent and not readings.charging:
             text = f"{percent:.0f}%, so the device declines work"
             yield Finding("fail", "battery", text, "charge it, or lower --min-battery")
         else:
@@ -56,9 +56,9 @@ def check_readings(readings: Readings, manners: Manners) -> Iterator[Finding]:
     free_mb = readings.memory_available_bytes / 1e6
     text = f"{free_mb:,.0f} MB free"
     cure = "stop other programs, or raise the limit of the container or service"
-    if free_mb < manners.min_memory_mb:
+    if free_mb < limits.min_memory_mb:
         yield Finding("fail", "memory", f"{text}: under --min-memory, so it declines work", cure)
-    elif free_mb < manners.min_memory_mb + _ROOM_FOR_TORCH_MB:
+    elif free_mb < limits.min_memory_mb + _ROOM_FOR_TORCH_MB:
         yield Finding("warn", "memory", f"{text}: little room for torch and a model", cure)
     else:
         yield Finding("ok", "memory", text)

@@ -16,9 +16,9 @@ from fedflock_common.data.own_data.source import NoKnownClass
 from fedflock_common.models.builtin import get_weights, set_weights
 from fedflock_common.models.evaluation import evaluate
 from fedflock_common.models.score import Score
-from fedflock_common.models.training import Effort, Training
+from fedflock_common.models.training import Training, WorkMetrics
 from fedflock_common.tensors.weights import Weights
-from fedflock_common.wire.orders import Holding, Order
+from fedflock_common.wire.orders import Order, ShardSummary
 
 # Of every seven samples of a class, one is for validation and one for testing.
 _HAND, _VALIDATION, _TEST = 7, 1, 4
@@ -40,9 +40,9 @@ class Shard:
     def shape(self) -> tuple[int, ...]:
         return self.trainer.samples.shape
 
-    def holding(self, seconds_per_sample: Sequence[float]) -> Holding:
+    def shard_summary(self, seconds_per_sample: Sequence[float]) -> ShardSummary:
         labels = self.trainer.samples.labels
-        return Holding(
+        return ShardSummary(
             samples=len(self),
             labels=tuple(np.bincount(labels, minlength=self.classes).tolist())
             if self.classes
@@ -52,7 +52,7 @@ class Shard:
 
     def perform(
         self, order: Order, weights: Weights, stop: threading.Event | None = None
-    ) -> tuple[Weights | None, Effort]:
+    ) -> tuple[Weights | None, WorkMetrics]:
         """The weights to send back, if any, and what the work took.
 
         Tensors that `weights` leaves out are as the model holds them.
@@ -67,12 +67,12 @@ class Shard:
         started, trainer = time.perf_counter(), self.trainer
         set_weights(trainer.model, weights)
         if order.work == "check link":
-            return get_weights(trainer.model, skip=trainer.frozen), Effort()
+            return get_weights(trainer.model, skip=trainer.frozen), WorkMetrics()
         validation, test = [
             evaluate(trainer.model, samples, trainer.objective) if samples else Score()
             for samples in self.held_back or (None, None)
         ]
-        return None, Effort(
+        return None, WorkMetrics(
             compute_s=time.perf_counter() - started, validation=validation, test=test
         )
 

@@ -17,7 +17,7 @@ from fedflock_common.config.seeds import derive_rng
 from fedflock_common.data.datasets.samples import Indices, Samples
 from fedflock_common.models.builtin import get_weights, set_weights
 from fedflock_common.models.evaluation import CLASSIFICATION, Objective, batch_tensors
-from fedflock_common.models.training import Effort, Training
+from fedflock_common.models.training import Training, WorkMetrics
 from fedflock_common.tensors.weights import Weights
 
 SCORING_SPEEDUP = 3  # a forward pass is about a third of a training step
@@ -53,7 +53,7 @@ class Trainer:
         score_first: bool = True,
         *,
         samples: int = 0,
-    ) -> tuple[Weights, Effort]:
+    ) -> tuple[Weights, WorkMetrics]:
         """Train from `weights`, to its end or until `stop` is set.
 
         The scoring that comes first counts in `compute_s`, and not in `samples_seen`. Given
@@ -62,23 +62,23 @@ class Trainer:
         started = time.perf_counter()
         stop = stop or threading.Event()
         set_weights(self.model, weights)
-        before = Effort()
+        before = WorkMetrics()
         if score_first:
             before = self._score(BATCHES_SCORED_FIRST, training.batch_size, seed, stop)
         batches = self._batches(training, samples, derive_rng(seed, "train"))
         with torch.random.fork_rng(devices=[]):  # dropout draws from the global generator
             torch.default_generator.manual_seed(seed)
-            effort = self._descend(_paced(batches, self._least_sample_s, stop), training)
+            metrics = self._descend(_paced(batches, self._least_sample_s, stop), training)
         trained = get_weights(self.model, skip=self.frozen)
         elapsed = time.perf_counter() - started
-        return trained, replace(effort, compute_s=elapsed, loss_before=before.loss_before)
+        return trained, replace(metrics, compute_s=elapsed, loss_before=before.loss_before)
 
-    def score(self, weights: Weights, batches: int, batch_size: int, seed: int) -> Effort:
+    def score(self, weights: Weights, batches: int, batch_size: int, seed: int) -> WorkMetrics:
         """The mean loss of `weights` on up to `batches` random batches."""
         started = time.perf_counter()
         set_weights(self.model, weights)
-        effort = self._score(batches, batch_size, seed, threading.Event())
-        return replace(effort, compute_s=time.perf_counter() - started)
+        metrics = self._score(batches, batch_size, seed, threading.Event())
+        return replace(metrics, compute_s=time.perf_counter() - started)
 
     def calibrate(self, training: Training) -> float:
         """Seconds a sample, measured on a few steps. The model is left as it was.
@@ -110,7 +110,7 @@ class Trainer:
             left -= len(epoch)
 
     @torch.no_grad()
-    def _score(self, batches: int, size: int, seed: int, stop: threading.Event) -> Effort:
+    def _score(self, batches: int, size: int, seed: int, stop: threading.Event) -> WorkMetrics:
         self.model.eval()
         chosen = derive_rng(seed, "score").permutation(len(self.samples))[: batches * size]
         split = (chosen[start : start + size] for start in range(0, len(chosen), size))
@@ -118,9 +118,9 @@ class Trainer:
         for indices in _paced(split, self._least_sample_s / SCORING_SPEEDUP, stop):
             seen += len(indices)
             total += float(self._losses(indices).sum())
-        return Effort(samples_seen=seen, loss_before=total / seen if seen else None)
+        return WorkMetrics(samples_seen=seen, loss_before=total / seen if seen else None)
 
-    def _descend(self, batches: Iterable[Indices], training: Training) -> Effort:
+    def _descend(self, batches: Iterable[Indices], training: Training) -> WorkMetrics:
         self.model.train()
         norms = {
             layer: f"{name}.running_mean" not in self.frozen
@@ -136,9 +136,9 @@ class Trainer:
             optimizer.step(losses.mean())
             seen.append(losses.detach())
         if not seen:
-            return Effort()
+            return WorkMetrics()
         every = torch.cat(seen).double()
-        return Effort(
+        return WorkMetrics(
             samples_seen=len(every),
             loss=float(every.mean()),
             rms_loss=float(every.square().mean().sqrt()),

@@ -18,7 +18,7 @@ from fedflock_client.options import DeviceOptions
 from fedflock_client.telemetry import usable_cores
 from fedflock_common.config.settings import unknown
 from fedflock_common.data.datasets import DATASETS, Samples, data_folder, load
-from fedflock_common.data.datasets.partition import Partition, deal, partition
+from fedflock_common.data.datasets.partition import Partition, partition, partition_indices
 from fedflock_common.data.datasets.samples import Indices
 from fedflock_common.data.own_data import Source, open_source
 from fedflock_common.data.own_data.wire import read_layout, read_rules, write_description
@@ -28,10 +28,10 @@ from fedflock_common.models.custom import freeze
 from fedflock_common.models.evaluation import Objective
 from fedflock_common.models.names import MODELS
 from fedflock_common.models.score import REGRESSION_LOSSES
-from fedflock_common.models.training import Effort
+from fedflock_common.models.training import WorkMetrics
 from fedflock_common.tensors.weights import Weights, check_like
 from fedflock_common.wire.messages import read_loss, read_training
-from fedflock_common.wire.orders import Holding, Order
+from fedflock_common.wire.orders import Order, ShardSummary
 from fedflock_common.wire.transfer import SMALL_MODEL_BYTES
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 
@@ -71,16 +71,16 @@ class TorchWorker:
         }
         return pb.DescribeRequest(descriptions=descriptions)
 
-    def prepare(self, tasks: pb.GetTasksResponse) -> Mapping[str, Holding]:
+    def prepare(self, tasks: pb.GetTasksResponse) -> Mapping[str, ShardSummary]:
         torch.set_num_threads(self._threads)
         self._shards.clear()
         shards = self._each(self._served(tasks), lambda task: self._shard(task, tasks.share))
         self._shards = {task: shard for task, shard in shards.items() if shard}
-        return {task: self._holding(shard) for task, shard in self._shards.items()}
+        return {task: self._shard_summary(shard) for task, shard in self._shards.items()}
 
     def perform(
         self, order: Order, weights: Weights, stop: threading.Event
-    ) -> tuple[Weights | None, Effort]:
+    ) -> tuple[Weights | None, WorkMetrics]:
         if order.task not in self._shards:
             raise PeerError("it has no data for this task")
         shard = self._shards[order.task]
@@ -109,8 +109,8 @@ class TorchWorker:
             raise InputError(f"this device has no data for any task; add --data {own[0]}=PATH")
         return served
 
-    def _holding(self, shard: Shard) -> Holding:
-        held = shard.holding([shard.trainer.calibrate(each) for each in shard.settings])
+    def _shard_summary(self, shard: Shard) -> ShardSummary:
+        held = shard.shard_summary([shard.trainer.calibrate(each) for each in shard.settings])
         return replace(held, labels=()) if self._options.withhold_labels else held
 
     def _shard(self, task: pb.Task, share: pb.Share) -> Shard | None:
@@ -146,7 +146,9 @@ class TorchWorker:
         source = open_source(reference, Path(), read_rules(task.rules), regression)
         if self._options.shard is None:
             return source
-        parts = deal(source.strata, source.subjects, _partition(share), share.parts, share.seed)
+        parts = partition_indices(
+            source.strata, source.subjects, _partition(share), share.parts, share.seed
+        )
         return source.take(self._own_part(parts, share))
 
     def _own_part(self, parts: list[Indices], share: pb.Share) -> Indices:

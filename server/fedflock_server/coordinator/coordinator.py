@@ -3,7 +3,7 @@
 1. It gathers devices: a new run waits for the fleet, a resumed one for those that it had.
 2. It forms clusters, and has a policy trained if the scheduler has anything to decide.
 3. The scheduler gives each task whose parents are complete a cluster of its own.
-4. Each running task makes one `Attempt` at a round after another, and commits those that succeed.
+4. Each running task runs one round after another, and commits those that succeed.
 5. A task that misses its target or fails blocks its descendants, but not its siblings. One whose
    cluster has died goes back to the scheduler. Clusters are formed anew only when no task runs.
 """
@@ -16,13 +16,13 @@ from fedflock_common.io.text import count
 from fedflock_server.coordinator.forecast import fleet_labels, forecast
 from fedflock_server.fleet.clustering import form_clusters, place_newcomer
 from fedflock_server.fleet.roster import Roster
-from fedflock_server.rounds.synchronous import Attempt, Pools
+from fedflock_server.rounds.synchronous import Pools, SynchronousRound
 from fedflock_server.rounds.task import TaskRun
 from fedflock_server.scheduling import Policy, assign, has_choice
 from fedflock_server.state import commands, events
 from fedflock_server.state.commands import Command, Notice
 from fedflock_server.state.records import Clock, RoundRecord, RunStatus, Summary
-from fedflock_server.state.run_state import STATE_JSON, Progress, State
+from fedflock_server.state.run_state import STATE_JSON, RunState, TaskProgress
 from fedflock_server.workflow import Workflow
 
 
@@ -30,7 +30,7 @@ class Coordinator:
     def __init__(
         self,
         workflow: Workflow,
-        state: State,
+        state: RunState,
         *,
         model_bytes: Mapping[str, int],
         clock: Clock,
@@ -44,8 +44,8 @@ class Coordinator:
             name: TaskRun(name, spec, workflow.seed, model_bytes[name], state, self.roster)
             for name, spec in workflow.tasks.items()
         }
-        self._attempts: dict[str, Attempt] = {}
-        self._overtaken: dict[str, Attempt] = {}
+        self._attempts: dict[str, SynchronousRound] = {}
+        self._overtaken: dict[str, SynchronousRound] = {}
         """Rounds that are being scored while the next trains."""
         self._now = self._last_join_s = state.clock_s
         self._awaited = {id for id, device in state.devices.items() if device.connected}
@@ -107,7 +107,7 @@ class Coordinator:
     def _reopen_tasks(self) -> None:
         """Judge each task anew, since its target or its round limit may have been raised."""
         for name, task in self.tasks.items():
-            progress = self.state.tasks.setdefault(name, Progress())
+            progress = self.state.tasks.setdefault(name, TaskProgress())
             if verdict := task.verdict():
                 progress.status = verdict
             elif progress.status != "running" or not self._parents_complete(task):
@@ -280,7 +280,7 @@ class Coordinator:
             self._end(task, f"failed on every device: {reason}")
         return bool(reason)
 
-    def _begin_attempt(self, task: TaskRun) -> Attempt | None:
+    def _begin_attempt(self, task: TaskRun) -> SynchronousRound | None:
         if task.progress.ended or task.unscored or self._fail_if_hopeless(task):
             return None
         if not self._pools(task)[0] or self._stopping(task):
@@ -295,11 +295,13 @@ class Coordinator:
 
     def _stopping(self, task: TaskRun) -> bool:
         """Without this wait, the first device to stop would have the next round to itself."""
-        stopping = {id for id, job in self.roster.jobs.items() if job.called_off}
+        stopping = {
+            id for id, assignment in self.roster.assignments.items() if assignment.called_off
+        }
         return bool(stopping) and not stopping.isdisjoint(self._members(task))
 
-    def _start_attempt(self, task: TaskRun) -> Attempt:
-        attempt = Attempt(task, partial(self._pools, task), self._outbox, self._now)
+    def _start_attempt(self, task: TaskRun) -> SynchronousRound:
+        attempt = SynchronousRound(task, partial(self._pools, task), self._outbox, self._now)
         self._attempts[task.name] = attempt
         return attempt
 
@@ -316,7 +318,11 @@ class Coordinator:
             and not (name in self._attempts and self._attempts[name].stage == "training")
         }
         clusters, own = self.state.clusters, task.progress.cluster
-        idle = [id for id in self.roster.usable(task.name, self._now) if id not in self.roster.jobs]
+        idle = [
+            id
+            for id in self.roster.usable(task.name, self._now)
+            if id not in self.roster.assignments
+        ]
         members = [id for id in idle if clusters[id] == own]
         return members, [id for id in idle if clusters[id] != own and clusters[id] not in choosing]
 
@@ -326,7 +332,7 @@ class Coordinator:
             text = f"{task.name}: waiting for a device that has data for it"
             self._outbox.append(Notice(text, warning=True))
 
-    def _conclude(self, task: TaskRun, attempt: Attempt) -> None:
+    def _conclude(self, task: TaskRun, attempt: SynchronousRound) -> None:
         if attempt.stage == "abandoned":
             return
         record, metric = attempt.conclude(self._now), task.summary().metric

@@ -10,15 +10,15 @@ import numpy as np
 from fedflock_server.fleet.clustering import Labels, label_distance
 from fedflock_server.rounds.task import TaskRun
 from fedflock_server.scheduling import Problem, Running, Situation
-from fedflock_server.state.run_state import State
+from fedflock_server.state.run_state import RunState
 
 GUESSED_ROUNDS = 15
 """To a target, until some task has shown better."""
 _RECENT = 5
 
 
-def fleet_labels(state: State, ids: Sequence[str]) -> Labels:
-    return {id: {task: h.labels for task, h in state.devices[id].holdings.items()} for id in ids}
+def fleet_labels(state: RunState, ids: Sequence[str]) -> Labels:
+    return {id: {task: h.labels for task, h in state.devices[id].shards.items()} for id in ids}
 
 
 def forecast(tasks: Sequence[TaskRun], layers: bool, now: float) -> tuple[Problem, Situation]:

@@ -9,7 +9,7 @@ from fedflock_common.io.text import printable
 from fedflock_common.models.score import Score
 from fedflock_common.tensors.codecs import Codec
 from fedflock_common.wire.orders import INLINE_BYTES, Report, Transfer
-from fedflock_server.state.run_state import Device, Direction
+from fedflock_server.state.run_state import DeviceProfile, LinkMeasurements
 
 MAX_LOSS = 100.0
 """Far above what guessing scores, so only a broken or boastful device meets it."""
@@ -32,15 +32,15 @@ _CODING_BYTES_A_SECOND = 50e6
 
 def bounded(report: Report) -> Report:
     """With its losses in range, since selectors favour a high one, and its text safe to show."""
-    effort = replace(
-        report.effort,
-        loss=_bounded_loss(report.effort.loss),
-        rms_loss=_bounded_loss(report.effort.rms_loss),
-        loss_before=_bounded_loss(report.effort.loss_before),
-        validation=_bounded_score(report.effort.validation),
-        test=_bounded_score(report.effort.test),
+    metrics = replace(
+        report.metrics,
+        loss=_bounded_loss(report.metrics.loss),
+        rms_loss=_bounded_loss(report.metrics.rms_loss),
+        loss_before=_bounded_loss(report.metrics.loss_before),
+        validation=_bounded_score(report.metrics.validation),
+        test=_bounded_score(report.metrics.test),
     )
-    return replace(report, effort=effort, reason=printable(report.reason))
+    return replace(report, metrics=metrics, reason=printable(report.reason))
 
 
 def _bounded_score(score: Score) -> Score:
@@ -61,22 +61,22 @@ def _bounded_loss(loss: float | None) -> float | None:
     return None if loss is None or math.isnan(loss) else min(max(loss, 0.0), MAX_LOSS)
 
 
-def record(device: Device, report: Report, task: str, setting: int | None) -> None:
+def record(device: DeviceProfile, report: Report, task: str, setting: int | None) -> None:
     """Take in a report. `setting` is the one it trained with, if it trained."""
     for direction, transfer in ((device.down, report.download), (device.up, report.upload)):
         if transfer and transfer.size:
             direction.last = transfer
             if not direction.best or _pace(transfer) < _pace(direction.best):
                 direction.best = transfer
-    effort, holding = report.effort, device.holdings.get(task)
-    if holding and setting is not None and effort.samples_seen and effort.compute_s:
-        speeds = list(holding.seconds_per_sample)
-        speeds[setting] = effort.compute_s / effort.samples_seen
-        device.holdings[task] = replace(holding, seconds_per_sample=tuple(speeds))
+    metrics, shard_summary = report.metrics, device.shards.get(task)
+    if shard_summary and setting is not None and metrics.samples_seen and metrics.compute_s:
+        speeds = list(shard_summary.seconds_per_sample)
+        speeds[setting] = metrics.compute_s / metrics.samples_seen
+        device.shards[task] = replace(shard_summary, seconds_per_sample=tuple(speeds))
     device.measurements += 1
 
 
-def link_collapsed(device: Device) -> bool:
+def link_collapsed(device: DeviceProfile) -> bool:
     """Whether its link was last seen far slower than it has been."""
     for direction in (device.down, device.up):
         last, best = direction.last, direction.best
@@ -89,7 +89,7 @@ def link_collapsed(device: Device) -> bool:
     return False
 
 
-def lightest_codec(device: Device, model_bytes: int, compute_s: float) -> Codec:
+def lightest_codec(device: DeviceProfile, model_bytes: int, compute_s: float) -> Codec:
     """For `auto`: the first under which moving the model takes little of the device's round."""
     down, up = device.down.last, device.up.last
     if model_bytes <= INLINE_BYTES:
@@ -111,24 +111,24 @@ def lightest_codec(device: Device, model_bytes: int, compute_s: float) -> Codec:
 class TransferTimes:
     """Seconds to move one model. A device not yet measured is taken to be like the median."""
 
-    def __init__(self, devices: Iterable[Device], size: int, codec: str = "none") -> None:
+    def __init__(self, devices: Iterable[DeviceProfile], size: int, codec: str = "none") -> None:
         shares = _SHARES["topk" if codec == "auto" else codec]  # as light as `auto` can get
         self._down, self._up = (share * size for share in shares)
         known = [(_measured(d.down, self._down), _measured(d.up, self._up)) for d in devices]
         self._usual_down = median([down for down, _ in known if down is not None] or [0.0])
         self._usual_up = median([up for _, up in known if up is not None] or [0.0])
 
-    def download_s(self, device: Device) -> float:
+    def download_s(self, device: DeviceProfile) -> float:
         return _measured(device.down, self._down) or self._usual_down
 
-    def both_ways_s(self, device: Device) -> float:
+    def both_ways_s(self, device: DeviceProfile) -> float:
         # A probe measures only the way down, and the way up is seldom faster.
         down = self.download_s(device)
         guess = max(self._usual_up, down * self._up / (self._down or 1))
         return down + (_measured(device.up, self._up) or guess)
 
 
-def _measured(direction: Direction, size: float) -> float | None:
+def _measured(direction: LinkMeasurements, size: float) -> float | None:
     last = direction.last
     if last and (last.size >= min(size / 2, _TELLING_BYTES) or last.seconds > 1):
         return _pace(last) * size

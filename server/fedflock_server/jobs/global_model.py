@@ -22,7 +22,7 @@ from fedflock_common.models.evaluation import Objective, evaluate
 from fedflock_common.models.score import Score
 from fedflock_common.tensors.weights import MAX_MODEL_BYTES, Weights, check_like, decode
 from fedflock_server.aggregation.mean import clip, weighted_mean
-from fedflock_server.jobs.model_version import Archive, Edition, Parcel
+from fedflock_server.jobs.model_version import EncodedModel, ModelVersion, QuantizedHistory
 from fedflock_server.jobs.starting_weights import matching, read_weights
 from fedflock_server.selection.validation import guarded
 from fedflock_server.state.commands import Aggregate
@@ -48,7 +48,7 @@ class ServerData:
 
 
 class GlobalModel:
-    edition: Edition
+    version: ModelVersion
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class GlobalModel:
         self._objective = Objective(spec.loss, layout.label_deviation)
         self._network = build_model(model, layout.shape, layout.outputs, derive_seed(seed, name))
         self._frozen_names = freeze(self._network, spec.freeze)
-        self._archive = Archive()
+        self._archive = QuantizedHistory()
         self._velocity: Weights = {}
         self._metadata = {
             "format": str(MODEL_FORMAT),
@@ -86,7 +86,7 @@ class GlobalModel:
     @property
     def weights(self) -> Weights:
         """Those that train. An update has the same names."""
-        return self.edition.weights
+        return self.version.weights
 
     @property
     def state(self) -> Weights:
@@ -109,14 +109,14 @@ class GlobalModel:
 
         `on_averaged` is called once `edition` is the new model, if the server is to score it.
         """
-        before, updates = self.edition, _Updates(self, command, read_update)
+        before, updates = self.version, _Updates(self, command, read_update)
         set_weights(self._network, self._with_momentum(updates.mean(updates.devices), command))
         self._adopt()
         if on_averaged and self.data.validation:
             on_averaged()
         validation = self.score(self.data.validation) if self.data.validation else None
         if validation and not math.isfinite(validation.loss):
-            self.edition = before
+            self.version = before
             return Evaluated(task=command.task, validation=validation)
         test_due = validation is None or command.test_if(validation)
         test = self.score(self.data.test) if self.data.test and test_due else None
@@ -155,13 +155,15 @@ class GlobalModel:
     def _load(self, state: Weights) -> None:
         set_weights(self._network, state)
         self._frozen = {name: state[name].copy() for name in self._frozen_names}
-        self._frozen_digest = Parcel.of(self._frozen).described.digest if self._frozen else b""
+        self._frozen_digest = (
+            EncodedModel.of(self._frozen).described.digest if self._frozen else b""
+        )
         self._adopt()
 
     def _adopt(self) -> None:
         """Make an edition of the network as it stands."""
         weights = view_weights(self._network, skip=self._frozen)
-        self.edition = Edition(
+        self.version = ModelVersion(
             weights, self._frozen, self._frozen_digest, self._metadata, self._archive
         )
 

@@ -1,12 +1,12 @@
 """A user's one source of data, dealt over an emulated fleet."""
 
-from fedflock_common.data.datasets.partition import deal
+from fedflock_common.data.datasets.partition import partition_indices
 from fedflock_common.data.own_data import Source, open_source
 from fedflock_common.errors import InputError
 from fedflock_server.workflow import Workflow
 
 
-def deal_own_data(workflow: Workflow, name: str) -> dict[str, Source]:
+def partition_own_data(workflow: Workflow, name: str) -> dict[str, Source]:
     """By device, for those that get any. Real devices of `fedflock run` take the same shares."""
     task, fleet = workflow.tasks[name], workflow.fleet
     if not (task.own_data and task.own_data.path):
@@ -16,7 +16,9 @@ def deal_own_data(workflow: Workflow, name: str) -> dict[str, Source]:
         )
     try:
         source = open_source(task.own_data.path, workflow.folder, task.own_data, task.regression)
-        parts = deal(source.strata, source.subjects, fleet.partition, fleet.devices, workflow.seed)
+        parts = partition_indices(
+            source.strata, source.subjects, fleet.partition, fleet.devices, workflow.seed
+        )
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     return {id: source.take(part) for id, part in zip(fleet.ids, parts, strict=True) if len(part)}

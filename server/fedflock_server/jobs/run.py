@@ -31,11 +31,11 @@ from fedflock_server.state.commands import Commit, Notice
 from fedflock_server.state.records import Clock, Summary
 from fedflock_server.web.document import write_report
 from fedflock_server.web.observer import observe
-from fedflock_server.web.snapshot import SCENE_KEY, Scene
+from fedflock_server.web.snapshot import SNAPSHOT_KEY, FleetSnapshot
 from fedflock_server.workflow import Workflow
 
 if TYPE_CHECKING:
-    from fedflock_server.rpc.transport import Peer
+    from fedflock_server.rpc.transport import DeviceSession
 
 log = logging.getLogger("fedflock")
 
@@ -95,7 +95,7 @@ class Run:
             first_order=secrets.randbits(62),
         )
         self.now: Callable[[], float] = lambda: self.coordinator.state.clock_s
-        self.peers: Mapping[str, Peer] = {}
+        self.peers: Mapping[str, DeviceSession] = {}
         """Its driver sets these two, so that a scene shows more than the last commit."""
         self._sources: dict[str, dict[str, Source]] = {}
         self._heirs: set[str] = set()
@@ -137,7 +137,7 @@ class Run:
 
     def prepare_commit(self, commit: Commit) -> Callable[[], None]:
         """Note the round's model now. The slow part, which is returned, may run later."""
-        model = self.models[commit.round.task].edition.whole.data if commit.round else None
+        model = self.models[commit.round.task].version.whole.data if commit.round else None
 
         def write() -> None:
             self.store.commit(commit, model)
@@ -146,7 +146,7 @@ class Run:
 
         return write
 
-    def scene(self) -> Scene:
+    def snapshot(self) -> FleetSnapshot:
         """From any thread."""
         classes = {name: model.data.layout.classes for name, model in self.models.copy().items()}
         return observe(self.workflow, self.coordinator, classes, self.peers, self.now())
@@ -156,8 +156,8 @@ class Run:
         """Write `report.html` afterwards, however the run ends."""
         # A finished run that is opened again meets no device, and keeps the scene that it has.
         goes_on, stopped = self.coordinator.summary().status == "running", "It was interrupted"
-        if goes_on and self.store.get(SCENE_KEY):
-            self.store.put(SCENE_KEY, b"")
+        if goes_on and self.store.get(SNAPSHOT_KEY):
+            self.store.put(SNAPSHOT_KEY, b"")
         try:
             yield
         except Exception as error:
@@ -166,17 +166,17 @@ class Run:
         finally:
             try:
                 if goes_on:
-                    self._store_scene(stopped)
+                    self._store_snapshot(stopped)
                 write_report(self.store.folder)
             except FedflockError as error:  # it must not hide how the run ended
                 log.warning("there is no report: %s", error)
 
-    def _store_scene(self, stopped: str) -> None:
-        last = self.scene()
+    def _store_snapshot(self, stopped: str) -> None:
+        last = self.snapshot()
         last.stopped, last.under_way = stopped, []
         for task in last.tasks.values():
             task.awaited = []
-        self.store.put(SCENE_KEY, last.model_dump_json().encode())
+        self.store.put(SNAPSHOT_KEY, last.model_dump_json().encode())
 
     def stored_policy(self, problem: Problem) -> Policy | None:
         blob = self.store.get(_policy_key(problem)) if self.store.settings() else None
@@ -217,7 +217,7 @@ class Run:
         for child in built.values():  # now, rather than when the parent has trained for days
             if (parent := child.spec.init_from) and parent in built:
                 matching(child.state, built[parent].state, f"task {parent} (see init_from)")
-        task.model_bytes = len(model.edition.part.data)
+        task.model_bytes = len(model.version.part.data)
         if not checkpoint:
             self._heirs.add(name)
         self.models[name] = model

@@ -19,7 +19,7 @@ from fedflock_common.io.files import try_lock, write_atomically
 from fedflock_common.tensors.weights import decode
 from fedflock_server.state.commands import Commit
 from fedflock_server.state.records import Summary
-from fedflock_server.state.run_state import STATE_JSON, State
+from fedflock_server.state.run_state import STATE_JSON, RunState
 
 FORMAT = 1
 
@@ -76,10 +76,10 @@ class Store:
         settings: dict[str, Any] = json.loads(self.get("settings") or b"{}")
         return settings
 
-    def state(self) -> State:
+    def state(self) -> RunState:
         saved = self.get("state") if self.settings() else None
         try:
-            return STATE_JSON.validate_json(saved) if saved else State()
+            return STATE_JSON.validate_json(saved) if saved else RunState()
         except ValidationError as error:
             raise self._damaged(error.errors()[0]["msg"]) from error
 

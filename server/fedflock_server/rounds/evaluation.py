@@ -8,7 +8,7 @@ from statistics import median
 
 from fedflock_common.config.seeds import derive_seed
 from fedflock_common.models.score import Score, pool
-from fedflock_server.fleet.roster import Job
+from fedflock_server.fleet.roster import Assignment
 from fedflock_server.rounds.task import MARGIN, TaskRun
 
 MAX_POLLED = 50
@@ -18,10 +18,10 @@ _SHARE_HELD_BACK = 0.15
 """Scoring what a device held back takes about as long as training on this share of the rest."""
 
 
-class Poll:
+class FederatedEvaluation:
     def __init__(self, task: TaskRun, now: float) -> None:
         self._task, self._roster = task, task.roster
-        self._jobs: list[Job] = []
+        self._assignments: list[Assignment] = []
         self._unasked: list[str] = []
         self._now = self._closes_s = now
         self._open(now)
@@ -29,35 +29,42 @@ class Poll:
     def advance(self, now: float) -> tuple[Score, Score | None] | None:
         """The validation and test scores, once the poll has ended."""
         roster = self._roster
-        waiting = [job for job in self._jobs if not job.outcome]
-        roster.write_off_silent([job.device for job in waiting], now)
-        answers = [job.report for job in self._jobs if job.outcome == "accepted" and job.report]
-        validation = pool([answer.effort.validation for answer in answers])
+        waiting = [assignment for assignment in self._assignments if not assignment.outcome]
+        roster.write_off_silent([assignment.device for assignment in waiting], now)
+        answers = [
+            assignment.report
+            for assignment in self._assignments
+            if assignment.outcome == "accepted" and assignment.report
+        ]
+        validation = pool([answer.metrics.validation for answer in answers])
         usable = set(roster.usable(self._task.name, now))
         self._unasked = [id for id in self._unasked if id in usable]
-        settled = not self._unasked and all(job.outcome for job in self._jobs)
+        settled = not self._unasked and all(assignment.outcome for assignment in self._assignments)
         if validation and (settled or now >= self._closes_s):
-            for job in self._jobs:
-                if not job.outcome:
-                    roster.give_up(job, "surplus", now)
-            return validation, pool([answer.effort.test for answer in answers])
+            for assignment in self._assignments:
+                if not assignment.outcome:
+                    roster.give_up(assignment, "surplus", now)
+            return validation, pool([answer.metrics.test for answer in answers])
         if settled:
-            for job in self._jobs:
-                if job.outcome == "accepted":
+            for assignment in self._assignments:
+                if assignment.outcome == "accepted":
                     roster.blame(
-                        job.device, self._task.name, "too few samples to hold any back", now
+                        assignment.device, self._task.name, "too few samples to hold any back", now
                     )
-            self._jobs = []
+            self._assignments = []
             self._open(now)
         roster.write_off_silent(self._unasked, now)
-        for id in [id for id in self._unasked if id not in roster.jobs]:
+        for id in [id for id in self._unasked if id not in roster.assignments]:
             self._unasked.remove(id)
-            self._jobs.append(self._task.order(id, "evaluate", self._closes_s - now, now))
+            self._assignments.append(self._task.order(id, "evaluate", self._closes_s - now, now))
         self._now = now
         return None
 
     def alarms(self) -> list[float]:
-        watched = [*self._unasked, *(job.device for job in self._jobs if not job.outcome)]
+        watched = [
+            *self._unasked,
+            *(assignment.device for assignment in self._assignments if not assignment.outcome),
+        ]
         alarms = [self._closes_s, *(frozen_s for _, frozen_s in self._roster.silences(watched))]
         return [alarm for alarm in alarms if alarm > self._now]
 

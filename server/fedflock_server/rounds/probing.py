@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from statistics import median
 
-from fedflock_server.fleet.roster import Job
+from fedflock_server.fleet.roster import Assignment
 from fedflock_server.rounds.task import MARGIN, TaskRun
 from fedflock_server.selection.base import Candidate, Probe
 
@@ -15,8 +15,8 @@ class Probing:
         self, task: TaskRun, probe: Probe, offered: Mapping[str, Candidate], now: float
     ) -> None:
         self._task = task
-        self.jobs = self._send(probe, offered, now) if probe.devices else []
-        self._awaited = sorted(self.jobs, key=lambda job: job.allowed_s)
+        self.assignments = self._send(probe, offered, now) if probe.devices else []
+        self._awaited = sorted(self.assignments, key=lambda assignment: assignment.allowed_s)
 
     def closes_s(self) -> float | None:
         """When the last open probe's window does, if any is open. Every event asks for it."""
@@ -26,19 +26,25 @@ class Probing:
 
     def losses(self) -> dict[str, float]:
         return {
-            job.device: loss for job in self.jobs if (loss := job.effort.loss_before) is not None
+            assignment.device: loss
+            for assignment in self.assignments
+            if (loss := assignment.metrics.loss_before) is not None
         }
 
     def stretch(self, devices: Collection[str], now: float) -> bool:
         """Wait a little longer for these, but not for the dead. Whether any may yet answer."""
-        waiting = [job for job in self.jobs if not job.outcome and job.device in devices]
-        self._task.roster.write_off_silent([job.device for job in waiting], now)
-        for job in waiting:
-            job.allowed_s = now + SHORTEST_WINDOW_S / 10 - job.sent_s
-        self._awaited.sort(key=lambda job: job.allowed_s)
-        return not all(job.outcome for job in waiting)
+        waiting = [
+            assignment
+            for assignment in self.assignments
+            if not assignment.outcome and assignment.device in devices
+        ]
+        self._task.roster.write_off_silent([assignment.device for assignment in waiting], now)
+        for assignment in waiting:
+            assignment.allowed_s = now + SHORTEST_WINDOW_S / 10 - assignment.sent_s
+        self._awaited.sort(key=lambda assignment: assignment.allowed_s)
+        return not all(assignment.outcome for assignment in waiting)
 
-    def _send(self, probe: Probe, offered: Mapping[str, Candidate], now: float) -> list[Job]:
+    def _send(self, probe: Probe, offered: Mapping[str, Candidate], now: float) -> list[Assignment]:
         task, transfers = self._task, self._task.transfer_times()
 
         def expected_s(device: Candidate) -> float:

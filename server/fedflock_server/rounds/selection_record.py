@@ -12,12 +12,12 @@ from fedflock_common.io.text import count
 from fedflock_server.selection.base import Candidate
 
 if TYPE_CHECKING:
-    from fedflock_server.fleet.roster import Job
-    from fedflock_server.state.run_state import Device
+    from fedflock_server.fleet.roster import Assignment
+    from fedflock_server.state.run_state import DeviceProfile
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decision:
+class SelectionRecord:
     task: str
     number: int
     """Of the round."""
@@ -26,16 +26,16 @@ class Decision:
     made_s: float
     offered: Mapping[str, Candidate]
     reasons: Mapping[str, str]
-    jobs: Sequence["Job"]
+    assignments: Sequence["Assignment"]
     """Those of the chosen."""
     connected: Collection[str]
     silent: Collection[str]
     """Probed, with no answer in time."""
-    busy: Mapping[str, "Job"]
+    busy: Mapping[str, "Assignment"]
     resting: Mapping[str, str]
     """Each with its last failure, if it has had one."""
 
-    def explain(self, id: str, device: "Device") -> tuple[str, str]:
+    def explain(self, id: str, device: "DeviceProfile") -> tuple[str, str]:
         """What became of the device, in a word or two, and the facts behind that."""
         if id in self.reasons:
             return "chosen", self.reasons[id]
@@ -45,14 +45,17 @@ class Decision:
             return "in another cluster", "it was free, but the selector did not borrow it"
         if id not in self.connected:
             return "away", "it was not connected"
-        if self.task not in device.holdings:
+        if self.task not in device.shards:
             return "without data", "it holds no samples for this task"
         if id in self.silent:
             return "too slow to answer", "it did not score the model within the report window"
         if id in self.resting:
             return "resting", self.resting[id] or "it declined work"
-        if job := self.busy.get(id):
-            return "busy", f"it was still at round {job.order.round} of {job.order.task}"
+        if assignment := self.busy.get(id):
+            return (
+                "busy",
+                f"it was still at round {assignment.order.round} of {assignment.order.task}",
+            )
         return "in another cluster", "that cluster's own task had first call"
 
     def _compare(self, candidate: Candidate) -> str:

@@ -4,7 +4,7 @@
 - A training job is given up at its deadline if the quorum is in. Short of a quorum it is kept for
   as long as the device shows signs of life, up to ten deadlines.
 - Short of a quorum in the end, the attempt is abandoned and changes nothing.
-- If the server has no validation data, a `Poll` of the devices follows aggregating.
+- If the server has no validation data, a `FederatedEvaluation` of the devices follows aggregating.
 - If the selector allows it, the next round trains while this one is scored. It is not averaged
   before then, and is called off if the score ends the task or voids the model.
 """
@@ -18,10 +18,10 @@ from typing import Literal
 from pydantic_core import from_json, to_json
 
 from fedflock_common.models.score import Score
-from fedflock_server.fleet.roster import Job
-from fedflock_server.rounds.evaluation import Poll
+from fedflock_server.fleet.roster import Assignment
+from fedflock_server.rounds.evaluation import FederatedEvaluation
 from fedflock_server.rounds.probing import Probing
-from fedflock_server.rounds.selection_record import Decision
+from fedflock_server.rounds.selection_record import SelectionRecord
 from fedflock_server.rounds.task import MARGIN, Lesson, TaskRun
 from fedflock_server.selection.base import Candidate, Choice, Participation, Round
 from fedflock_server.selection.validation import checked_choice, checked_probe, guarded
@@ -37,7 +37,7 @@ Pools = tuple[list[str], list[str]]
 """The idle members and outsiders."""
 
 
-class Attempt:
+class SynchronousRound:
     def __init__(
         self, task: TaskRun, pools: Callable[[], Pools], outbox: list[Command], now: float
     ) -> None:
@@ -46,10 +46,10 @@ class Attempt:
         self._started_s = now
         with guarded(task.name, task.spec.selector.name):
             self._selector = task.recall_selector()
-        self._jobs: list[Job] = []
+        self._assignments: list[Assignment] = []
         self._choice = Choice({})
         self._scores = Evaluated(task=task.name, validation=None)
-        self._poll: Poll | None = None
+        self._poll: FederatedEvaluation | None = None
         self._averaged_s: float | None = None
         self._last_decision = task.state.decisions.get(task.name)
         self._offered: dict[str, Candidate] = {}
@@ -77,10 +77,10 @@ class Attempt:
 
     def call_off(self, now: float) -> None:
         """The round before this one has ended the task, or its model is void."""
-        for job in (*self._probing.jobs, *self._jobs):
-            if not job.outcome:
-                job.called_off = True
-                self._roster.give_up(job, "surplus", now)
+        for assignment in (*self._probing.assignments, *self._assignments):
+            if not assignment.outcome:
+                assignment.called_off = True
+                self._roster.give_up(assignment, "surplus", now)
         self._drop_updates()
         if self._last_decision:
             self._task.state.decisions[self._task.name] = self._last_decision
@@ -88,13 +88,13 @@ class Attempt:
     def take_scores(self, scores: Evaluated, now: float) -> None:
         self._scores = scores
         if scores.validation is None:
-            self.stage, self._poll = "polling", Poll(self._task, now)
+            self.stage, self._poll = "polling", FederatedEvaluation(self._task, now)
         elif math.isfinite(scores.validation.loss):
             self.stage = "scored"
         else:
             reason = "the averaged model's loss overflows; lower learning_rate or set clip_norm"
-            for job in self._accepted():
-                self._roster.blame(job.device, self._task.name, reason, now)
+            for assignment in self._accepted():
+                self._roster.blame(assignment.device, self._task.name, reason, now)
             self._task.unscored = None
             self._abandon(reason)
 
@@ -103,7 +103,11 @@ class Attempt:
             yield closes_s  # only the last: an earlier one would wake the driver without end
         elif self.stage == "training":
             quorate = self._quorate()
-            yield from (self._give_up_s(job, quorate) for job in self._jobs if not job.outcome)
+            yield from (
+                self._give_up_s(assignment, quorate)
+                for assignment in self._assignments
+                if not assignment.outcome
+            )
         elif self.stage == "polling" and self._poll:
             yield from self._poll.alarms()
 
@@ -126,14 +130,14 @@ class Attempt:
 
     def _end_probing(self, now: float) -> None:
         probing = self._probing
-        if not probing.jobs:  # nothing has happened since the candidates were described
+        if not probing.assignments:  # nothing has happened since the candidates were described
             self._round = replace(self._round, rng=self._task.rng("choose"))
             self._send_training(set(), now)
             return
         if (probing.closes_s() or now) > now:
             return
         losses = probing.losses()
-        silent = {job.device for job in probing.jobs} - losses.keys()
+        silent = {assignment.device for assignment in probing.assignments} - losses.keys()
         members, outsiders = ([id for id in pool if id not in silent] for pool in self._pools())
         if members:
             self._round = self._view(members, outsiders, losses, "choose")
@@ -145,16 +149,18 @@ class Attempt:
         task = self._task
         with guarded(task.name, task.spec.selector.name):
             self._choice = checked_choice(self._selector.choose(self._round), self._offered)
-        busy = self._roster.jobs.copy()
+        busy = self._roster.assignments.copy()
         for id in sorted(self._choice.reasons):
             device, samples = self._offered[id], self._choice.samples.get(id, 0)
             compute_s = (samples or device.samples * device.epochs) * device.seconds_per_sample
             allowed_s = max(SHORTEST_DEADLINE_S, MARGIN * (compute_s + device.transfer_s))
             allowed_s *= 2 ** min(task.state.devices[id].times_late, 6)
             allowed_s = task.spec.deadline_s or allowed_s
-            self._jobs.append(task.order(id, "train", allowed_s, now, compute_s, samples=samples))
+            self._assignments.append(
+                task.order(id, "train", allowed_s, now, compute_s, samples=samples)
+            )
         troubles = self._roster.troubles[task.name]
-        task.state.decisions[task.name] = Decision(
+        task.state.decisions[task.name] = SelectionRecord(
             task=task.name,
             number=self._round.number,
             cluster=self._round.members[0].cluster,
@@ -162,7 +168,7 @@ class Attempt:
             made_s=now,
             offered=self._offered,
             reasons=self._choice.reasons,
-            jobs=self._jobs,
+            assignments=self._assignments,
             connected=self._roster.connected.copy(),
             silent=silent,
             busy=busy,
@@ -171,47 +177,53 @@ class Attempt:
         task.check_collapsed_links(self._pools()[0], now)
         self.stage = "training"
 
-    def _accepted(self) -> list[Job]:
-        return [job for job in self._jobs if job.outcome == "accepted"]
+    def _accepted(self) -> list[Assignment]:
+        return [assignment for assignment in self._assignments if assignment.outcome == "accepted"]
 
     def _enough(self) -> int:
-        willing = sum(job.outcome != "declined" for job in self._jobs)
+        willing = sum(assignment.outcome != "declined" for assignment in self._assignments)
         return max(1, min(self._choice.enough or willing, willing))
 
     def _quorate(self) -> bool:
         return len(self._accepted()) / self._enough() >= self._task.spec.quorum
 
-    def _give_up_s(self, job: Job, quorate: bool) -> float:
+    def _give_up_s(self, assignment: Assignment, quorate: bool) -> float:
         if quorate:
-            return job.sent_s + job.allowed_s
-        silent_s = self._roster.heard_s[job.device] + job.allowed_s
-        return min(silent_s, job.sent_s + MOST_DEADLINES * job.allowed_s)
+            return assignment.sent_s + assignment.allowed_s
+        silent_s = self._roster.heard_s[assignment.device] + assignment.allowed_s
+        return min(silent_s, assignment.sent_s + MOST_DEADLINES * assignment.allowed_s)
 
     def _end_training(self, now: float) -> None:
         accepted, quorate = self._accepted(), self._quorate()
-        for job in self._jobs:
-            if job.outcome:
+        for assignment in self._assignments:
+            if assignment.outcome:
                 continue
             if len(accepted) >= self._enough():
-                self._roster.give_up(job, "surplus", now)
-            elif now >= self._give_up_s(job, quorate):
-                self._roster.give_up(job, "late" if self._alive(job, now) else "lost", now)
-        if self._task.unscored or not all(job.outcome for job in self._jobs):
+                self._roster.give_up(assignment, "surplus", now)
+            elif now >= self._give_up_s(assignment, quorate):
+                self._roster.give_up(
+                    assignment, "late" if self._alive(assignment, now) else "lost", now
+                )
+        if self._task.unscored or not all(assignment.outcome for assignment in self._assignments):
             return
         if quorate:
             self._aggregate(accepted)
             return
         self._drop_updates()
-        rushed = self._task.spec.deadline_s and any(job.outcome == "late" for job in self._jobs)
+        rushed = self._task.spec.deadline_s and any(
+            assignment.outcome == "late" for assignment in self._assignments
+        )
         hint = "; raise deadline_s" if rushed else ""
-        self._abandon(f"only {len(accepted)} of {len(self._jobs)} updates came in{hint}")
+        self._abandon(f"only {len(accepted)} of {len(self._assignments)} updates came in{hint}")
 
     def _drop_updates(self) -> None:
-        self._outbox.extend(Cancel(job.device, job.order.id) for job in self._accepted())
+        self._outbox.extend(
+            Cancel(assignment.device, assignment.order.id) for assignment in self._accepted()
+        )
 
-    def _alive(self, job: Job, now: float) -> bool:
-        recent = now - self._roster.heard_s[job.device] < SHORTEST_DEADLINE_S / 2
-        return recent and job.device in self._roster.connected
+    def _alive(self, assignment: Assignment, now: float) -> bool:
+        recent = now - self._roster.heard_s[assignment.device] < SHORTEST_DEADLINE_S / 2
+        return recent and assignment.device in self._roster.connected
 
     def _abandon(self, why: str) -> None:
         self.stage = "abandoned"
@@ -222,7 +234,7 @@ class Attempt:
         spec = self._task.spec
         return self._round.number > spec.max_rounds - spec.test_rounds or spec.reached(validation)
 
-    def _aggregate(self, accepted: list[Job]) -> None:
+    def _aggregate(self, accepted: list[Assignment]) -> None:
         weights = self._choice.weights or {id: c.samples for id, c in self._offered.items()}
         self.stage = "aggregating"
         self._outbox.append(
@@ -230,7 +242,8 @@ class Attempt:
                 task=self._task.name,
                 round=self._round.number,
                 contributions=[
-                    Contribution(job.device, job.order.id, weights[job.device]) for job in accepted
+                    Contribution(assignment.device, assignment.order.id, weights[assignment.device])
+                    for assignment in accepted
                 ],
                 test_if=self._test_due,
                 appraise=partial(self._selector.appraise, rng=self._task.rng("appraise")),
@@ -240,7 +253,7 @@ class Attempt:
 
     def _learn(self) -> Lesson:
         task, history = self._task, {}
-        results = [_participation(job, self._scores) for job in self._jobs]
+        results = [_participation(assignment, self._scores) for assignment in self._assignments]
         with guarded(task.name, task.spec.selector.name):
             self._selector.learn(self._round, results)
             memory = self._selector.memory.model_dump(mode="json")
@@ -261,8 +274,8 @@ class Attempt:
         lesson, task.unscored = task.unscored or self._learn(), None
         progress.history.update(lesson.history)
         progress.selector_memory = lesson.selector_memory
-        for job in self._accepted():
-            self._roster.forgive(job.device, task.name)
+        for assignment in self._accepted():
+            self._roster.forgive(assignment.device, task.name)
         ended_s = now if self._averaged_s is None else self._averaged_s  # when the next began
         progress.accuracies.append(task.spec.standing(scores.validation))
         progress.durations_s.append(ended_s - self._started_s)
@@ -274,43 +287,43 @@ class Attempt:
             started_s=task.state.elapsed(self._started_s),
             finished_s=task.state.elapsed(ended_s),
             **figures(scores.validation, scores.test),
-            probed=len(self._probing.jobs),
-            devices=[self._record(job) for job in self._jobs],
+            probed=len(self._probing.assignments),
+            devices=[self._record(assignment) for assignment in self._assignments],
             notes=dict(self._choice.notes),
         )
 
-    def _record(self, job: Job) -> DeviceRecord:
-        report, elapsed = job.report, self._task.state.elapsed
+    def _record(self, assignment: Assignment) -> DeviceRecord:
+        report, elapsed = assignment.report, self._task.state.elapsed
         download, upload = (report.download, report.upload) if report else (None, None)
         return DeviceRecord(
-            id=job.device,
-            outcome=job.outcome or "lost",
-            reason=self._choice.reasons[job.device],
+            id=assignment.device,
+            outcome=assignment.outcome or "lost",
+            reason=self._choice.reasons[assignment.device],
             problem=report.reason if report and report.reason else None,
-            samples=self._offered[job.device].samples,
-            setting=job.setting,
-            codec=job.order.codec,
-            loss=job.effort.loss,
-            compute_s=report.effort.compute_s if report else None,
+            samples=self._offered[assignment.device].samples,
+            setting=assignment.setting,
+            codec=assignment.order.codec,
+            loss=assignment.metrics.loss,
+            compute_s=report.metrics.compute_s if report else None,
             download_s=download.seconds if download else None,
             upload_s=upload.seconds if upload else None,
             bytes_down=download.size if download else 0,
             bytes_up=upload.size if upload else 0,
-            started_s=elapsed(job.sent_s),
-            finished_s=elapsed(job.ended_s),
+            started_s=elapsed(assignment.sent_s),
+            finished_s=elapsed(assignment.ended_s),
         )
 
 
-def _participation(job: Job, scores: Evaluated) -> Participation:
-    effort = job.effort
+def _participation(assignment: Assignment, scores: Evaluated) -> Participation:
+    metrics = assignment.metrics
     return Participation(
-        id=job.device,
-        counted=job.outcome == "accepted",
-        latency_s=job.ended_s - job.sent_s,
-        compute_s=effort.compute_s,
-        samples_seen=effort.samples_seen,
-        loss=effort.loss,
-        rms_loss=effort.rms_loss,
-        loss_before=effort.loss_before,
-        appraisal=scores.appraisals.get(job.device, ()),
+        id=assignment.device,
+        counted=assignment.outcome == "accepted",
+        latency_s=assignment.ended_s - assignment.sent_s,
+        compute_s=metrics.compute_s,
+        samples_seen=metrics.samples_seen,
+        loss=metrics.loss,
+        rms_loss=metrics.rms_loss,
+        loss_before=metrics.loss_before,
+        appraisal=scores.appraisals.get(assignment.device, ()),
     )

@@ -10,23 +10,23 @@ from fedflock_common.config.seeds import derive_rng, derive_seed
 from fedflock_common.tensors.codecs import Codec
 from fedflock_common.wire.orders import UPLOADING, Order, Work
 from fedflock_server.fleet.measurements import TransferTimes, lightest_codec, link_collapsed
-from fedflock_server.fleet.roster import Job, Roster
+from fedflock_server.fleet.roster import Assignment, Roster
 from fedflock_server.selection.base import Candidate, Selector
 from fedflock_server.state.records import TaskStatus, TaskSummary, figures
-from fedflock_server.state.run_state import History, Progress, State
+from fedflock_server.state.run_state import ParticipationHistory, RunState, TaskProgress
 from fedflock_server.workflow import Task
 
 MARGIN = 3
 """Deadlines and report windows are this many times what the measurements predict."""
 LINK_CHECK_ROUNDS = 5
-_NO_HISTORY = History()
+_NO_HISTORY = ParticipationHistory()
 
 
 @dataclass(frozen=True)
 class Lesson:
     """What a round adds to a task's progress, but for its scores."""
 
-    history: dict[str, History]
+    history: dict[str, ParticipationHistory]
     """Of its devices only."""
     selector_memory: dict[str, Any]
 
@@ -37,7 +37,7 @@ class TaskRun:
     spec: Task
     seed: int
     model_bytes: int
-    state: State
+    state: RunState
     roster: Roster
     unscored: Lesson | None = None
     """Of a round that the next has overtaken. It stays out of `progress`, which commits save."""
@@ -45,7 +45,7 @@ class TaskRun:
     """The last round in which each device moved a model both ways."""
 
     @property
-    def progress(self) -> Progress:
+    def progress(self) -> TaskProgress:
         return self.state.tasks[self.name]
 
     @property
@@ -62,7 +62,7 @@ class TaskRun:
             return fresh.model_copy(deep=True)
         return fresh.model_copy(update={"memory": type(fresh.memory).model_validate(saved)})
 
-    def history(self, device: str) -> History:
+    def history(self, device: str) -> ParticipationHistory:
         if self.unscored and device in self.unscored.history:
             return self.unscored.history[device]
         return self.progress.history.get(device, _NO_HISTORY)
@@ -75,7 +75,7 @@ class TaskRun:
         return draw % len(self.spec.training)
 
     def samples(self, device: str) -> int:
-        return min(self.state.devices[device].holdings[self.name].samples, self.spec.max_samples)
+        return min(self.state.devices[device].shards[self.name].samples, self.spec.max_samples)
 
     def transfer_times(self) -> TransferTimes:
         return TransferTimes(self.state.devices.values(), self.model_bytes, self.spec.codec)
@@ -86,13 +86,13 @@ class TaskRun:
 
     def _candidate(self, id: str, transfers: TransferTimes, probe_loss: float | None) -> Candidate:
         device, setting = self.state.devices[id], self.setting(id)
-        holding, history = device.holdings[self.name], self.history(id)
+        shard_summary, history = device.shards[self.name], self.history(id)
         return Candidate(
             id=id,
             cluster=self.state.clusters[id],
             samples=self.samples(id),
-            labels=holding.labels,
-            seconds_per_sample=holding.seconds_per_sample[setting],
+            labels=shard_summary.labels,
+            seconds_per_sample=shard_summary.seconds_per_sample[setting],
             epochs=self.spec.training[setting].epochs,
             transfer_s=transfers.both_ways_s(device),
             measurements=device.measurements,
@@ -112,7 +112,7 @@ class TaskRun:
         now: float,
         compute_s: float = 0.0,
         **terms: Any,
-    ) -> Job:
+    ) -> Assignment:
         """`compute_s` is how long it is expected to work. `terms` are fields of the order."""
         setting = self.setting(device)
         order = Order(
@@ -125,11 +125,11 @@ class TaskRun:
             codec=self._codec(device, work, compute_s),
             **terms,
         )
-        job = Job(device, order, setting, now, allowed_s)
-        self.roster.send(job)
+        assignment = Assignment(device, order, setting, now, allowed_s)
+        self.roster.send(assignment)
         if work in UPLOADING:
             self._link_used[device] = self.next_round
-        return job
+        return assignment
 
     def _codec(self, device: str, work: Work, compute_s: float) -> Codec:
         if work == "check link" or self.spec.codec == "none":

@@ -9,7 +9,7 @@ import grpc
 
 from fedflock_common.wire.channels import DEVICE_KEY, TOKEN_KEY
 from fedflock_server.fleet.access.keys import Keys
-from fedflock_server.fleet.access.registry import Member, Refusal
+from fedflock_server.fleet.access.registry import AccessDenied, Member
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -17,7 +17,7 @@ FAILED_ENROLMENTS_A_MINUTE = 20
 """From one IP address."""
 
 
-class Gate:
+class Authenticator:
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self._failures: Counter[str] = Counter()
@@ -27,7 +27,7 @@ class Gate:
         id = _metadata(context, DEVICE_KEY).decode(errors="replace")
         try:
             return self._keys.registry.check(id, _metadata(context, TOKEN_KEY))
-        except Refusal as refusal:
+        except AccessDenied as refusal:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
 
     async def operator(self, context: Context) -> None:

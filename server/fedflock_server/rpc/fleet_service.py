@@ -10,16 +10,16 @@ import grpc
 from fedflock_common.data.own_data.wire import read_description, write_layout, write_rules
 from fedflock_common.errors import FedflockError, PeerError
 from fedflock_common.wire.messages import write_training
-from fedflock_common.wire.orders import UPLOADING, Holding
+from fedflock_common.wire.orders import UPLOADING, ShardSummary
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_common.wire.v1.work_pb2 import Report
-from fedflock_server.fleet.access.registry import Refusal, Registry
-from fedflock_server.jobs.model_version import Held
-from fedflock_server.rpc.authentication import Context, Gate, caller
+from fedflock_server.fleet.access.registry import AccessDenied, Registry
+from fedflock_server.jobs.model_version import CachedModel
+from fedflock_server.rpc.authentication import Authenticator, Context, caller
 from fedflock_server.rpc.transfers import Transfers
-from fedflock_server.rpc.transport import Hangup, Outbox, Peer
-from fedflock_server.rpc.validation import read_holding, read_score
-from fedflock_server.runtime.layout_negotiation import Survey
+from fedflock_server.rpc.transport import DeviceSession, Hangup, Outbox
+from fedflock_server.rpc.validation import read_score, read_shard_summary
+from fedflock_server.runtime.layout_negotiation import LayoutNegotiation
 from fedflock_server.runtime.runtime import Driver
 from fedflock_server.state import events
 
@@ -33,10 +33,10 @@ _REPLACED = Hangup(
 
 
 class FleetService:
-    def __init__(self, driver: Driver, gate: Gate, registry: Registry) -> None:
-        self._driver, self._gate, self._registry = driver, gate, registry
+    def __init__(self, driver: Driver, auth: Authenticator, registry: Registry) -> None:
+        self._driver, self._auth, self._registry = driver, auth, registry
         self._workflow = driver.run.workflow
-        self._transfers, self._survey = Transfers(driver), Survey(driver)
+        self._transfers, self._survey = Transfers(driver), LayoutNegotiation(driver)
         self._enrolling = asyncio.Lock()
 
     async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
@@ -44,14 +44,14 @@ class FleetService:
             return await self._enrol(request, context)
 
     async def _enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
-        await self._gate.enrolment(context)
+        await self._auth.enrolment(context)
         try:
             arguments = (request.secret, request.token, request.name)
             return pb.EnrolResponse(
                 device=await asyncio.to_thread(self._registry.enrol, *arguments)
             )
-        except Refusal as refusal:
-            self._gate.enrolment_failed(context)
+        except AccessDenied as refusal:
+            self._auth.enrolment_failed(context)
             log.warning("refused a device at %s: %s", caller(context), refusal)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
         except FedflockError as error:  # our own disk
@@ -59,7 +59,7 @@ class FleetService:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
 
     async def GetTasks(self, _: pb.GetTasksRequest, context: Context) -> pb.GetTasksResponse:
-        member, fleet = await self._gate.device(context), self._workflow.fleet
+        member, fleet = await self._auth.device(context), self._workflow.fleet
         share = pb.Share(
             seed=self._workflow.seed,
             partition=fleet.partition.kind,
@@ -70,7 +70,7 @@ class FleetService:
         return pb.GetTasksResponse(tasks=map(self._task, self._workflow.tasks), share=share)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
-        member = await self._gate.device(context)
+        member = await self._auth.device(context)
         try:
             described = {
                 name: read_description(request.descriptions[name])
@@ -83,15 +83,15 @@ class FleetService:
         return pb.DescribeResponse()
 
     async def Download(self, _: object, context: Context) -> None:
-        await self._transfers.download((await self._gate.device(context)).id, context)
+        await self._transfers.download((await self._auth.device(context)).id, context)
 
     async def Upload(self, _: object, context: Context) -> None:
-        await self._transfers.upload((await self._gate.device(context)).id, context)
+        await self._transfers.upload((await self._auth.device(context)).id, context)
 
     async def Session(self, _: object, context: Context) -> None:
-        await self._gate.device(context)
+        await self._auth.device(context)
         first = await context.read()
-        id = (await self._gate.device(context)).id  # it may have been revoked while we waited
+        id = (await self._auth.device(context)).id  # it may have been revoked while we waited
         try:
             if first is grpc.aio.EOF or not first.HasField("join"):
                 raise PeerError("a session starts with a Join")
@@ -138,13 +138,13 @@ class FleetService:
         return message
 
     def _join(self, id: str, join: pb.Join) -> Outbox:
-        holdings = self._holdings(join)
-        peer = self._driver.peers.setdefault(id, Peer())
+        shards = self._shard_summaries(join)
+        peer = self._driver.peers.setdefault(id, DeviceSession())
         peer.send(_REPLACED)
         peer.outbox = outbox = Outbox()
         peer.held = {
-            name: Held(join.frozen.get(name, b"")[:32], join.editions.get(name, b"")[:32])
-            for name in holdings
+            name: CachedModel(join.frozen.get(name, b"")[:32], join.editions.get(name, b"")[:32])
+            for name in shards
         }
         if join.capabilities.ByteSize() <= _MAX_CAPABILITIES_BYTES:
             peer.capabilities = pb.Capabilities.FromString(join.capabilities.SerializeToString())
@@ -152,13 +152,15 @@ class FleetService:
         if summary := self._driver.summary:
             peer.send(pb.SessionResponse(finish=pb.Finish(status=summary.status)))
         order = join.order if join.HasField("order") else None
-        self._driver.tell(events.Joined(id, holdings, order))
+        self._driver.tell(events.Joined(id, shards, order))
         self._driver.hear(id)
         return outbox
 
-    def _holdings(self, join: pb.Join) -> dict[str, Holding]:
+    def _shard_summaries(self, join: pb.Join) -> dict[str, ShardSummary]:
         return {
-            name: read_holding(name, held, len(model.data.layout.classes), len(model.spec.training))
+            name: read_shard_summary(
+                name, held, len(model.data.layout.classes), len(model.spec.training)
+            )
             for name, model in list(self._driver.run.models.items())
             if (held := join.holdings.get(name)) and held.samples
         }
@@ -179,7 +181,7 @@ class FleetService:
             log.debug("the session of %s broke: %r", id, error)
         outbox.put_nowait(Hangup(grpc.StatusCode.UNAVAILABLE, "the session has ended"))
 
-    def _take_update(self, id: str, peer: Peer, header: pb.UploadHeader) -> None:
+    def _take_update(self, id: str, peer: DeviceSession, header: pb.UploadHeader) -> None:
         errand = peer.errand
         if errand is None or errand.order.id != header.report.order:
             return
@@ -196,7 +198,7 @@ class FleetService:
         else:
             self._driver.conclude(id, errand, errand.judge(header.report, None))
 
-    def _report(self, id: str, peer: Peer, message: Report) -> None:
+    def _report(self, id: str, peer: DeviceSession, message: Report) -> None:
         errand = peer.errand
         if errand is None or errand.order.id != message.order:
             return  # a duplicate, or from before a restart
@@ -210,7 +212,7 @@ class FleetService:
             validation = read_score(message.effort.validation, classes)
             test = read_score(message.effort.test, classes)
             report = replace(
-                report, effort=replace(report.effort, validation=validation, test=test)
+                report, metrics=replace(report.metrics, validation=validation, test=test)
             )
         self._driver.conclude(id, errand, report)
 

@@ -9,8 +9,8 @@ import grpc
 
 from fedflock_common.errors import FedflockError
 from fedflock_common.wire.v1 import operator_pb2 as pb
-from fedflock_server.fleet.access.registry import Member, Refusal, Registry
-from fedflock_server.rpc.authentication import Context, Gate
+from fedflock_server.fleet.access.registry import AccessDenied, Member, Registry
+from fedflock_server.rpc.authentication import Authenticator, Context
 from fedflock_server.runtime.runtime import Driver
 from fedflock_server.web.monitor import Monitor
 from fedflock_server.web.view import View
@@ -26,40 +26,40 @@ class OperatorService:
     def __init__(
         self,
         driver: Driver,
-        gate: Gate,
+        auth: Authenticator,
         registry: Registry,
         invite: Callable[[int, float], pb.Ticket],
         expel: Callable[[str], None],
         monitor: Monitor,
     ) -> None:
-        self._driver, self._gate, self._registry = driver, gate, registry
+        self._driver, self._auth, self._registry = driver, auth, registry
         self._invite, self._expel, self._monitor = invite, expel, monitor
 
     async def Invite(self, request: pb.InviteRequest, context: Context) -> pb.InviteResponse:
-        await self._gate.operator(context)
+        await self._auth.operator(context)
         if not (1 <= request.uses <= MAX_DEVICES and 0 < request.valid_s <= LONGEST_INVITE_S):
             await context.abort(
                 grpc.StatusCode.INVALID_ARGUMENT,
                 f"an invite has 1 to {MAX_DEVICES:,} uses, and lasts up to a year",
             )
         try:
-            ticket = await asyncio.to_thread(self._invite, request.uses, request.valid_s)
+            join_token = await asyncio.to_thread(self._invite, request.uses, request.valid_s)
         except FedflockError as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
-        return pb.InviteResponse(ticket=ticket)
+        return pb.InviteResponse(ticket=join_token)
 
     async def ListDevices(
         self, _: pb.ListDevicesRequest, context: Context
     ) -> pb.ListDevicesResponse:
-        await self._gate.operator(context)
+        await self._auth.operator(context)
         members = list(self._registry.members.values())
         return pb.ListDevicesResponse(devices=map(self._describe, members))
 
     async def Revoke(self, request: pb.RevokeRequest, context: Context) -> pb.RevokeResponse:
-        await self._gate.operator(context)
+        await self._auth.operator(context)
         try:
             await asyncio.to_thread(self._registry.revoke, request.device)
-        except Refusal as refusal:
+        except AccessDenied as refusal:
             await context.abort(grpc.StatusCode.NOT_FOUND, str(refusal))
         except FedflockError as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
@@ -70,7 +70,7 @@ class OperatorService:
     async def Status(
         self, _: pb.StatusRequest, context: Context
     ) -> AsyncIterator[pb.StatusResponse]:
-        await self._gate.operator(context)
+        await self._auth.operator(context)
         text = await self._monitor.read(_status_json)
         for start in range(0, len(text), _PIECE_BYTES):
             yield pb.StatusResponse(json=text[start : start + _PIECE_BYTES])

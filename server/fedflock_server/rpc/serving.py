@@ -13,13 +13,12 @@ from grpc_health.v1 import health, health_pb2_grpc
 from fedflock_common.io.files import write_secret
 from fedflock_common.wire.channels import server_options
 from fedflock_common.wire.framing import PieceInterceptor
-from fedflock_common.wire.join_tokens import OPERATOR_FILE, write_ticket
+from fedflock_common.wire.join_tokens import OPERATOR_FILE, JoinToken, format_join_token
 from fedflock_common.wire.v1 import fleet_pb2_grpc, operator_pb2_grpc
-from fedflock_common.wire.v1.operator_pb2 import Ticket
 from fedflock_server.fleet.access.keys import Keys, open_keys
 from fedflock_server.jobs.run import Run
 from fedflock_server.jobs.store import write_failure
-from fedflock_server.rpc.authentication import Gate
+from fedflock_server.rpc.authentication import Authenticator
 from fedflock_server.rpc.fleet_service import FleetService
 from fedflock_server.rpc.listener import Endpoint, bind
 from fedflock_server.rpc.operator_service import OperatorService
@@ -42,12 +41,12 @@ class Server:
     monitor: Monitor
     site: Site | None
 
-    def invite(self, uses: int, valid_s: float) -> Ticket:
+    def invite(self, uses: int, valid_s: float) -> JoinToken:
         secret = self.keys.registry.invite(uses, valid_s)
-        return self.ticket(self.endpoint.addresses(self.port), secret)
+        return self.join_token(self.endpoint.addresses(self.port), secret)
 
-    def ticket(self, addresses: list[str], secret: bytes) -> Ticket:
-        return Ticket(
+    def join_token(self, addresses: list[str], secret: bytes) -> JoinToken:
+        return JoinToken(
             addresses=addresses,
             authority=self.keys.authority.certificate,
             secret=secret,
@@ -90,17 +89,17 @@ async def serving(run: Run, endpoint: Endpoint) -> AsyncIterator[Server]:
         driver = Driver(run)
         run.now, run.peers = driver.now, driver.peers
         stack.callback(driver.close)  # first, so that it takes the hang-ups for no loss
-        server, gate = Server(driver, endpoint, port, keys, monitor, site), Gate(keys)
+        server, auth = Server(driver, endpoint, port, keys, monitor, site), Authenticator(keys)
 
-        fleet = FleetService(driver, gate, keys.registry)
-        operator = OperatorService(driver, gate, keys.registry, server.invite, fleet.expel, monitor)
+        fleet = FleetService(driver, auth, keys.registry)
+        operator = OperatorService(driver, auth, keys.registry, server.invite, fleet.expel, monitor)
         fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, network)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(operator, network)
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), network)
         await network.start()
 
         addresses = dict.fromkeys([endpoint.local_address(port), *endpoint.addresses(port)])
-        credential = write_ticket(server.ticket(list(addresses), keys.operator_secret))
+        credential = format_join_token(server.join_token(list(addresses), keys.operator_secret))
         try:
             write_secret(run.store.folder / OPERATOR_FILE, f"{credential}\n".encode())
         except OSError as error:

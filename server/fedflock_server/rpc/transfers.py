@@ -123,7 +123,7 @@ class Transfers:
                 offset += len(piece)
                 await context.write(UploadResponse(received=offset, window=self._window()))
         async with self._checks:
-            await off_loop(len(errand.edition.part.data), spool.check)
+            await off_loop(len(errand.version.part.data), spool.check)
 
 
 _BROKEN = (ConnectionError, grpc.aio.BaseError)

@@ -9,8 +9,8 @@ import grpc
 from fedflock_common.errors import PeerError
 from fedflock_common.wire.orders import INLINE_BYTES, UPLOADING, Order, Report, Transfer
 from fedflock_common.wire.v1 import fleet_pb2, work_pb2
-from fedflock_server.jobs.model_version import Edition, Held
-from fedflock_server.rpc.upload_buffer import Spool, SpoolFiles
+from fedflock_server.jobs.model_version import CachedModel, ModelVersion
+from fedflock_server.rpc.upload_buffer import BufferFiles, UploadBuffer
 from fedflock_server.rpc.validation import read_report
 
 _HEADER_ALLOWANCE = 64 << 10
@@ -30,13 +30,13 @@ class Errand:
     """An order under way. It keeps its own model, since the task's may move on."""
 
     order: Order
-    edition: Edition
-    files: SpoolFiles
+    version: ModelVersion
+    files: BufferFiles
     model: bytes = b""
     """As it travels to this device."""
     sent_s: float = field(default_factory=time.monotonic)
     wanted: bool = True
-    spool: Spool | None = None
+    spool: UploadBuffer | None = None
     transfer: asyncio.Task[None] | None = None
 
     def stop_transfer(self) -> None:
@@ -47,15 +47,17 @@ class Errand:
     def inline(self) -> bool:
         return self.order.codec == "none" and len(self.model) <= INLINE_BYTES
 
-    def expect(self, header: fleet_pb2.UploadHeader) -> Spool:
+    def expect(self, header: fleet_pb2.UploadHeader) -> UploadBuffer:
         """The spool for this upload, which may hold a part of it already."""
-        size, most = header.update.size, len(self.edition.part.data)
+        size, most = header.update.size, len(self.version.part.data)
         if self.order.work not in UPLOADING:
             raise PeerError("it was asked only for a score")
         if size > most + _HEADER_ALLOWANCE:
             raise PeerError(f"it has {size:,} bytes, and the model only {most:,}")
         if not (header.resume and self.spool and self.spool.announced == header.update):
-            self.spool = Spool(header.update, self.files, self.order.codec, self.edition.weights)
+            self.spool = UploadBuffer(
+                header.update, self.files, self.order.codec, self.version.weights
+            )
         return self.spool
 
     def judge(self, message: work_pb2.Report, refusal: PeerError | None) -> Report:
@@ -70,17 +72,17 @@ class Errand:
         if not self.inline or report.download or report.status != "done":
             return report
         # No receiver could time a single message, so each way gets half of the round trip.
-        half_s = max(elapsed_s - report.effort.compute_s, 1e-6) / 2
+        half_s = max(elapsed_s - report.metrics.compute_s, 1e-6) / 2
         upload = upload and Transfer(upload.size, half_s)
         return replace(report, download=Transfer(len(self.model), half_s), upload=upload)
 
 
 @dataclass
-class Peer:
+class DeviceSession:
     outbox: Outbox | None = None
     """Of its session, while it has one."""
     errand: Errand | None = None
-    held: dict[str, Held] = field(default_factory=dict)
+    held: dict[str, CachedModel] = field(default_factory=dict)
     """By task."""
     heard_s: float = field(default_factory=time.monotonic)
     capabilities: fleet_pb2.Capabilities | None = None

@@ -20,7 +20,7 @@ from fedflock_common.wire.v1.work_pb2 import Blob
 from fedflock_server.jobs.store import write_failure
 
 
-class SpoolFiles:
+class BufferFiles:
     """One task's files. Overwriting one is several times faster than growing a new one.
 
     They have no names, so they go when this and its spools do, or the process.
@@ -32,7 +32,7 @@ class SpoolFiles:
         self._made = ExitStack()
         weakref.finalize(self, self._made.close)
 
-    def lend(self, spool: "Spool") -> IO[bytes]:
+    def lend(self, spool: "UploadBuffer") -> IO[bytes]:
         """For as long as `spool` lives."""
         try:
             file = self._free.pop() if self._free else self._make()
@@ -46,8 +46,8 @@ class SpoolFiles:
         return self._made.enter_context(TemporaryFile(dir=self.folder, buffering=0))
 
 
-class Spool:
-    def __init__(self, announced: Blob, files: SpoolFiles, codec: Codec, base: Weights) -> None:
+class UploadBuffer:
+    def __init__(self, announced: Blob, files: BufferFiles, codec: Codec, base: Weights) -> None:
         """`base` is the model that the device was sent."""
         self._codec, self._base, self._files = codec, base, files
         self.announced, self.received = announced, 0

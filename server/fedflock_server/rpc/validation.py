@@ -6,8 +6,8 @@ from typing import Any
 from fedflock_common.errors import PeerError
 from fedflock_common.io.text import printable
 from fedflock_common.models.score import Score
-from fedflock_common.models.training import Effort
-from fedflock_common.wire.orders import Holding, Report, Status, Transfer
+from fedflock_common.models.training import WorkMetrics
+from fedflock_common.wire.orders import Report, ShardSummary, Status, Transfer
 from fedflock_common.wire.v1 import fleet_pb2, work_pb2
 
 MAX_SAMPLES = 10**9
@@ -19,11 +19,13 @@ _STATUSES: dict[int, Status] = {
 }
 
 
-def read_holding(task: str, message: fleet_pb2.Holding, classes: int, settings: int) -> Holding:
+def read_shard_summary(
+    task: str, message: fleet_pb2.Holding, classes: int, settings: int
+) -> ShardSummary:
     if len(message.labels) not in (0, classes) or len(message.seconds_per_sample) != settings:
         raise PeerError(f"what it holds for {task} does not fit the task")
     labels = tuple(min(number, MAX_SAMPLES) for number in message.labels)
-    return Holding(
+    return ShardSummary(
         samples=min(message.samples, MAX_SAMPLES),
         labels=labels if any(labels) else (),
         seconds_per_sample=tuple(_within(each, *_SAMPLE_S) for each in message.seconds_per_sample),
@@ -44,22 +46,24 @@ def read_report(
     message: work_pb2.Report, model_bytes: int, elapsed_s: float, upload: Transfer | None
 ) -> Report:
     """Nothing can have taken longer than `elapsed_s`, the time since the order was sent."""
-    effort, download = message.effort, message.download
+    metrics, download = message.effort, message.download
     losses: dict[str, Any] = {  # the coordinator bounds these
-        name: getattr(effort, name)
+        name: getattr(metrics, name)
         for name in ("loss", "rms_loss", "loss_before")
-        if effort.HasField(name)
+        if metrics.HasField(name)
     }
-    seen = min(effort.samples_seen, MAX_SAMPLES)
+    seen = min(metrics.samples_seen, MAX_SAMPLES)
     seconds = _within(download.seconds, 1e-6, elapsed_s)
     return Report(
         order=message.order,
         status=_STATUSES.get(message.status, "failed"),
         reason=printable(message.reason),
-        effort=Effort(seen, _within(effort.compute_s, seen * _SAMPLE_S[0], elapsed_s), **losses),
+        metrics=WorkMetrics(
+            seen, _within(metrics.compute_s, seen * _SAMPLE_S[0], elapsed_s), **losses
+        ),
         download=Transfer(min(download.size, model_bytes), seconds) if download.size else None,
         upload=upload,
-        edition=message.edition[:32],
+        model_tag=message.edition[:32],
     )
 
 

@@ -25,7 +25,7 @@ log = logging.getLogger("fedflock")
 _SETTLED = Hangup(grpc.StatusCode.UNAVAILABLE, "a task has its layout now; ask again")
 
 
-class Survey:
+class LayoutNegotiation:
     def __init__(self, driver: Driver) -> None:
         self._driver, self._run = driver, driver.run
         self._first = self._run.coordinator.state.origin_s is None

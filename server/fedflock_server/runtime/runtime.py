@@ -10,12 +10,12 @@ from functools import partial
 from fedflock_common.wire.messages import write_order
 from fedflock_common.wire.orders import Order, Report
 from fedflock_common.wire.v1.fleet_pb2 import Finish, SessionResponse
-from fedflock_server.jobs.model_version import Held, Parcel
+from fedflock_server.jobs.model_version import CachedModel, EncodedModel
 from fedflock_server.jobs.run import Run, announce
-from fedflock_server.rpc.transport import Errand, Peer
-from fedflock_server.rpc.upload_buffer import Spool, SpoolFiles
+from fedflock_server.rpc.transport import DeviceSession, Errand
+from fedflock_server.rpc.upload_buffer import BufferFiles, UploadBuffer
 from fedflock_server.scheduling import Problem
-from fedflock_server.scheduling.training_process import Planner
+from fedflock_server.scheduling.training_process import PolicyTrainer
 from fedflock_server.state import commands, events
 from fedflock_server.state.records import Summary
 
@@ -23,24 +23,24 @@ from fedflock_server.state.records import Summary
 class Driver:
     def __init__(self, run: Run) -> None:
         self.run = run
-        self.peers: dict[str, Peer] = {}
+        self.peers: dict[str, DeviceSession] = {}
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[Summary] = self._loop.create_future()
         self.summary: Summary | None = None
         """Set once the end is on disk."""
         self._zero_s = time.monotonic() - run.coordinator.state.clock_s
-        self._updates: dict[str, dict[str, Spool]] = defaultdict(dict)
+        self._updates: dict[str, dict[str, UploadBuffer]] = defaultdict(dict)
         """Checked, and waiting for their round to close. By task, then by device."""
-        self._files = defaultdict[str, SpoolFiles](partial(SpoolFiles, run.store.state_folder))
+        self._files = defaultdict[str, BufferFiles](partial(BufferFiles, run.store.state_folder))
         self._alarm: asyncio.TimerHandle | None = None
         self._chores: set[asyncio.Future[None]] = set()
         self._disk = ThreadPoolExecutor(1)  # one thread, so commits keep their order
         self._written: asyncio.Future[None] | None = None
-        self._planner: Planner | None = None
+        self._planner: PolicyTrainer | None = None
         self.tell(events.TimePassed())  # the folder may hold a finished run
         plans = run.workflow.scheduler == "ppo" and run.workflow.cluster_count > 1
         if plans and self.running and not run.store.settings():
-            self._planner = Planner(run.store.state_folder)
+            self._planner = PolicyTrainer(run.store.state_folder)
 
     @property
     def running(self) -> bool:
@@ -71,9 +71,9 @@ class Driver:
         if errand.spool and errand.order.work == "train" and report.status == "done":
             self._updates[errand.order.task][device] = errand.spool
         held = self.peers[device].held
-        frozen = held.get(task := errand.order.task, Held()).frozen
-        frozen = errand.edition.frozen_digest if report.status == "done" else frozen
-        held[task] = Held(frozen, report.edition)
+        frozen = held.get(task := errand.order.task, CachedModel()).frozen
+        frozen = errand.version.frozen_digest if report.status == "done" else frozen
+        held[task] = CachedModel(frozen, report.model_tag)
         self.tell(events.Reported(device, report))
 
     def fail(self, error: BaseException) -> None:
@@ -114,23 +114,23 @@ class Driver:
             case commands.Finish(summary):
                 self.begin(self._finish(summary))
 
-    def _send(self, peer: Peer, order: Order) -> None:
-        edition = self.run.model_to_send(order.task).edition
+    def _send(self, peer: DeviceSession, order: Order) -> None:
+        version = self.run.model_to_send(order.task).version
         peer.take_errand()
-        peer.errand = errand = Errand(order, edition, self._files[order.task])
-        wrap = partial(edition.parcel, order.codec, peer.held.get(order.task, Held()))
+        peer.errand = errand = Errand(order, version, self._files[order.task])
+        wrap = partial(version.encode_for, order.codec, peer.held.get(order.task, CachedModel()))
 
-        def dispatch(parcel: Parcel) -> None:
+        def dispatch(encoded: EncodedModel) -> None:
             if peer.errand is not errand:
                 return
-            errand.model, errand.sent_s = parcel.data, time.monotonic()
-            names = {"edition": parcel.edition, "reference": parcel.reference}
+            errand.model, errand.sent_s = encoded.data, time.monotonic()
+            names = {"edition": encoded.model_tag, "reference": encoded.reference}
             message = write_order(
-                order, parcel.described, frozen_digest=edition.frozen_digest, **names
+                order, encoded.described, frozen_digest=version.frozen_digest, **names
             )
-            message.whole_bytes = len(edition.whole.data)
+            message.whole_bytes = len(version.whole.data)
             if errand.inline:
-                message.model.content = parcel.data
+                message.model.content = encoded.data
             peer.send(SessionResponse(order=message))  # if cancelled by now, it must still report
 
         async def wrap_first() -> None:
@@ -141,7 +141,7 @@ class Driver:
         else:
             self.begin(wrap_first())
 
-    def _cancel(self, peer: Peer, order: int) -> None:
+    def _cancel(self, peer: DeviceSession, order: int) -> None:
         peer.send(SessionResponse(cancel=order))
         if peer.errand and peer.errand.order.id == order:
             peer.errand.wanted = False  # it is kept for the report of how far it came
@@ -174,7 +174,9 @@ class Driver:
         if self._written:
             await asyncio.shield(self._written)
 
-    async def _aggregate(self, command: commands.Aggregate, spools: dict[str, Spool]) -> None:
+    async def _aggregate(
+        self, command: commands.Aggregate, spools: dict[str, UploadBuffer]
+    ) -> None:
         model = self.run.models[command.task]
         by_order = {part.order: spools[part.device] for part in command.contributions}
 
@@ -192,7 +194,7 @@ class Driver:
         stored = partial(self.run.stored_policy, problem)
         policy = await self._loop.run_in_executor(self._disk, stored)
         if policy is None:
-            self._planner = self._planner or Planner(self.run.store.state_folder)
+            self._planner = self._planner or PolicyTrainer(self.run.store.state_folder)
             policy = await self._planner.train(problem, self.run.workflow.seed)
             self._write(partial(self.run.store_policy, problem, policy))
         self.tell(events.PolicyTrained(policy))

@@ -4,12 +4,12 @@ import numpy as np
 
 from fedflock_server.scheduling.heft import plan_heft
 from fedflock_server.scheduling.policy import Policy, plan_policy
-from fedflock_server.scheduling.problem import Assignment, Problem, Running, Situation, makespan
+from fedflock_server.scheduling.problem import Placement, Problem, Running, Situation, makespan
 
-__all__ = ["Assignment", "Policy", "Problem", "Running", "Situation", "assign", "has_choice"]
+__all__ = ["Placement", "Policy", "Problem", "Running", "Situation", "assign", "has_choice"]
 
 
-def assign(problem: Problem, situation: Situation, policy: Policy | None) -> list[Assignment]:
+def assign(problem: Problem, situation: Situation, policy: Policy | None) -> list[Placement]:
     """What to start right now. It is empty only if a task runs or none can start."""
     plan, by = plan_heft(problem, situation), "heft"
     if policy is not None:
@@ -20,7 +20,7 @@ def assign(problem: Problem, situation: Situation, policy: Policy | None) -> lis
             by = "heft (predicted better than ppo)"
         else:
             plan, by = learned, "ppo"
-    return [Assignment(slot.task, slot.cluster, by) for slot in plan if slot.start_s == 0]
+    return [Placement(slot.task, slot.cluster, by) for slot in plan if slot.start_s == 0]
 
 
 def has_choice(problem: Problem) -> bool:

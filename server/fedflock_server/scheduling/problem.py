@@ -61,7 +61,7 @@ class Situation:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class Placement:
     task: int
     cluster: int
     by: str

@@ -16,7 +16,7 @@ from fedflock_common.tensors.weights import decode, encode
 from fedflock_server.scheduling import Policy, Problem
 
 
-class Planner:
+class PolicyTrainer:
     """Good for one policy."""
 
     def __init__(self, folder: Path) -> None:

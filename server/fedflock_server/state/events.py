@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fedflock_common.models.score import Score
-from fedflock_common.wire.orders import Holding, Report
+from fedflock_common.wire.orders import Report, ShardSummary
 from fedflock_server.scheduling import Policy
 
 
 @dataclass(frozen=True)
 class Joined:
     device: str
-    holdings: Mapping[str, Holding]
+    shards: Mapping[str, ShardSummary]
     """By task. Only tasks for which it has samples."""
     order: int | None = None
     """The order that it is still working on, after a reconnect."""

@@ -34,7 +34,7 @@ class DeviceRecord(BaseModel):
     finished_s: float
 
 
-class Figures(BaseModel):
+class ModelScores(BaseModel):
     """A model's scores. Regression has an error (the root mean square) and no accuracy."""
 
     validation_accuracy: float | None = None
@@ -58,7 +58,7 @@ def figures(validation: Score | None, test: Score | None) -> dict[str, Any]:
     }
 
 
-class RoundRecord(Figures):
+class RoundRecord(ModelScores):
     task: str
     round: int
     cluster: int
@@ -70,7 +70,7 @@ class RoundRecord(Figures):
     """The selector's own figures."""
 
 
-class TaskSummary(Figures):
+class TaskSummary(ModelScores):
     status: TaskStatus
     rounds: int
     started_s: float | None

@@ -8,13 +8,13 @@ from statistics import fmean, linear_regression
 from fedflock_server.coordinator.forecast import GUESSED_ROUNDS
 from fedflock_server.state.records import Summary, TaskSummary
 from fedflock_server.web.history import Curve, History
-from fedflock_server.web.snapshot import Scene
+from fedflock_server.web.snapshot import FleetSnapshot
 
 _RECENT = 10
 
 
 @dataclass(frozen=True)
-class Outlook:
+class CompletionEstimate:
     remaining_s: dict[str, float]
     """By task that has not ended. Empty until a round has been timed."""
     longest_s: float
@@ -23,7 +23,7 @@ class Outlook:
     """Tasks that will not reach their targets at the present rate."""
 
 
-def outlook(summary: Summary, scene: Scene, history: History) -> Outlook:
+def outlook(summary: Summary, snapshot: FleetSnapshot, history: History) -> CompletionEstimate:
     tasks = {name: t for name, t in summary.tasks.items() if t.status in ("waiting", "running")}
     paces = {
         name: fmean(curve.durations_s[-_RECENT:])
@@ -31,7 +31,7 @@ def outlook(summary: Summary, scene: Scene, history: History) -> Outlook:
         if curve.durations_s
     }
     if not (tasks and paces):
-        return Outlook({}, 0, [])
+        return CompletionEstimate({}, 0, [])
     reached = [t.rounds for t in summary.tasks.values() if t.status == "completed" and _aim(t)]
     usual_rounds, usual_pace = fmean(reached or [GUESSED_ROUNDS]), fmean(paces.values())
     likely, longest, doubtful = {}, {}, []
@@ -41,8 +41,8 @@ def outlook(summary: Summary, scene: Scene, history: History) -> Outlook:
         if _aim(task) and needed > allowed and task.rounds >= _RECENT:
             doubtful.append(name)
         likely[name], longest[name] = pace * math.ceil(min(needed, allowed)), pace * allowed
-    longest_s = max(_finishes(longest, tasks, scene).values())
-    return Outlook(_finishes(likely, tasks, scene), longest_s, doubtful)
+    longest_s = max(_finishes(longest, tasks, snapshot).values())
+    return CompletionEstimate(_finishes(likely, tasks, snapshot), longest_s, doubtful)
 
 
 def _aim(task: TaskSummary) -> float | None:
@@ -62,15 +62,15 @@ def _rounds_needed(task: TaskSummary, curve: Curve, usual_rounds: float) -> floa
 
 
 def _finishes(
-    work_s: Mapping[str, float], tasks: Mapping[str, TaskSummary], scene: Scene
+    work_s: Mapping[str, float], tasks: Mapping[str, TaskSummary], snapshot: FleetSnapshot
 ) -> dict[str, float]:
     """Each task waits for its parents, and then for the first cluster that is free."""
     finish = {name: work_s[name] for name, task in tasks.items() if task.status == "running"}
-    free = [*finish.values(), *[0.0] * (scene.clusters - len(finish))]
-    layer = {name: scene.tasks[name].layer for name in tasks}
+    free = [*finish.values(), *[0.0] * (snapshot.clusters - len(finish))]
+    layer = {name: snapshot.tasks[name].layer for name in tasks}
     for name in sorted(tasks.keys() - finish.keys(), key=lambda name: (layer[name], name)):
-        earlier = [other for other in finish if scene.layers and layer[other] < layer[name]]
-        waits = (finish.get(other, 0.0) for other in (*scene.tasks[name].after, *earlier))
+        earlier = [other for other in finish if snapshot.layers and layer[other] < layer[name]]
+        waits = (finish.get(other, 0.0) for other in (*snapshot.tasks[name].after, *earlier))
         free.sort()
         finish[name] = free[0] = max([free[0], *waits]) + work_s[name]
     return finish

@@ -5,10 +5,10 @@ from statistics import fmean
 
 from fedflock_common.io.text import count, printable
 from fedflock_server.state.records import Summary, TaskSummary
-from fedflock_server.web.completion import Outlook
+from fedflock_server.web.completion import CompletionEstimate
 from fedflock_server.web.formatting import duration, listing
 from fedflock_server.web.history import History, Tally
-from fedflock_server.web.snapshot import Scene
+from fedflock_server.web.snapshot import FleetSnapshot
 from fedflock_server.web.status import Finding, Tone
 
 _OVERDUE_FACTOR, _OVERDUE_S = 3, 5.0
@@ -32,44 +32,48 @@ _ADVICE_WITH_ADAPTIVE = {
 
 
 def diagnose(
-    summary: Summary, scene: Scene, history: History, outlook: Outlook, live: bool
+    summary: Summary,
+    snapshot: FleetSnapshot,
+    history: History,
+    outlook: CompletionEstimate,
+    live: bool,
 ) -> list[Finding]:
-    tone, headline, detail = _progress(summary, scene, history, live)
+    tone, headline, detail = _progress(summary, snapshot, history, live)
     findings = [
         Finding(topic="progress", tone=tone, headline=headline, detail=detail),
-        _finish(summary, scene, history, outlook),
-        _holdup(scene, history),
-        _time(scene, history),
-        _unused(summary, scene, history),
-        _classes(scene),
+        _finish(summary, snapshot, history, outlook),
+        _holdup(snapshot, history),
+        _time(snapshot, history),
+        _unused(summary, snapshot, history),
+        _classes(snapshot),
     ]
     return [finding for finding in findings if finding]
 
 
 def _progress(
-    summary: Summary, scene: Scene, history: History, live: bool
+    summary: Summary, snapshot: FleetSnapshot, history: History, live: bool
 ) -> tuple[Tone, str, str]:
     tasks = summary.tasks
     if summary.status != "running":
-        return _verdict(summary, scene)
+        return _verdict(summary, snapshot)
     done = f"{sum(t.status == 'completed' for t in tasks.values())} of {count(len(tasks), 'task')}"
-    if scene.stopped:
-        return "bad", "Stopped early", f"{printable(scene.stopped)}. {done} completed."
+    if snapshot.stopped:
+        return "bad", "Stopped early", f"{printable(snapshot.stopped)}. {done} completed."
     if not live and summary.clock == "wall":
         return "warning", "No server answers", f"At its last commit, {done} had completed."
-    here = sum(device.state != "away" for device in scene.devices)
-    if scene.elapsed_s is None:
-        return "plain", "Waiting for devices", f"{here:,} of {scene.expected:,} have joined."
-    fleet = f"{here:,} of {count(len(scene.devices), 'device')} connected; {done} completed."
-    if scene.devices and not here:
+    here = sum(device.state != "away" for device in snapshot.devices)
+    if snapshot.elapsed_s is None:
+        return "plain", "Waiting for devices", f"{here:,} of {snapshot.expected:,} have joined."
+    fleet = f"{here:,} of {count(len(snapshot.devices), 'device')} connected; {done} completed."
+    if snapshot.devices and not here:
         return "bad", "No device is connected", fleet
-    tone, headline, cause = _training(summary, scene, history)
+    tone, headline, cause = _training(summary, snapshot, history)
     return tone, headline, f"{cause} {fleet}".strip()
 
 
-def _training(summary: Summary, scene: Scene, history: History) -> tuple[Tone, str, str]:
+def _training(summary: Summary, snapshot: FleetSnapshot, history: History) -> tuple[Tone, str, str]:
     states = {name: task.status for name, task in summary.tasks.items()}
-    for name, task in scene.tasks.items():
+    for name, task in snapshot.tasks.items():
         ready = all(states[parent] == "completed" for parent in task.after)
         if not (ready and states[name] in ("waiting", "running")):
             continue
@@ -80,12 +84,12 @@ def _training(summary: Summary, scene: Scene, history: History) -> tuple[Tone, s
     running = [name for name, state in states.items() if state == "running"]
     if not running:
         return "plain", "Planning", "It trains the scheduler, or gives devices time to rejoin."
-    if overdue := [name for name in running if _overdue(name, scene, history)]:
+    if overdue := [name for name in running if _overdue(name, snapshot, history)]:
         return "warning", f"A round of {listing(overdue)} is overdue", ""
     return "good", f"Training {listing(running, 3)}", ""
 
 
-def _verdict(summary: Summary, scene: Scene) -> tuple[Tone, str, str]:
+def _verdict(summary: Summary, snapshot: FleetSnapshot) -> tuple[Tone, str, str]:
     tasks = summary.tasks
     if summary.status == "completed":
         scores = [f"{name} {_score(task, task.standing[0])}" for name, task in tasks.items()]
@@ -93,7 +97,7 @@ def _verdict(summary: Summary, scene: Scene) -> tuple[Tone, str, str]:
     notes = []
     for name, task in tasks.items():
         if task.status == "failed":
-            problem = printable(scene.tasks[name].problem or "see the server's log", 200)
+            problem = printable(snapshot.tasks[name].problem or "see the server's log", 200)
             notes.append(f"{name} failed on every device: {problem}.")
         elif task.status == "target_missed":
             reached, target = (_score(task, each) for each in task.standing[:2])
@@ -111,14 +115,16 @@ def _score(task: TaskSummary, value: float | None) -> str:
     return f"error {value or 0:.4g}" if task.metric == "error" else f"{value or 0:.1%}"
 
 
-def _overdue(task: str, scene: Scene, history: History) -> bool:
+def _overdue(task: str, snapshot: FleetSnapshot, history: History) -> bool:
     if not (curve := history.curves.get(task)):
         return False
     usual_s = fmean(curve.durations_s[-10:])
-    return (scene.elapsed_s or 0) - curve.times_s[-1] > _OVERDUE_FACTOR * usual_s + _OVERDUE_S
+    return (snapshot.elapsed_s or 0) - curve.times_s[-1] > _OVERDUE_FACTOR * usual_s + _OVERDUE_S
 
 
-def _finish(summary: Summary, scene: Scene, history: History, outlook: Outlook) -> Finding:
+def _finish(
+    summary: Summary, snapshot: FleetSnapshot, history: History, outlook: CompletionEstimate
+) -> Finding:
     tone: Tone = "plain"
     clock = " on the virtual clock" if summary.clock == "virtual" else ""
     if summary.completion_s is not None:
@@ -131,7 +137,7 @@ def _finish(summary: Summary, scene: Scene, history: History, outlook: Outlook) 
         headline, detail = "No estimate yet", "It needs one finished round."
     else:
         left_s = max(outlook.remaining_s.values())
-        headline = f"About {duration(left_s)} {'were left' if scene.stopped else 'to go'}{clock}"
+        headline = f"About {duration(left_s)} {'were left' if snapshot.stopped else 'to go'}{clock}"
         detail = f"At this pace, {duration(outlook.longest_s)} if every task runs to max_rounds."
         if outlook.doubtful:
             tone = "warning"
@@ -141,12 +147,12 @@ def _finish(summary: Summary, scene: Scene, history: History, outlook: Outlook) 
     return Finding(topic="finish", tone=tone, headline=headline, detail=detail)
 
 
-def _holdup(scene: Scene, history: History) -> Finding | None:
-    waits = [(each, name) for name, task in scene.tasks.items() for each in task.awaited[:1]]
-    late = [wait for wait in waits if _overdue(wait[1], scene, history)]
+def _holdup(snapshot: FleetSnapshot, history: History) -> Finding | None:
+    waits = [(each, name) for name, task in snapshot.tasks.items() for each in task.awaited[:1]]
+    late = [wait for wait in waits if _overdue(wait[1], snapshot, history)]
     if late or (waits and not history.rounds):
         awaited, task = max(late or waits, key=lambda wait: wait[0].for_s)
-        others = len(scene.tasks[task].awaited) - 1
+        others = len(snapshot.tasks[task].awaited) - 1
         return Finding(
             topic="holdup",
             tone="warning" if late else "plain",
@@ -185,13 +191,13 @@ def _cause(tallies: list[Tally]) -> str:
     return _CAUSES[max(_CAUSES, key=lambda kind: sum(each.causes.get(kind, 0) for each in tallies))]
 
 
-def _time(scene: Scene, history: History) -> Finding | None:
+def _time(snapshot: FleetSnapshot, history: History) -> Finding | None:
     if not (whole_s := sum(history.spent_s.values())):
         return None
     share = {part: seconds / whole_s for part, seconds in history.spent_s.items()}
     most = max(share, key=share.__getitem__)
     name, advice = _ADVICE[most]
-    if all(task.selector == "adaptive" for task in scene.tasks.values()):
+    if all(task.selector == "adaptive" for task in snapshot.tasks.values()):
         advice = _ADVICE_WITH_ADAPTIVE.get(most, advice)
     return Finding(
         topic="time",
@@ -202,10 +208,10 @@ def _time(scene: Scene, history: History) -> Finding | None:
     )
 
 
-def _unused(summary: Summary, scene: Scene, history: History) -> Finding | None:
+def _unused(summary: Summary, snapshot: FleetSnapshot, history: History) -> Finding | None:
     if not history.rounds:
         return None
-    unused = [device.id for device in scene.devices if device.id not in history.tallies]
+    unused = [device.id for device in snapshot.devices if device.id not in history.tallies]
     missed = Counter(history.outcomes)
     counted = missed.pop("accepted", 0)
     detail = f"All {counted:,} updates counted."
@@ -218,15 +224,15 @@ def _unused(summary: Summary, scene: Scene, history: History) -> Finding | None:
     return Finding(
         topic="unused",
         tone="plain" if summary.status == "running" else "warning",
-        headline=f"{len(unused):,} of {len(scene.devices):,} never chosen",
+        headline=f"{len(unused):,} of {len(snapshot.devices):,} never chosen",
         detail=f"{listing(unused)}. {detail}",
     )
 
 
-def _classes(scene: Scene) -> Finding | None:
+def _classes(snapshot: FleetSnapshot) -> Finding | None:
     scores = sorted(
         (accuracy, task, name)
-        for task, shown in scene.tasks.items()
+        for task, shown in snapshot.tasks.items()
         for name, accuracy in shown.classes
     )
     if not scores:

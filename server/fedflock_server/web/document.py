@@ -10,7 +10,7 @@ from string import Template
 
 from fedflock_common.errors import FedflockError
 from fedflock_common.io.files import write_atomically
-from fedflock_server.web.folder import Folder
+from fedflock_server.web.folder import RunFolder
 from fedflock_server.web.history import MAX_BARS
 from fedflock_server.web.view import View
 
@@ -22,7 +22,7 @@ _STATIC = files("fedflock_server.web") / "static"
 
 
 def write_report(run: Path) -> Path:
-    folder = Folder(run)
+    folder = RunFolder(run)
     view, history = folder.view(), folder.history
     bars = min(MAX_BARS, history.outcomes.total() // max(1, history.rounds))
     view.laps = history.laps(history.rounds, _REPORT_BARS // max(bars, 5))

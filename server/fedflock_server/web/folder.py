@@ -9,13 +9,13 @@ from pathlib import Path
 from fedflock_common.errors import InputError
 from fedflock_server.jobs import store
 from fedflock_server.state.records import Summary
-from fedflock_server.state.run_state import STATE_JSON, State
-from fedflock_server.web import snapshot as scene
+from fedflock_server.state.run_state import STATE_JSON, RunState
+from fedflock_server.web import snapshot as snapshot
 from fedflock_server.web.history import History
 from fedflock_server.web.view import View, compose
 
 
-class Folder:
+class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.history = History(path)
@@ -23,7 +23,7 @@ class Folder:
     def view(self) -> View:
         summary = self.summary()
         self.history.catch_up(summary)
-        return compose(self.path.resolve().name, summary, self._scene(), self.history)
+        return compose(self.path.resolve().name, summary, self._snapshot(), self.history)
 
     def summary(self) -> Summary:
         path = self.path / "summary.json"
@@ -38,18 +38,18 @@ class Folder:
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{path} is damaged; repeat the run's command to mend it") from None
 
-    def _scene(self) -> scene.Scene:
+    def _snapshot(self) -> snapshot.FleetSnapshot:
         path = self.path / "state" / "run.db"
         if not os.access(path, os.R_OK):  # a run is shared without it
-            return scene.Scene()
+            return snapshot.FleetSnapshot()
         try:
             stored = _read(path)
-            if last := stored.get(scene.SCENE_KEY):
+            if last := stored.get(snapshot.SNAPSHOT_KEY):
                 keys = json.loads(last)
-                _check_format(path, keys["format"], scene.FORMAT)
-                return scene.Scene.model_validate(keys)
-            state = STATE_JSON.validate_json(stored["state"]) if "state" in stored else State()
-            return scene.scene_of(json.loads(stored["settings"]), state, {})
+                _check_format(path, keys["format"], snapshot.FORMAT)
+                return snapshot.FleetSnapshot.model_validate(keys)
+            state = STATE_JSON.validate_json(stored["state"]) if "state" in stored else RunState()
+            return snapshot.snapshot_of(json.loads(stored["settings"]), state, {})
         except (sqlite3.Error, ValueError, KeyError) as error:
             raise InputError(f"{path} is damaged: {str(error).splitlines()[0]}") from None
 
@@ -60,7 +60,7 @@ def _read(path: Path) -> dict[str, bytes]:
     with closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True)) as database:
         _check_format(path, database.execute("PRAGMA user_version").fetchone()[0], store.FORMAT)
         query = "SELECT key, value FROM run WHERE key IN ('settings', 'state', ?)"
-        return dict(database.execute(query, (scene.SCENE_KEY,)))
+        return dict(database.execute(query, (snapshot.SNAPSHOT_KEY,)))
 
 
 def _check_format(path: Path, found: int, known: int) -> None:

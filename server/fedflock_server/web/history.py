@@ -18,7 +18,7 @@ Bar = tuple[str, str, float, float, float, float, float]
 """A device, its outcome, its start, its seconds of download, compute and upload, and its end."""
 
 
-class Lap(BaseModel):
+class RoundTimeline(BaseModel):
     """A round on the timeline."""
 
     task: str
@@ -87,7 +87,7 @@ class History:
                 f"{self._path}, line {self.rounds + 1}: this is no round of that run"
             ) from None
 
-    def laps(self, end: int, most: int) -> list[Lap]:
+    def laps(self, end: int, most: int) -> list[RoundTimeline]:
         """The last of the first `end` rounds."""
         end = min(end, self.rounds)
         first, last = self._offsets[max(0, end - most)], self._offsets[end]
@@ -138,13 +138,13 @@ def _parts(device: DeviceRecord) -> tuple[float, float, float]:
     return parts[0] * scale, parts[1] * scale, parts[2] * scale
 
 
-def _lap(record: RoundRecord) -> Lap:
+def _lap(record: RoundRecord) -> RoundTimeline:
     def bar(device: DeviceRecord) -> Bar:
         times = (device.started_s, *_parts(device), device.finished_s)
         start, down, compute, up, end = (round(seconds, 3) for seconds in times)
         return device.id, device.outcome, start, down, compute, up, end
 
-    return Lap(
+    return RoundTimeline(
         task=record.task,
         round=record.round,
         started_s=record.started_s,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fedflock_server.jobs.run import Run
-from fedflock_server.web.history import History, Lap
+from fedflock_server.web.history import History, RoundTimeline
 from fedflock_server.web.view import LAPS_AT_ONCE, View, compose
 
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class Monitor:
                 shot.cost_s += cost_s
             return data
 
-    async def laps(self, end: int) -> list[Lap]:
+    async def laps(self, end: int) -> list[RoundTimeline]:
         async with self._turn:
             return await _to_the_end(lambda: self._history.laps(end, LAPS_AT_ONCE))
 
@@ -68,7 +68,7 @@ class Monitor:
         history.catch_up(run.coordinator.summary())  # not timed: each round is read only once
         name, summary = run.store.folder.resolve().name, run.coordinator.summary()
         view, cost_s = _timed(
-            lambda: compose(name, summary, run.scene(), history, live=True, page=self.page)
+            lambda: compose(name, summary, run.snapshot(), history, live=True, page=self.page)
         )
         view.refresh_s = max(1.0, cost_s / CPU_SHARE)
         return _Shot(view, time.monotonic(), cost_s)

@@ -21,11 +21,11 @@ from pydantic import TypeAdapter
 
 from fedflock_common.errors import InputError
 from fedflock_common.wire.addresses import WILDCARDS, join_address, split_address
-from fedflock_common.wire.join_tokens import parse_ticket
+from fedflock_common.wire.join_tokens import parse_join_token
 from fedflock_server.fleet.access.keys import Keys
 from fedflock_server.web import metrics
 from fedflock_server.web.document import render
-from fedflock_server.web.history import Lap
+from fedflock_server.web.history import RoundTimeline
 from fedflock_server.web.monitor import Monitor
 from fedflock_server.web.view import View
 
@@ -38,7 +38,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
 }
-_LAPS = TypeAdapter(list[Lap])
+_LAPS = TypeAdapter(list[RoundTimeline])
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ def _offered_secret(authorization: str) -> bytes:
     try:
         if scheme.lower() == "basic":
             text = base64.b64decode(text).decode().partition(":")[2]
-        return parse_ticket(text).secret
+        return parse_join_token(text).secret
     except (ValueError, InputError):
         return b""
 

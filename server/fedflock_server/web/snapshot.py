@@ -9,12 +9,12 @@ from typing import Any
 from pydantic import BaseModel
 
 from fedflock_common.wire.orders import Transfer
-from fedflock_server.state.run_state import Device, State
-from fedflock_server.web.history import Lap
+from fedflock_server.state.run_state import DeviceProfile, RunState
+from fedflock_server.web.history import RoundTimeline
 from fedflock_server.web.status import DeviceStatus
 
 FORMAT = 1
-SCENE_KEY = "scene"
+SNAPSHOT_KEY = "scene"
 """In the store."""
 
 
@@ -41,7 +41,7 @@ class Awaited(BaseModel):
     for_s: float
 
 
-class TaskScene(BaseModel):
+class TaskSnapshot(BaseModel):
     after: list[str] = []
     layer: int = 0
     selector: str | None = None
@@ -56,7 +56,7 @@ class TaskScene(BaseModel):
     """Why it failed, or why devices are failing at its first round."""
 
 
-class Scene(BaseModel):
+class FleetSnapshot(BaseModel):
     format: int = FORMAT
     elapsed_s: float | None = None
     """None until training starts."""
@@ -66,20 +66,20 @@ class Scene(BaseModel):
     """Devices."""
     clusters: int = 1
     layers: bool = False
-    tasks: dict[str, TaskScene] = {}
+    tasks: dict[str, TaskSnapshot] = {}
     devices: list[DeviceStatus] = []
-    under_way: list[Lap] = []
+    under_way: list[RoundTimeline] = []
 
 
-def scene_of(
-    settings: Mapping[str, Any], state: State, classes: Mapping[str, Sequence[str]]
-) -> Scene:
+def snapshot_of(
+    settings: Mapping[str, Any], state: RunState, classes: Mapping[str, Sequence[str]]
+) -> FleetSnapshot:
     """As far as a commit tells it. `settings` is the workflow as it is stored."""
-    tasks: dict[str, TaskScene] = {}
+    tasks: dict[str, TaskSnapshot] = {}
     for name, spec in settings["tasks"].items():  # parents come first
         score = state.tasks[name].validation if name in state.tasks else None
         names = classes.get(name)
-        tasks[name] = TaskScene(
+        tasks[name] = TaskSnapshot(
             after=spec["after"],
             layer=max((tasks[parent].layer + 1 for parent in spec["after"]), default=0),
             selector=spec["selector"]["name"],
@@ -91,7 +91,7 @@ def scene_of(
         )
     # Speeds compare only within one task, so all are given for the one that started last.
     order = sorted(state.tasks, key=lambda name: -(state.tasks[name].started_s or 0))
-    return Scene(
+    return FleetSnapshot(
         elapsed_s=None if state.origin_s is None else max(0, state.elapsed(state.clock_s)),
         expected=max(settings["fleet"]["devices"], settings["min_devices"]),
         clusters=state.cluster_count or 1,
@@ -104,9 +104,11 @@ def scene_of(
     )
 
 
-def _measured(id: str, device: Device, cluster: int | None, tasks: Sequence[str]) -> DeviceStatus:
-    holdings = device.holdings
-    pace = next((holdings[task].seconds_per_sample[0] for task in tasks if task in holdings), 0)
+def _measured(
+    id: str, device: DeviceProfile, cluster: int | None, tasks: Sequence[str]
+) -> DeviceStatus:
+    shards = device.shards
+    pace = next((shards[task].seconds_per_sample[0] for task in tasks if task in shards), 0)
     return DeviceStatus(
         id=id,
         state="idle" if device.connected else "away",

@@ -8,10 +8,9 @@ import pytest
 from fedflock_client.doctor.board import check_clock, check_readings
 from fedflock_client.doctor.server import visit
 from fedflock_client.options import DeviceOptions
-from fedflock_client.resource_limits import Manners
+from fedflock_client.resource_limits import ResourceLimits
 from fedflock_client.telemetry import Readings
-from fedflock_common.wire.join_tokens import write_ticket
-from fedflock_common.wire.v1.operator_pb2 import Ticket
+from fedflock_common.wire.join_tokens import JoinToken, format_join_token
 from fedflock_server.fleet.access.authority import Authority
 from tests.processes import free_port
 
@@ -20,9 +19,9 @@ HEALTHY = Readings(0, 0, 10**9, temperature_c=50, battery_percent=90, throttled=
 
 
 @pytest.fixture
-def ticket(tmp_path):
+def join_token(tmp_path):
     authority = Authority(tmp_path / "authority.pem").certificate
-    return Ticket(authority=authority, addresses=[f"127.0.0.1:{free_port()}"], secret=b"x" * 32)
+    return JoinToken(authority=authority, addresses=[f"127.0.0.1:{free_port()}"], secret=b"x" * 32)
 
 
 def said(**options):
@@ -30,7 +29,7 @@ def said(**options):
     return [f"{each.level}: {each.text} -> {each.cure}".removesuffix(" -> ") for each in findings]
 
 
-def test_the_way_to_a_real_server(terminals, ticket):
+def test_the_way_to_a_real_server(terminals, join_token):
     task = {"dataset": "iris", "model": "mlp"}
     terminals.workflow(
         {"scheduler": "heft", "fleet": {"devices": 2}, "join_wait_s": 600, "tasks": {"t": task}}
@@ -40,9 +39,11 @@ def test_the_way_to_a_real_server(terminals, ticket):
     assert said(**mine) == [f"ok: {terminals.address} answers, with TLS", "ok: has not joined yet"]
     assert not mine["state"].exists()
 
-    (text,) = said(**mine, server=ticket.addresses[0])
+    (text,) = said(**mine, server=join_token.addresses[0])
     assert text.startswith("fail") and "nothing listens there" in text and "--server" in text
-    (text,) = said(join=write_ticket(ticket), state=mine["state"], server=terminals.address)
+    (text,) = said(
+        join=format_join_token(join_token), state=mine["state"], server=terminals.address
+    )
     assert text.startswith("fail") and "another server than the invite's" in text
 
     (client := terminals.client("pi")).says("joined")
@@ -55,11 +56,11 @@ def test_the_way_to_a_real_server(terminals, ticket):
     assert said(**mine)[1] == "ok: will join anew, with its new invite"
 
 
-def test_an_invite_that_cannot_be_used(tmp_path, ticket):
+def test_an_invite_that_cannot_be_used(tmp_path, join_token):
     assert "no invite in" in said(join_file=tmp_path / "absent", state=tmp_path)[0]
-    assert "cut short" in said(join=write_ticket(ticket)[:-9], state=tmp_path)[0]
-    ticket.plaintext = True
-    assert "add --insecure" in said(join=write_ticket(ticket), state=tmp_path)[0]
+    assert "cut short" in said(join=format_join_token(join_token)[:-9], state=tmp_path)[0]
+    join_token.plaintext = True
+    assert "add --insecure" in said(join=format_join_token(join_token), state=tmp_path)[0]
 
 
 @pytest.mark.parametrize(
@@ -72,8 +73,8 @@ def test_an_invite_that_cannot_be_used(tmp_path, ticket):
         (60, None, "fail"),
     ],
 )
-def test_the_clock_must_suit_the_certificate(years, synchronised, level, ticket):
-    finding = check_clock(time.time() + years * YEAR_S, ticket, synchronised)
+def test_the_clock_must_suit_the_certificate(years, synchronised, level, join_token):
+    finding = check_clock(time.time() + years * YEAR_S, join_token, synchronised)
     assert (finding.level, "timedatectl" in finding.cure) == (level, level != "ok")
 
 
@@ -90,7 +91,7 @@ def test_the_clock_must_suit_the_certificate(years, synchronised, level, ticket)
 )
 def test_a_board_in_trouble_is_told_what_to_do(change, level, cause, cure):
     readings = replace(HEALTHY, **change)
-    (finding,) = [each for each in check_readings(readings, Manners()) if each.level != "ok"]
+    (finding,) = [each for each in check_readings(readings, ResourceLimits()) if each.level != "ok"]
     assert finding.level == level and cause in finding.text and cure in finding.cure
     # It fails exactly when the client would decline work.
-    assert (level == "fail") == bool(Manners().objection(readings, model_bytes=0))
+    assert (level == "fail") == bool(ResourceLimits().objection(readings, model_bytes=0))

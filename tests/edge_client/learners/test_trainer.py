@@ -47,7 +47,7 @@ def test_training_agrees_with_torchs_own_sgd(name, momentum, weight_decay):
     training = Training(
         epochs=4, batch_size=12, learning_rate=0.05, momentum=momentum, weight_decay=weight_decay
     )
-    trained, effort = trainer.train(start, training, seed=0)
+    trained, metrics = trainer.train(start, training, seed=0)
 
     model = build_model(name, SHAPES[name], 3, seed=0).cpu().train()
     sgd = torch.optim.SGD(model.parameters(), 0.05, momentum, weight_decay=weight_decay)
@@ -61,8 +61,8 @@ def test_training_agrees_with_torchs_own_sgd(name, momentum, weight_decay):
         losses.append(loss.item())
     for key, expected in get_weights(model).items():
         np.testing.assert_allclose(trained[key], expected, atol=1e-4, err_msg=key)
-    assert effort.loss == pytest.approx(np.mean(losses), rel=1e-3)
-    assert effort.samples_seen == 48
+    assert metrics.loss == pytest.approx(np.mean(losses), rel=1e-3)
+    assert metrics.samples_seen == 48
 
 
 @pytest.mark.parametrize(("mu", "moved"), [(0, 0.768941), (0.4, 0.568941)])
@@ -79,10 +79,10 @@ def test_the_losses_that_it_reports():
     # The classes get the probabilities 3/4 and 1/4, and each has one sample.
     losses = np.array([math.log(4 / 3), math.log(4)])
     trainer, start = two_weights([1, 1], [0, 1]), weights_of(math.log(3), 0)
-    _, effort = trainer.train(start, Training(), seed=0)
-    assert effort.loss == pytest.approx(losses.mean())
-    assert effort.rms_loss == pytest.approx(math.sqrt((losses**2).mean()))
-    assert effort.loss_before == pytest.approx(losses.mean())
+    _, metrics = trainer.train(start, Training(), seed=0)
+    assert metrics.loss == pytest.approx(losses.mean())
+    assert metrics.rms_loss == pytest.approx(math.sqrt((losses**2).mean()))
+    assert metrics.loss_before == pytest.approx(losses.mean())
     assert trainer.score(start, 2, 32, seed=0).loss_before == pytest.approx(losses.mean())
 
 
@@ -108,8 +108,8 @@ def test_the_result_depends_on_the_weights_and_the_seed_alone():
 @pytest.mark.parametrize("count", [1, 7, 8, 9])
 def test_a_shard_of_about_one_batch_is_trained_whole(name, count):
     trainer, start = trainer_of(name, count)
-    trained, effort = trainer.train(start, Training(epochs=2, batch_size=8), seed=0)
-    assert effort.samples_seen == 2 * count
+    trained, metrics = trainer.train(start, Training(epochs=2, batch_size=8), seed=0)
+    assert metrics.samples_seen == 2 * count
     assert all(np.isfinite(value).all() for value in trained.values())
     assert not np.array_equal(trained["output.weight"], start["output.weight"])
     assert trainer.score(start, 1, 8, seed=0).samples_seen == min(count, 8)
@@ -119,9 +119,9 @@ def test_a_shard_of_about_one_batch_is_trained_whole(name, count):
 @pytest.mark.parametrize("name", ["mlp", "cnn1d"])
 def test_an_empty_shard_changes_nothing(name):
     trainer, start = trainer_of(name, 0)
-    trained, effort = trainer.train(start, Training(), seed=0)
+    trained, metrics = trainer.train(start, Training(), seed=0)
     np.testing.assert_equal(trained, start)
-    assert (effort.samples_seen, effort.loss, effort.loss_before) == (0, None, None)
+    assert (metrics.samples_seen, metrics.loss, metrics.loss_before) == (0, None, None)
     assert trainer.score(start, 2, 8, seed=0).loss_before is None
     assert trainer.calibrate(Training()) == 0
 
@@ -139,8 +139,8 @@ def test_batchnorms_buffers_follow_training_and_travel_with_the_weights():
 
 def test_batchnorm_copes_with_one_sample_of_one_pixel():
     trainer, start = trainer_of("resnet18", 1)
-    trained, effort = trainer.train(start, Training(), seed=0)
-    assert math.isfinite(effort.loss)
+    trained, metrics = trainer.train(start, Training(), seed=0)
+    assert math.isfinite(metrics.loss)
     np.testing.assert_equal(trained["norm.running_var"], start["norm.running_var"])
 
 
@@ -148,8 +148,8 @@ def test_a_slowed_device_is_measured_as_slow():
     free, start = trainer_of("mlp", 40)
     slowed, _ = trainer_of("mlp", 40, samples_per_second=400)
     training = Training(epochs=2, batch_size=8)
-    trained, effort = slowed.train(start, training, seed=0)
-    assert effort.compute_s >= 80 / 400
+    trained, metrics = slowed.train(start, training, seed=0)
+    assert metrics.compute_s >= 80 / 400
     assert slowed.score(start, 5, 8, seed=0).compute_s >= 40 / 400 / 3
     assert slowed.calibrate(training) >= 1 / 400
     np.testing.assert_equal(trained, free.train(start, training, seed=0)[0])
@@ -159,8 +159,8 @@ def test_a_stop_ends_the_wait_of_a_slowed_device():
     trainer, start = trainer_of("mlp", 40, samples_per_second=0.001)  # a batch takes two hours
     stop = threading.Event()
     trainer.model.register_forward_hook(lambda *_: threading.Timer(0.05, stop.set).start())
-    _, effort = trainer.train(start, Training(batch_size=8), 0, stop, score_first=False)
-    assert effort.samples_seen == 8
+    _, metrics = trainer.train(start, Training(batch_size=8), 0, stop, score_first=False)
+    assert metrics.samples_seen == 8
 
 
 def test_calibrating_leaves_the_model_as_it_was():
@@ -178,7 +178,7 @@ def test_a_speed_must_be_above_zero(speed):
 @pytest.mark.parametrize(("samples", "seen"), [(3, 4), (7, 7), (10, 10), (25, 25), (21, 24)])
 def test_sized_work_goes_round_the_shard_and_ends_on_a_whole_batch(samples, seen):
     trainer = Trainer(nn.Linear(1, 2), unscaled([[1]] * 10, [0, 1] * 5))
-    _, effort = trainer.train(
+    _, metrics = trainer.train(
         get_weights(trainer.model), Training(batch_size=4), 0, samples=samples
     )
-    assert effort.samples_seen == seen
+    assert metrics.samples_seen == seen

@@ -13,12 +13,19 @@ from functools import partial
 import numpy as np
 
 from fedflock_common.models.score import Score
-from fedflock_common.models.training import Effort
-from fedflock_common.wire.orders import HEARTBEAT_S, UPLOADING, Holding, Order, Report, Transfer
+from fedflock_common.models.training import WorkMetrics
+from fedflock_common.wire.orders import (
+    HEARTBEAT_S,
+    UPLOADING,
+    Order,
+    Report,
+    ShardSummary,
+    Transfer,
+)
 from fedflock_server.coordinator import Coordinator
 from fedflock_server.scheduling.episodes import FEATURES
 from fedflock_server.state import commands, events
-from fedflock_server.state.run_state import STATE_JSON, State
+from fedflock_server.state.run_state import STATE_JSON, RunState
 from fedflock_server.workflow import Workflow
 from tests.server.coordinator.audit import Audit
 
@@ -76,7 +83,7 @@ class World:
         self.polling = False
         """The server has no validation data."""
         self._queue, self._ticks = [], itertools.count()
-        self._boot(workflow, State())
+        self._boot(workflow, RunState())
 
     def _boot(self, workflow, state):
         self.workflow, self.summary = workflow, None
@@ -101,12 +108,12 @@ class World:
     def join(self, id):
         device = self.devices[id]
         device.connected = True
-        holding = Holding(
+        shard_summary = ShardSummary(
             samples=device.samples, labels=(5, 1 + int(id[1:])), seconds_per_sample=(0.01,)
         )
         report = device.unconfirmed
         held = device.order.id if device.order else report.order if report else None
-        self.tell(events.Joined(id, dict.fromkeys(device.tasks, holding), held))
+        self.tell(events.Joined(id, dict.fromkeys(device.tasks, shard_summary), held))
         if report and device.unconfirmed is report:
             self.after(0, self._deliver, id, report)
 
@@ -136,7 +143,7 @@ class World:
         del self.commits[max(0, len(self.commits) - unwritten) :]
         for device in self.devices.values():
             device.connected, device.inbox = False, []
-        state = STATE_JSON.validate_json(self.commits[-1].state) if self.commits else State()
+        state = STATE_JSON.validate_json(self.commits[-1].state) if self.commits else RunState()
         self._boot(workflow or self.workflow, state)
         return self
 
@@ -233,8 +240,8 @@ class World:
             self._begin(device, command.order)
         elif device.order and device.order.id == command.order:
             compute_s = self.now - device.began_s
-            effort = Effort(int(compute_s / device.sample_s), compute_s)
-            self._report(device, Report(order=command.order, status="stopped", effort=effort))
+            metrics = WorkMetrics(int(compute_s / device.sample_s), compute_s)
+            self._report(device, Report(order=command.order, status="stopped", metrics=metrics))
 
     def _begin(self, device, order):
         device.order, device.began_s, device.unconfirmed = order, self.now, None
@@ -244,13 +251,13 @@ class World:
             order=order.id,
             status="declined" if device.objection else "failed" if device.error else "done",
             reason=device.objection or device.error or "",
-            effort=Effort(
+            metrics=WorkMetrics(
                 samples, samples * device.sample_s, loss, loss, loss, device.score, device.score
             ),
             download=transfer,
             upload=transfer if order.work in UPLOADING else None,
         )
-        self._work(device, order, self.now, report.effort.compute_s + 2 * device.link_s, report)
+        self._work(device, order, self.now, report.metrics.compute_s + 2 * device.link_s, report)
 
     def _work(self, device, order, began_s, left_s, report):
         if device.frozen or device.order is not order or device.began_s != began_s:

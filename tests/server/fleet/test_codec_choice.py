@@ -2,7 +2,7 @@ import pytest
 
 from fedflock_common.wire.orders import Transfer
 from fedflock_server.fleet.measurements import lightest_codec
-from fedflock_server.state.run_state import Device, Direction
+from fedflock_server.state.run_state import DeviceProfile, LinkMeasurements
 
 
 @pytest.mark.parametrize(
@@ -12,5 +12,5 @@ from fedflock_server.state.run_state import Device, Direction
 def test_auto_compresses_no_more_than_the_link_and_the_work_call_for(
     megabytes_a_second, compute_s, codec
 ):
-    link = Direction(last=Transfer(megabytes_a_second * 10**6, 1.0))
-    assert lightest_codec(Device({}, link, link), 10**6, compute_s) == codec
+    link = LinkMeasurements(last=Transfer(megabytes_a_second * 10**6, 1.0))
+    assert lightest_codec(DeviceProfile({}, link, link), 10**6, compute_s) == codec

@@ -103,8 +103,8 @@ def test_the_model_becomes_the_mean_by_samples_and_resumes_from_its_bytes():
     model = global_model()
     average(model, [4, 8])
     assert (
-        set(flat(decode(model.edition.whole.data)))
-        == set(flat(global_model(model.edition.whole.data).weights))
+        set(flat(decode(model.version.whole.data)))
+        == set(flat(global_model(model.version.whole.data).weights))
         == {7}
     )
 

@@ -199,8 +199,8 @@ def test_a_slowed_device_is_measured_as_slow_and_chosen_less(selector):
         world = fleet(8, selector=selector, devices_per_round=3, max_rounds=24)
         world.devices["d3"].sample_s, world.devices["d3"].loss = sample_s, 1.05
         world.start().run()
-        holding = world.coordinator.state.devices["d3"].holdings["a"]
-        assert holding.seconds_per_sample == approx((sample_s,))
+        shard_summary = world.coordinator.state.devices["d3"].shards["a"]
+        assert shard_summary.seconds_per_sample == approx((sample_s,))
         return len(world.orders("d3"))
 
     assert turns(0.09) < turns(0.01) * 0.6

@@ -13,10 +13,10 @@ from fedflock.testbed.relay import Relay
 from fedflock_client.device import run_device
 from fedflock_client.options import DeviceOptions
 from fedflock_common.links import Link
-from fedflock_common.models.training import Effort
+from fedflock_common.models.training import WorkMetrics
 from fedflock_common.tensors.weights import decode
-from fedflock_common.wire.join_tokens import write_ticket
-from fedflock_common.wire.orders import Holding
+from fedflock_common.wire.join_tokens import format_join_token
+from fedflock_common.wire.orders import ShardSummary
 from fedflock_common.wire.v1.fleet_pb2 import Capabilities
 from fedflock_server.jobs.run import open_run
 from fedflock_server.rpc.listener import Endpoint
@@ -93,20 +93,20 @@ class ScriptedWorker:
 
     def prepare(self, tasks):
         return {
-            task.name: Holding(
+            task.name: ShardSummary(
                 samples=self._samples, seconds_per_sample=(1e-4,) * len(task.training)
             )
             for task in tasks.tasks
         }
 
     def perform(self, order, weights, stop: threading.Event):
-        effort = Effort(self._samples, 1e-4 * self._samples, 1.0, 1.0, 1.0)
+        metrics = WorkMetrics(self._samples, 1e-4 * self._samples, 1.0, 1.0, 1.0)
         if order.work != "train":
-            return (None if order.work == "probe" else weights), effort
+            return (None if order.work == "probe" else weights), metrics
         self.received.append(weights)
         while order.round > self.free_rounds and not stop.wait(0.01):
             pass
-        return self._script(order, weights), effort
+        return self._script(order, weights), metrics
 
 
 @dataclass
@@ -143,7 +143,7 @@ class Field:
             relay = Relay(self.address, channel(link), idle_timeout_s=idle_timeout_s)
             options["server"] = self.stack.enter_context(relay).address
         usual = {
-            "join": write_ticket(self.invite) if self.invite else None,
+            "join": format_join_token(self.invite) if self.invite else None,
             "state": self.folder / f"state-{name}",
             "keepalive_s": self.keepalive_s,
             "threads": 1,
@@ -172,7 +172,7 @@ class Field:
 
     @property
     def model_bytes(self):
-        return len(self.server.driver.run.models["task"].edition.part.data)
+        return len(self.server.driver.run.models["task"].version.part.data)
 
     async def close(self):
         for task in self._devices:

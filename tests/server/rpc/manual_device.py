@@ -37,10 +37,10 @@ class Puppet:
         return cls(await field.stack.enter_async_context(dial(field.invite, field.address)))
 
     @classmethod
-    async def joined(cls, field, name, holding=HOLDING):
+    async def joined(cls, field, name, shard_summary=HOLDING):
         puppet = await cls.dial(field)
         await puppet.enrol(field.invite.secret, name)
-        await puppet.join(holding)
+        await puppet.join(shard_summary)
         return puppet
 
     async def enrol(self, secret, name):
@@ -48,9 +48,9 @@ class Puppet:
         self.metadata = credentials(answer.device, self.token)
         return answer.device
 
-    async def join(self, holding=HOLDING):
+    async def join(self, shard_summary=HOLDING):
         self.session = self.stub.Session(metadata=self.metadata)
-        await self.session.write(pb.SessionRequest(join=pb.Join(holdings={"task": holding})))
+        await self.session.write(pb.SessionRequest(join=pb.Join(holdings={"task": shard_summary})))
         assert (await self.session.read()).HasField("welcome")
 
     async def next_order(self):

@@ -12,7 +12,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fedflock_common.wire.channels import SERVER_NAME, TOKEN_KEY, dial
-from fedflock_common.wire.join_tokens import OPERATOR_FILE, read_ticket, write_ticket
+from fedflock_common.wire.join_tokens import OPERATOR_FILE, format_join_token, read_join_token
 from fedflock_common.wire.v1 import operator_pb2
 from fedflock_common.wire.v1.fleet_pb2 import GetTasksRequest
 from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
@@ -30,14 +30,14 @@ def set_server_clock(monkeypatch, days):
 
 
 def ticket_with(field, **changes):
-    ticket = operator_pb2.Ticket.FromString(field.invite.SerializeToString())
+    join_token = operator_pb2.Ticket.FromString(field.invite.SerializeToString())
     for name, value in changes.items():
-        setattr(ticket, name, value)
-    return ticket
+        setattr(join_token, name, value)
+    return join_token
 
 
 async def operate(field, method, request):
-    metadata = ((TOKEN_KEY, read_ticket(field.out / OPERATOR_FILE).secret),)
+    metadata = ((TOKEN_KEY, read_join_token(field.out / OPERATOR_FILE).secret),)
     async with dial(field.invite, field.address) as channel:
         return await getattr(OperatorServiceStub(channel), method)(request, metadata=metadata)
 
@@ -116,7 +116,7 @@ async def test_the_certificate_is_renewed_without_enrolling_again(field, caplog,
 async def test_a_device_tells_another_server_nothing(field, caplog):
     await field.serve(workflow())
     foreign = Authority(field.folder / "foreign.pem").certificate
-    field.device("pi", join=write_ticket(ticket_with(field, authority=foreign)))
+    field.device("pi", join=format_join_token(ticket_with(field, authority=foreign)))
     await until(lambda: "waiting for the server" in caplog.text)
     assert "another server than the invite's answers there" in caplog.text
     assert not field.server.keys.registry.members
@@ -210,7 +210,7 @@ async def test_a_revoked_device_that_ignores_the_hang_up_is_refused_on_every_cal
 async def test_invites_expire_and_are_used_up(field):
     await field.serve(workflow(devices=5))
     single, brief = field.server.invite(1, 3600), field.server.invite(5, 0.01)
-    field.device("first", join=write_ticket(single))
+    field.device("first", join=format_join_token(single))
     await until(lambda: field.connected("first"))
     await asyncio.sleep(0.02)
 
@@ -219,7 +219,7 @@ async def test_invites_expire_and_are_used_up(field):
         (brief, "this invite has expired"),
         (ticket_with(field, secret=bytes(16)), "this invite is not known here"),
     ):
-        reason = await field.device("late", join=write_ticket(invite)).refusal()
+        reason = await field.device("late", join=format_join_token(invite)).refusal()
         assert expected in reason and "a new one from `fedflock invite`" in reason
     field.device("late")
     await until(lambda: field.connected("late"))
@@ -263,7 +263,7 @@ async def test_a_copied_credential_displaces_the_first_holder_with_a_reason(fiel
 async def test_plaintext_needs_the_flag_on_both_ends(field, caplog):
     await field.serve(workflow(), plaintext=True)
     assert "add --insecure" in await field.device("careful").refusal()
-    field.device("tls", join=write_ticket(ticket_with(field, plaintext=False)))
+    field.device("tls", join=format_join_token(ticket_with(field, plaintext=False)))
     await until(lambda: "waiting for the server" in caplog.text)
     assert "does not speak TLS" in caplog.text
     assert await field.device("willing", insecure=True).task == "completed"
@@ -303,5 +303,5 @@ def test_secrets_go_by_file_or_environment_are_private_and_stay_out_of_logs(term
     for path in (folder / "invite", folder / "out" / OPERATOR_FILE, *keys, *credentials):
         assert stat.S_IMODE(path.stat().st_mode) == 0o600, path
     assert not any(invite[40:80] in command.output for command in terminals.commands)
-    secret = read_ticket(folder / "invite").secret
+    secret = read_join_token(folder / "invite").secret
     assert secret not in (folder / "out/state/keys/registry.db").read_bytes()

@@ -11,7 +11,7 @@ import pytest
 
 from fedflock_common.tensors.weights import decode
 from fedflock_common.wire.channels import dial
-from fedflock_common.wire.join_tokens import parse_ticket, read_ticket
+from fedflock_common.wire.join_tokens import parse_join_token, read_join_token
 from fedflock_common.wire.v1.fleet_pb2 import Holding
 from tests.processes import free_port, wait_for
 from tests.server.rpc import faults
@@ -136,11 +136,11 @@ async def test_13_memory_descriptors_threads_and_disk_stay_flat(field, terminals
     terminals.workflow(workflow(devices=2, max_rounds=1000, deadline_s=600))
     server = terminals.server()
     server.says("listening on")
-    process, field.invite = psutil.Process(server.pid), read_ticket(field.folder / "invite")
+    process, field.invite = psutil.Process(server.pid), read_join_token(field.folder / "invite")
     workers = [field.device(name, ScriptedWorker(free_rounds=0)).worker for name in "ab"]
     await until(lambda: all(worker.received for worker in workers))
     field.address = terminals.address
-    secret = parse_ticket(terminals.run("invite", "out")).secret
+    secret = parse_join_token(terminals.run("invite", "out")).secret
     visitor = await Puppet.dial(field)
     await visitor.enrol(secret, "visitor")
 

@@ -38,7 +38,7 @@ async def test_a_slowed_device_is_measured_as_slow_and_chosen_less(field, select
 
     parts = [each for round in await field.finish() for each in round["devices"]]
     known = field.server.driver.run.coordinator.state.devices
-    pace = {id: device.holdings["task"].seconds_per_sample[0] for id, device in known.items()}
+    pace = {id: device.shards["task"].seconds_per_sample[0] for id, device in known.items()}
     assert pace.pop("slow") >= 1 / 40 > 3 * median(pace.values())
     chosen = Counter(each["id"] for each in parts)
     assert chosen["slow"] < len(parts) / 4 / 1.5  # well under an even share

@@ -122,7 +122,7 @@ async def test_15_dirichlet_0_01_leaves_devices_without_a_sample(field, selector
 
     rounds = await field.finish()
     known = field.server.driver.run.coordinator.state.devices
-    empty = {id for id, device in known.items() if not device.holdings}
+    empty = {id for id, device in known.items() if not device.shards}
     assert empty and not any(empty & outcomes(round).keys() for round in rounds)
     assert {await device.task for device in devices} == {"completed"}
 
@@ -205,8 +205,8 @@ async def test_18_reports_go_on_without_a_temperature(field, monkeypatch):
 async def test_wild_claims_are_bounded(field, selector, wild):
     await field.serve(workflow(devices=2, selector=selector, max_rounds=3, max_samples=500))
     field.device("honest")
-    holding = Holding(samples=2**63, labels=[2**63] * 10, seconds_per_sample=[wild])
-    puppet = await Puppet.joined(field, "wild", holding)
+    shard_summary = Holding(samples=2**63, labels=[2**63] * 10, seconds_per_sample=[wild])
+    puppet = await Puppet.joined(field, "wild", shard_summary)
     claims = {
         "effort": Effort(
             samples_seen=2**63, compute_s=wild, loss=wild, rms_loss=wild, loss_before=wild
@@ -233,8 +233,8 @@ async def test_wild_claims_are_bounded(field, selector, wild):
 
 async def test_a_holding_that_does_not_fit_the_task_is_refused(field):
     await field.serve(workflow())
-    holding = Holding(samples=3, labels=[1, 2], seconds_per_sample=[1])
-    code, reason = await refusal(Puppet.joined(field, "odd", holding))
+    shard_summary = Holding(samples=3, labels=[1, 2], seconds_per_sample=[1])
+    code, reason = await refusal(Puppet.joined(field, "odd", shard_summary))
     assert (code, reason) == ("INVALID_ARGUMENT", "what it holds for task does not fit the task")
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from fedflock_common.tensors.weights import encode
 from fedflock_common.wire.transfer import describe
-from fedflock_server.rpc.upload_buffer import Spool, SpoolFiles
+from fedflock_server.rpc.upload_buffer import BufferFiles, UploadBuffer
 from tests.server.rpc.harness import MEDIUM, ScriptedWorker, until, workflow
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/fd").exists(), reason="it needs Linux")
@@ -25,14 +25,14 @@ def nameless_files(folder):
 
 def spooled(files, value, size):
     weights = {"w": np.full(size, value, np.float32)}
-    spool = Spool(describe(blob := encode(weights)), files, "none", weights)
+    spool = UploadBuffer(describe(blob := encode(weights)), files, "none", weights)
     spool.add(0, blob)
     spool.check()
     return spool
 
 
 def test_a_file_is_used_again_only_once_its_update_is_dropped_and_shows_nothing_of_it(tmp_path):
-    files = SpoolFiles(tmp_path)
+    files = BufferFiles(tmp_path)
     kept, dropped = spooled(files, 1, 400_000), spooled(files, 2, 500_000)
     del dropped
     shorter = spooled(files, 3, 300_000)

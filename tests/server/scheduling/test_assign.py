@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.scheduler import execute, ppo_alone, random_problem
 from fedflock_common.errors import InputError
-from fedflock_server.scheduling import Assignment, Problem, Running, Situation, assign, has_choice
+from fedflock_server.scheduling import Placement, Problem, Running, Situation, assign, has_choice
 from fedflock_server.scheduling.heft import plan_heft
 from fedflock_server.scheduling.problem import Slot
 from fedflock_server.scheduling.training import train_policy
@@ -42,8 +42,8 @@ def test_heft_gives_the_schedule_worked_by_hand():
         Slot(4, 1, 0, 3),
     ]
     assert assign(problem, Situation(), None) == [
-        Assignment(0, 0, "heft"),
-        Assignment(4, 1, "heft"),
+        Placement(0, 0, "heft"),
+        Placement(4, 1, "heft"),
     ]
 
 
@@ -59,17 +59,17 @@ def test_heft_waits_for_a_busy_cluster_only_if_that_ends_sooner(remaining_s, clu
 def test_a_barrier_holds_back_a_task_whose_parent_is_done():
     problem = problem_of(((), (), (0,)), np.ones((3, 2)))
     situation = Situation(frozenset({0}), {1: Running(1, 5)})
-    assert assign(problem, situation, None) == [Assignment(2, 0, "heft")]
+    assert assign(problem, situation, None) == [Placement(2, 0, "heft")]
     assert assign(replace(problem, layers=True), situation, None) == []
 
 
 def test_heft_takes_over_only_when_its_plan_is_strictly_better():
     problem = problem_of(((), ()), [[2, 3], [3, 2]])
     eager = assign(problem, Situation(), constant_policy(problem, +1))
-    assert eager == [Assignment(0, 0, "ppo"), Assignment(1, 1, "ppo")]
+    assert eager == [Placement(0, 0, "ppo"), Placement(1, 1, "ppo")]
     by = "heft (predicted better than ppo)"
     lazy = assign(problem, Situation(), constant_policy(problem, -1))
-    assert lazy == [Assignment(0, 0, by), Assignment(1, 1, by)]
+    assert lazy == [Placement(0, 0, by), Placement(1, 1, by)]
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -111,7 +111,7 @@ def test_a_running_task_whose_cluster_lost_its_data_still_holds_it(remaining_s):
     problem = problem_of(DIAMOND, [[1, 1], [INF, INF], [INF, 3], [1, 1]])
     policy = constant_policy(problem, +1)
     situation = Situation(frozenset({0}), {1: Running(0, remaining_s)})
-    assert assign(problem, situation, policy) == [Assignment(2, 1, "ppo")]
+    assert assign(problem, situation, policy) == [Placement(2, 1, "ppo")]
     assert assign(problem, replace(situation, done=frozenset({0, 2})), policy) == []
 
 

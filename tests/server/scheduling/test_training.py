@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.optimum import optimum
 from benchmarks.scheduler import random_problem
-from fedflock_server.scheduling import Assignment, Problem, Situation, assign
+from fedflock_server.scheduling import Placement, Problem, Situation, assign
 from fedflock_server.scheduling.environment import SchedulingEnv
 from fedflock_server.scheduling.heft import plan_heft
 from fedflock_server.scheduling.policy import plan_policy, scores
@@ -30,7 +30,7 @@ def test_ppo_beats_heft_where_the_earliest_finish_is_a_trap():
     assert policy_seconds(TRAP, policy) == 5
     for factor in (1e-3, 1, 1e4):
         started = assign(replace(TRAP, seconds=TRAP.seconds * factor), Situation(), policy)
-        assert set(started) == {Assignment(0, 1, "ppo"), Assignment(1, 0, "ppo")}
+        assert set(started) == {Placement(0, 1, "ppo"), Placement(1, 0, "ppo")}
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import yaml
 import fedflock
 from fedflock_common.errors import FedflockError, InputError
 from fedflock_server.web.document import write_report
-from fedflock_server.web.folder import Folder
+from fedflock_server.web.folder import RunFolder
 from tests.server.rpc.harness import workflow
 
 IRIS = {"dataset": "iris", "model": "mlp", "selector": "random", "devices_per_round": 2}
@@ -97,14 +97,14 @@ def test_a_report_that_cannot_be_written_does_not_fail_the_run(tmp_path, caplog)
 def test_a_damaged_or_newer_folder_is_refused_by_name(run, name, content, message):
     (run / name).write_text(content)
     with pytest.raises(InputError, match=message):
-        Folder(run).view()
+        RunFolder(run).view()
 
 
 def test_a_newer_scene_is_refused(run):
     with closing(sqlite3.connect(run / "state/run.db")) as database, database:
         database.execute("REPLACE INTO run VALUES ('scene', ?)", (b'{"format": 2}',))
     with pytest.raises(InputError, match="upgrade fedflock"):
-        Folder(run).view()
+        RunFolder(run).view()
 
 
 def test_watching_outlasts_a_killed_server_and_ends_with_the_run(terminals):

@@ -2,13 +2,13 @@
 
 import pytest
 
-from fedflock_common.wire.orders import Holding
-from fedflock_server.rounds.selection_record import Decision
+from fedflock_common.wire.orders import ShardSummary
+from fedflock_server.rounds.selection_record import SelectionRecord
 from fedflock_server.selection.base import Candidate
 from fedflock_server.state.records import DeviceRecord, RoundRecord, Summary, TaskSummary
-from fedflock_server.state.run_state import Device
+from fedflock_server.state.run_state import DeviceProfile
 from fedflock_server.web.history import MAX_BARS, History
-from fedflock_server.web.snapshot import Scene, TaskScene
+from fedflock_server.web.snapshot import FleetSnapshot, TaskSnapshot
 from fedflock_server.web.status import DeviceStatus
 from fedflock_server.web.view import MAX_POINTS, compose
 
@@ -22,7 +22,7 @@ def task(status="running", rounds=0, **keys):
     return TaskSummary(status=status, rounds=rounds, started_s=0, finished_s=None, **usual | keys)
 
 
-def view_of(folder, scores, tasks, scene=None, devices=PAIR, metric="accuracy"):
+def view_of(folder, scores, tasks, snapshot=None, devices=PAIR, metric="accuracy"):
     """The rounds are those of task `a`, and take 10 s each."""
     with (folder / "rounds.jsonl").open("w") as file:
         for index, score in enumerate(scores):
@@ -42,7 +42,7 @@ def view_of(folder, scores, tasks, scene=None, devices=PAIR, metric="accuracy"):
     summary, history = Summary(status="running", tasks=tasks, **keys), History(folder)
     history.catch_up(summary)
     history.catch_up(summary)  # no round counts twice
-    return compose("run", summary, scene or Scene(), history, live=True)
+    return compose("run", summary, snapshot or FleetSnapshot(), history, live=True)
 
 
 def said(view, topic):
@@ -51,9 +51,11 @@ def said(view, topic):
 
 
 def test_time_stragglers_unused_devices_and_classes(tmp_path):
-    classes = {"a": TaskScene(classes=[("cat", 0.9), ("dog", 0.2), ("eel", 0.7)])}
+    classes = {"a": TaskSnapshot(classes=[("cat", 0.9), ("dog", 0.2), ("eel", 0.7)])}
     idle = [DeviceStatus(id="spare", state="idle")]
-    view = view_of(tmp_path, [0.1] * 3, {"a": task(rounds=3)}, Scene(tasks=classes, devices=idle))
+    view = view_of(
+        tmp_path, [0.1] * 3, {"a": task(rounds=3)}, FleetSnapshot(tasks=classes, devices=idle)
+    )
     assert "10% on compute, 40% on transfer, 30% waiting for others and 20% on" in said(
         view, "time"
     )
@@ -75,8 +77,8 @@ def test_time_stragglers_unused_devices_and_classes(tmp_path):
     ],
 )
 def test_the_advice_names_nothing_that_is_in_use(tmp_path, selector, devices, advice):
-    scene = Scene(tasks={"a": TaskScene(selector=selector)})
-    view = view_of(tmp_path, [0.1], {"a": task(rounds=1)}, scene, devices)
+    snapshot = FleetSnapshot(tasks={"a": TaskSnapshot(selector=selector)})
+    view = view_of(tmp_path, [0.1], {"a": task(rounds=1)}, snapshot, devices)
     assert said(view, "time").endswith(advice)
 
 
@@ -104,8 +106,10 @@ def test_a_task_ends_at_its_target_or_its_last_round(tmp_path, metric, scores, k
     ],
 )
 def test_whether_it_is_working(tmp_path, status, shown, expected):
-    scene = Scene(elapsed_s=1, tasks={"a": TaskScene(**shown)})
-    assert said(view_of(tmp_path, [], {"a": task(status)}, scene), "progress").startswith(expected)
+    snapshot = FleetSnapshot(elapsed_s=1, tasks={"a": TaskSnapshot(**shown)})
+    assert said(view_of(tmp_path, [], {"a": task(status)}, snapshot), "progress").startswith(
+        expected
+    )
 
 
 def test_a_target_out_of_reach_is_foretold(tmp_path):
@@ -117,8 +121,8 @@ def test_a_target_out_of_reach_is_foretold(tmp_path):
 def test_a_task_waits_for_its_parent_and_for_a_cluster(tmp_path, clusters, expected):
     tasks = {"a": task(rounds=1, max_rounds=2)}
     tasks |= {"b": task("waiting", max_rounds=2), "c": task("waiting", max_rounds=3)}
-    shown = {name: TaskScene(after=["a"], layer=1) for name in "bc"}
-    view = view_of(tmp_path, [0.5], tasks, Scene(clusters=clusters, tasks=shown))
+    shown = {name: TaskSnapshot(after=["a"], layer=1) for name in "bc"}
+    view = view_of(tmp_path, [0.5], tasks, FleetSnapshot(clusters=clusters, tasks=shown))
     assert [each.remaining_s for each in view.status.tasks.values()] == expected
 
 
@@ -138,8 +142,8 @@ def test_each_device_left_out_gets_its_own_reason():
         return Candidate(id=id, samples=1, seconds_per_sample=seconds, **keys)
 
     offered = [candidate("in", 1, loss=2), candidate("out", 9, probe_loss=0.5, times_chosen=4)]
-    decision = Decision(
-        **{"task": "a", "number": 1, "cluster": 0, "started_s": 0, "made_s": 0, "jobs": []},
+    decision = SelectionRecord(
+        **{"task": "a", "number": 1, "cluster": 0, "started_s": 0, "made_s": 0, "assignments": []},
         offered={each.id: each for each in [*offered, candidate("free", 1, cluster=1)]},
         reasons={"in": "the best"},
         connected={"in", "out", "free", "mute", "ill", "kept", "empty"},
@@ -147,7 +151,7 @@ def test_each_device_left_out_gets_its_own_reason():
         busy={},
         resting={"ill": "out of memory"},
     )
-    holder = Device({"a": Holding(samples=1, seconds_per_sample=(1,))})
+    holder = DeviceProfile({"a": ShardSummary(samples=1, seconds_per_sample=(1,))})
     assert {id: decision.explain(id, holder) for id in ("in", "out", "ill")} == {
         "in": ("chosen", "the best"),
         "out": (
@@ -158,4 +162,4 @@ def test_each_device_left_out_gets_its_own_reason():
     }
     verdicts = [decision.explain(id, holder)[0] for id in ("free", "kept", "mute", "gone")]
     assert verdicts == ["in another cluster", "in another cluster", "too slow to answer", "away"]
-    assert decision.explain("empty", Device({}))[0] == "without data"
+    assert decision.explain("empty", DeviceProfile({}))[0] == "without data"

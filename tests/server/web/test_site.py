@@ -14,12 +14,12 @@ import pytest
 
 from fedflock_common.errors import InputError
 from fedflock_common.wire.channels import SERVER_NAME, TOKEN_KEY, dial
-from fedflock_common.wire.join_tokens import OPERATOR_FILE, write_ticket
+from fedflock_common.wire.join_tokens import OPERATOR_FILE, format_join_token
 from fedflock_common.wire.v1.operator_pb2 import StatusRequest
 from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
 from fedflock_common.wire.v1.work_pb2 import Readings
 from fedflock_server.rpc import operator_service
-from fedflock_server.rpc.transport import Peer
+from fedflock_server.rpc.transport import DeviceSession
 from fedflock_server.state.events import Joined
 from fedflock_server.web import monitor, site
 from fedflock_server.web.site import Page
@@ -77,7 +77,7 @@ def test_elsewhere_it_needs_the_operators_credential_over_tls(tmp_path):
             for offered, expected in {
                 f"Bearer {secret}": 200,
                 f"Basic {basic}": 200,
-                f"Bearer {write_ticket(field.invite)}": 401,
+                f"Bearer {format_join_token(field.invite)}": 401,
                 "Basic !": 401,
                 "Basic /w==": 401,
             }.items():
@@ -140,7 +140,7 @@ def test_a_devices_temperature_reaches_the_metrics_unless_it_is_no_number(tmp_pa
         async with served(tmp_path, LOOPBACK, workflow(3)) as field:
             driver = field.server.driver
             for name, degrees in {"hot": 81.5, "odd": float("nan")}.items():
-                driver.peers[name] = Peer(readings=Readings(temperature_c=degrees))
+                driver.peers[name] = DeviceSession(readings=Readings(temperature_c=degrees))
                 driver.tell(Joined(name, {}))
             return (await ask(field, "/metrics"))[1]
 

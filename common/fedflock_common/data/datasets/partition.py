@@ -68,10 +68,10 @@ def _spell(how: Partition) -> str | dict[str, float]:
 
 def partition(dataset: Dataset, how: Partition, devices: int, seed: int) -> list[Indices]:
     """Each device's indices into `dataset.train`: disjoint, covering, and perhaps empty."""
-    return deal(dataset.train.labels, dataset.subjects, how, devices, seed)
+    return partition_indices(dataset.train.labels, dataset.subjects, how, devices, seed)
 
 
-def deal(
+def partition_indices(
     labels: Indices, subjects: Indices | None, how: Partition, devices: int, seed: int
 ) -> list[Indices]:
     if devices < 1:

@@ -28,7 +28,7 @@ MAX_NAME = 64
 _ASK_AGAIN = "ask the operator for a new one from `fedflock invite`"
 
 
-class Refusal(FedflockError):
+class AccessDenied(FedflockError):
     """The caller is not let in. The message goes back to it."""
 
 
@@ -59,13 +59,15 @@ class Registry:
 
     def enrol(self, secret: bytes, token: bytes, name: str) -> str:
         if not 16 <= len(token) <= 64:
-            raise Refusal("a device's token has 16 to 64 bytes")
+            raise AccessDenied("a device's token has 16 to 64 bytes")
         with self._lock:
             known = self._db.execute("SELECT id FROM devices WHERE hash = ?", (_hash(token),))
             if row := known.fetchone():  # our first answer was lost
                 return self.check(row[0], token).id
             if sum(not member.revoked for member in self.members.values()) >= MAX_DEVICES:
-                raise Refusal(f"the fleet is at its limit of {MAX_DEVICES:,} devices; revoke some")
+                raise AccessDenied(
+                    f"the fleet is at its limit of {MAX_DEVICES:,} devices; revoke some"
+                )
             member = Member(self._free_id(name), len(self.members), _hash(token), _hash(secret))
             with self._writing():
                 self._use_invite(member.invite)
@@ -77,18 +79,18 @@ class Registry:
     def check(self, id: str, token: bytes) -> Member:
         member, shown = self.members.get(id), printable(id, MAX_NAME)
         if member is None:
-            raise Refusal(f"no device {shown!r} is enrolled here; join with an invite")
+            raise AccessDenied(f"no device {shown!r} is enrolled here; join with an invite")
         if not hmac.compare_digest(member.hash, _hash(token)):
-            raise Refusal(f"this is not the credential of {shown!r}; join with an invite")
+            raise AccessDenied(f"this is not the credential of {shown!r}; join with an invite")
         if member.revoked:
-            raise Refusal(f"{shown} has been revoked; it needs a new invite from the operator")
+            raise AccessDenied(f"{shown} has been revoked; it needs a new invite from the operator")
         return member
 
     def revoke(self, id: str) -> None:
         """Its invite goes too, or the device could simply enrol again."""
         with self._lock:
             if id not in self.members:
-                raise Refusal(unknown("device", id, self.members)[:500])
+                raise AccessDenied(unknown("device", id, self.members)[:500])
             member = self.members[id]
             with self._writing():
                 self._db.execute("UPDATE devices SET revoked = 1 WHERE id = ?", (id,))
@@ -106,11 +108,13 @@ class Registry:
     def _use_invite(self, hash: bytes) -> None:
         terms = self._db.execute("SELECT expires, uses_left FROM invites WHERE hash = ?", (hash,))
         if (row := terms.fetchone()) is None:
-            raise Refusal(f"this invite is not known here, or has been cancelled; {_ASK_AGAIN}")
+            raise AccessDenied(
+                f"this invite is not known here, or has been cancelled; {_ASK_AGAIN}"
+            )
         if row[0] < time.time():
-            raise Refusal(f"this invite has expired; {_ASK_AGAIN}")
+            raise AccessDenied(f"this invite has expired; {_ASK_AGAIN}")
         if row[1] < 1:
-            raise Refusal(f"this invite is used up; {_ASK_AGAIN}")
+            raise AccessDenied(f"this invite is used up; {_ASK_AGAIN}")
         self._db.execute("UPDATE invites SET uses_left = uses_left - 1 WHERE hash = ?", (hash,))
 
     def _free_id(self, name: str) -> str:
