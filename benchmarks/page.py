@@ -18,6 +18,7 @@ from pathlib import Path
 
 import psutil
 from playwright.async_api import async_playwright
+from pydantic_core import to_json
 
 from fedflock_common.models.score import Score
 from fedflock_common.wire.orders import ShardSummary, Transfer
@@ -28,7 +29,6 @@ from fedflock_server.rpc.transport import DeviceSession
 from fedflock_server.state import events
 from fedflock_server.state.records import DeviceRecord, RoundRecord
 from fedflock_server.state.run_state import (
-    STATE_JSON,
     DeviceProfile,
     LinkMeasurements,
     RunState,
@@ -38,7 +38,7 @@ from fedflock_server.web.document import write_report
 from fedflock_server.web.site import Page
 from fedflock_server.workflow.reading import check_workflow
 
-SEATS, MODEL_BYTES = 10, 70_000
+COHORT_SIZE, MODEL_BYTES = 10, 70_000
 _TIMED = "async () => { const t = performance.now(); %s; document.body.offsetHeight; "
 _TIMED += "return performance.now() - t; }"
 ACTIONS = {
@@ -54,12 +54,14 @@ def synthetic_run(out, rounds, devices):
     task["deadline_s"] = 3600
     workflow = check_workflow({"fleet": {"devices": devices}, "tasks": {"digits": task}}, {})
     with open_run(workflow, out, out) as run:
-        model = run.models["digits"].version.whole.data
+        model = run.models["digits"].versions[0].whole.data
     rng, ids = random.Random(0), workflow.fleet.ids
     paces = {id: (rng.lognormvariate(0, 0.5), rng.lognormvariate(-1, 0.8)) for id in ids}
     progress, records, now = TaskProgress("running", cluster=0, started_s=0), [], 0.0
     for number in range(1, rounds + 1):
-        chosen = [_turn(id, *paces[id], now) for id in sorted(rng.sample(ids, min(SEATS, devices)))]
+        chosen = [
+            _turn(id, *paces[id], now) for id in sorted(rng.sample(ids, min(COHORT_SIZE, devices)))
+        ]
         end = max(device.finished_s for device in chosen) + 0.1
         accuracy = 0.95 - 0.85 / (1 + number / 200) + rng.gauss(0, 0.004)
         times = {"started_s": now, "finished_s": end, "validation_accuracy": accuracy}
@@ -74,8 +76,9 @@ def synthetic_run(out, rounds, devices):
     with closing(open_store(workflow, out, "wall")) as store:
         rows = [(each.task, each.round, each.model_dump_json()) for each in records]
         store._db.executemany("INSERT INTO rounds VALUES (?, ?, ?)", rows)  # in one transaction
-        store.put("state", STATE_JSON.dump_json(state))
-        store._checkpoint_path("digits", rounds).write_bytes(model)
+        store._write_changes([((), to_json(state))])
+        store._db.commit()
+        store._checkpoint_paths("digits", rounds)[0].write_bytes(model)
     return workflow
 
 
@@ -96,11 +99,11 @@ def _device(compute_s, transfer_s):
     return DeviceProfile(shards, down, up, connected=True)
 
 
-def gather(driver):
+def gather(transport):
     """The devices join, and one round starts, which nobody answers."""
-    for id, device in list(driver.run.coordinator.state.devices.items()):
-        driver.peers[id] = DeviceSession()
-        driver.tell(events.Joined(id, device.shards))
+    for id, device in list(transport.runtime.run.coordinator.state.devices.items()):
+        transport.sessions[id] = DeviceSession()
+        transport.runtime.tell(events.Joined(id, device.shards))
 
 
 async def load_on_server(seconds):
@@ -131,7 +134,7 @@ async def measure(out, workflow, seconds):
         browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
         with open_run(workflow, out, out) as run:
             async with serving(run, Endpoint(page=Page("127.0.0.1:0"))) as server:
-                gather(server.driver)
+                gather(server.transport)
                 print(f"server, no page (99th percentile): {await load_on_server(seconds)}")
                 page = await try_page(browser, "page", server.monitor.page)
                 print(f"server, page open: {await load_on_server(seconds)}")

@@ -19,7 +19,7 @@ from fedflock_server.state import commands, events
 from fedflock_server.state.run_state import RunState
 from fedflock_server.workflow import Workflow
 
-DEVICES, SEATS, ROUNDS = 10_000, 100, 6
+DEVICES, COHORT_SIZE, ROUNDS = 10_000, 100, 6
 
 
 def timed(owner: type, method: str) -> list[float]:
@@ -36,7 +36,12 @@ def timed(owner: type, method: str) -> list[float]:
 
 
 def choosing_ms(selector: str) -> tuple[float, float]:
-    task = {"dataset": "mnist", "model": "mlp", "devices_per_round": SEATS, "max_rounds": ROUNDS}
+    task = {
+        "dataset": "mnist",
+        "model": "mlp",
+        "devices_per_round": COHORT_SIZE,
+        "max_rounds": ROUNDS,
+    }
     workflow = Workflow.model_validate(
         {"fleet": {"devices": DEVICES}, "tasks": {"a": task | {"selector": selector}}}
     )

@@ -75,7 +75,7 @@ async def be_server(options) -> dict:
             write_secret(
                 folder / "invite", format_join_token(server.invite(options.clients, 3600)).encode()
             )
-            await asyncio.shield(server.driver.ended)
+            await asyncio.shield(server.ended)
             peak_mb = peak_memory_mb()
             await server.finish()
     seats = min(options.per_round or options.clients, options.clients)

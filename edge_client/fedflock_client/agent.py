@@ -1,4 +1,4 @@
-"""The long-lived process on a device: it dials the server, and dials again whenever it must."""
+"""The long-lived process on a device: it connects to the server, and reconnects when needed."""
 
 import asyncio
 import logging
@@ -31,7 +31,7 @@ from fedflock_common.wire.v1.work_pb2 import Order, Readings
 log = logging.getLogger("fedflock")
 
 IDLE_HEARTBEAT_S = 15.0
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.2, 5.0
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.2, 5.0
 _FINAL = (
     grpc.StatusCode.UNAUTHENTICATED,
     grpc.StatusCode.PERMISSION_DENIED,
@@ -41,7 +41,7 @@ _FINAL = (
 
 
 class Worker(Performer, Protocol):
-    """The part of a device that holds data. Its methods run one at a time, off the event loop."""
+    """The part of a device that holds the data and trains. It runs on one background thread."""
 
     def describe(self, tasks: pb.GetTasksResponse) -> pb.DescribeRequest: ...
 
@@ -51,6 +51,8 @@ class Worker(Performer, Protocol):
 
 
 class Agent:
+    """A device's connection to the server: enrols, joins, takes orders and reconnects."""
+
     def __init__(
         self,
         identity: Identity,
@@ -75,50 +77,52 @@ class Agent:
         self._shard_summaries: Mapping[str, ShardSummary] = {}
         self._runner: RoundRunner | None = None
         self._reply: pb.UploadHeader | None = None
-        """An inline update gets no answer, so it is kept until the next order."""
-        self._line: asyncio.Future[Connection] = asyncio.get_running_loop().create_future()
+        """An inline update is not acknowledged, so it is kept until the next order."""
+        self._connection: asyncio.Future[Connection] = asyncio.get_running_loop().create_future()
         self._outbox: asyncio.Queue[pb.SessionRequest] | None = None
-        self._pause_s, self._misses = _FIRST_PAUSE_S, 0
-        self._said: set[str] = set()
+        self._retry_s, self._failed_connects = _FIRST_RETRY_S, 0
+        self._warned: set[str] = set()
 
     async def serve(self) -> str:
         """Work until the run is over, and return its status."""
         try:
             while True:
                 if not (join_token := self._identity.recall()):
-                    self._say_once("waiting for the invite's file")
-                elif status := await self._try(join_token):
+                    self._warn_once("waiting for the invite's file")
+                elif status := await self._connect(join_token):
                     return status
-                # Spread out, since a whole fleet loses its server at the same moment.
-                await asyncio.sleep(self._pause_s * random.uniform(0.5, 1))
-                self._pause_s = min(1.5 * self._pause_s, _LONGEST_PAUSE_S)
+                # Add jitter, since a whole fleet loses its server at the same moment.
+                await asyncio.sleep(self._retry_s * random.uniform(0.5, 1))
+                self._retry_s = min(1.5 * self._retry_s, _LONGEST_RETRY_S)
         finally:
             if runner := self._runner:
                 runner.stop()
                 await asyncio.wait([runner.task])
             self._thread.shutdown(wait=False)
 
-    async def _try(self, join_token: JoinToken) -> str | None:
+    async def _connect(self, join_token: JoinToken) -> str | None:
         if join_token.plaintext and not self._allow_plaintext:
             raise InputError("this invite is for a server without TLS; add --insecure to accept it")
-        address = self._server or join_token.addresses[self._misses % len(join_token.addresses)]
+        address = (
+            self._server or join_token.addresses[self._failed_connects % len(join_token.addresses)]
+        )
         try:
             async with dial(join_token, address, self._keepalive_s) as channel:
                 stub = piece_stub(channel)
                 await self._prepare(stub)
-                return await self._attend(stub, address)
+                return await self._run_session(stub, address)
         except grpc.aio.AioRpcError as error:
-            is_stranger = error.code() == grpc.StatusCode.UNAUTHENTICATED
+            unknown_device = error.code() == grpc.StatusCode.UNAUTHENTICATED
             if error.code() not in _FINAL:
-                self._misses += 1
-                self._say_once(f"waiting for the server at {address}: {explain(error)}")
-            elif not (is_stranger and self._identity.try_newer_invite()):
+                self._failed_connects += 1
+                self._warn_once(f"waiting for the server at {address}: {explain(error)}")
+            elif not (unknown_device and self._identity.try_newer_invite()):
                 raise FedflockError(f"the server refused this device: {explain(error)}") from None
         return None
 
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
             log.warning("%s", text)
 
     async def _prepare(self, stub: FleetServiceStub) -> None:
@@ -129,14 +133,14 @@ class Agent:
         ask = partial(stub.GetTasks, metadata=identity.metadata, timeout=CONNECT_S)
         tasks = await ask(pb.GetTasksRequest())
         identity.accepted()
-        # Until it stays the same: preparing is slow, and the server may restart meanwhile.
+        # Repeat until the tasks stay the same, since the server may restart while we prepare.
         while tasks != self._tasks:
             if self._runner:
                 self._runner.stop()
             if any(task.HasField("rules") and not task.HasField("layout") for task in tasks.tasks):
-                outline = await loop.run_in_executor(self._thread, self._worker.describe, tasks)
+                description = await loop.run_in_executor(self._thread, self._worker.describe, tasks)
                 log.info("waiting for the fleet to agree on its classes and columns")
-                await stub.Describe(outline, metadata=identity.metadata)
+                await stub.Describe(description, metadata=identity.metadata)
                 tasks = await ask(pb.GetTasksRequest())
             self._shard_summaries = await loop.run_in_executor(
                 self._thread, self._worker.prepare, tasks
@@ -144,9 +148,9 @@ class Agent:
             self._tasks, self._frozen, self._codec_states = tasks, {}, defaultdict(CodecState)
             tasks = await ask(pb.GetTasksRequest())
 
-    async def _attend(self, stub: FleetServiceStub, address: str) -> str | None:
-        line = Connection(stub, self._identity.metadata)
-        call = stub.Session(metadata=line.metadata)
+    async def _run_session(self, stub: FleetServiceStub, address: str) -> str | None:
+        connection = Connection(stub, self._identity.metadata)
+        call = stub.Session(metadata=connection.metadata)
         replied = self._reply.report.order if self._reply else None
         join = pb.Join(
             holdings={
@@ -159,30 +163,34 @@ class Agent:
                 task: codec_state.model_tag for task, codec_state in self._codec_states.items()
             },
         )
-        # A report that misses this session is not kept: the next Join sets things right.
+        # A report that misses this session is not kept: the next Join corrects the server.
         self._outbox = asyncio.Queue()
         self._outbox.put_nowait(pb.SessionRequest(join=join))
         self._send_reply()
-        speaking = [asyncio.create_task(job) for job in (self._speak(call), self._beat())]
+        senders = [
+            asyncio.create_task(job) for job in (self._send_messages(call), self._send_heartbeats())
+        ]
         try:
             while (message := await call.read()) is not grpc.aio.EOF:
                 if message.HasField("finish"):
                     return str(message.finish.status)
                 if message.HasField("welcome"):
                     log.info("joined %s as %s", address, self._identity.device)
-                    self._line.set_result(line)
-                    self._pause_s, self._said = _FIRST_PAUSE_S, set()
-                    self._misses -= 1  # when this connection breaks, try the same address first
-                self._obey(message)
+                    self._connection.set_result(connection)
+                    self._retry_s, self._warned = _FIRST_RETRY_S, set()
+                    self._failed_connects -= (
+                        1  # when this connection breaks, try the same address first
+                    )
+                self._handle(message)
             return None
         finally:
-            for task in speaking:
+            for task in senders:
                 task.cancel()
             self._outbox = None
-            if self._line.done():
-                self._line = asyncio.get_running_loop().create_future()
+            if self._connection.done():
+                self._connection = asyncio.get_running_loop().create_future()
 
-    def _obey(self, message: pb.SessionResponse) -> None:
+    def _handle(self, message: pb.SessionResponse) -> None:
         runner = self._runner
         if message.HasField("order") and not (runner and runner.id == message.order.id):
             if runner:
@@ -216,11 +224,16 @@ class Agent:
 
         codec_state = self._codec_states[order.task]
         runner = RoundRunner(
-            order, self._worker, codec_state, self._thread, lambda: asyncio.shield(self._line), end
+            order,
+            self._worker,
+            codec_state,
+            self._thread,
+            lambda: asyncio.shield(self._connection),
+            end,
         )
         return runner
 
-    async def _speak(self, call: Any) -> None:
+    async def _send_messages(self, call: Any) -> None:
         outbox = self._outbox
         assert outbox
         try:
@@ -229,7 +242,7 @@ class Agent:
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             pass  # the reader learns why
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         outbox, due_s = self._outbox, 0.0
         assert outbox
         while True:

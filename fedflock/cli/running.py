@@ -27,7 +27,7 @@ from fedflock_common.wire.addresses import DEFAULT_PORT
 
 if TYPE_CHECKING:
     from fedflock_server.jobs.run import Run, Watcher
-    from fedflock_server.rpc.serving import Server
+    from fedflock_server.rpc.serving import RunningServer
     from fedflock_server.state.records import Summary
     from fedflock_server.web.site import Page
 
@@ -150,11 +150,11 @@ def server(
     _present(play, out or RUNS / workflow.stem)
 
 
-def _open_doors(server: "Server", invite_file: Path | None) -> None:
+def _open_doors(server: "RunningServer", invite_file: Path | None) -> None:
     from fedflock_common.io.files import write_secret
     from fedflock_common.wire.join_tokens import format_join_token
 
-    run, addresses = server.driver.run, server.endpoint.addresses(server.port)
+    run, addresses = server.transport.runtime.run, server.endpoint.addresses(server.port)
     workflow = run.workflow
     expected = max(workflow.fleet.devices, workflow.min_devices)
     if invite_file:

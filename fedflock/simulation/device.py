@@ -1,4 +1,4 @@
-"""A simulated device: the real trainer and codecs, on a timetable from its speed and channel."""
+"""A simulated device: the real trainer and codecs, timed by a model of its speed and its link."""
 
 import math
 from collections import defaultdict
@@ -12,88 +12,104 @@ from fedflock_client.learners.trainer import BATCHES_SCORED_FIRST
 from fedflock_common.errors import PeerError
 from fedflock_common.links import Direction
 from fedflock_common.models.training import WorkMetrics
-from fedflock_common.wire.orders import INLINE_BYTES, Order, Report, ShardSummary, Transfer
-from fedflock_server.jobs.model_version import CachedModel, EncodedModel, ModelVersion
+from fedflock_common.wire.orders import Order, Report, ShardSummary, Transfer
+from fedflock_server.jobs.model_version import CachedModel
+from fedflock_server.runtime.interfaces import Dispatch
 
 
 @dataclass
-class Errand:
-    """An order under way, and when each of its parts ends."""
+class SimulatedOrder:
+    """An order that a simulated device is working on, and the virtual time when each step ends."""
 
-    order: Order
-    version: ModelVersion
-    encoded: EncodedModel
+    dispatch: Dispatch
     received_s: float
     downloaded_s: float
     computed_s: float
     reported_s: float = math.inf
-    """Known once the work is done, like all below."""
+    """This and the fields below are set by `SimulatedDevice.compute`."""
     metrics: WorkMetrics = field(default_factory=WorkMetrics)
     update: bytes = b""
     failure: str = ""
 
 
-class VirtualDevice:
-    def __init__(self, id: str, shards: Mapping[str, Shard], timing: Timing) -> None:
-        self.id, self.timing = id, timing
-        self._shards = shards
-        self.errand: Errand | None = None
-        self.present = False
-        self._frozen: dict[str, bytes] = defaultdict(bytes)
-        self._codec_states: dict[str, CodecState] = defaultdict(CodecState)
+class SimulatedDevice:
+    """A device in a simulation: it really trains, and works out how long that would have taken."""
 
-    def shards(self) -> dict[str, ShardSummary]:
+    def __init__(self, id: str, shards: Mapping[str, Shard], timing: Timing) -> None:
+        self.id, self.timing, self._shards = id, timing, shards
+        self.current: SimulatedOrder | None = None
+        self.connected = False
+        self._frozen: dict[str, bytes] = defaultdict(bytes)
+        self._codecs: dict[str, CodecState] = defaultdict(CodecState)
+
+    def shard_summaries(self) -> dict[str, ShardSummary]:
+        pace = self.timing.training_sample_s
         return {
-            task: shard.shard_summary(
-                [self.timing.training_sample_s(shard.shape, each) for each in shard.settings]
-            )
+            task: shard.summary([pace(shard.shape, each) for each in shard.settings])
             for task, shard in self._shards.items()
         }
 
-    def begin(self, order: Order, version: ModelVersion, now: float) -> Errand:
-        timing, task = self.timing, order.task
-        encoded = version.encode_for(
-            order.codec, CachedModel(self._frozen[task], self._codec_states[task].model_tag)
-        )
+    def cached_models(self) -> dict[str, CachedModel]:
+        return {t: CachedModel(self._frozen[t], self._codecs[t].model_tag) for t in self._shards}
+
+    def begin(self, dispatch: Dispatch, now: float) -> SimulatedOrder:
+        timing = self.timing
         received_s = timing.message("down", now)
-        inline = order.codec == "none" and len(encoded.data) <= INLINE_BYTES
-        asked_s = now if inline else timing.message("up", received_s)
-        size = timing.charged_bytes("down", len(encoded.data))
+        asked_s = now if dispatch.inline else timing.message("up", received_s)
+        size = timing.charged_bytes("down", len(dispatch.model.data))
         downloaded_s = timing.transfer("down", asked_s, size)
-        computed_s = downloaded_s + self._compute_s(order)
-        self.errand = Errand(order, version, encoded, received_s, downloaded_s, computed_s)
-        return self.errand
+        computed_s = downloaded_s + self._compute_s(dispatch.order)
+        self.current = SimulatedOrder(dispatch, received_s, downloaded_s, computed_s)
+        return self.current
 
-    def work(self, errand: Errand) -> None:
-        """Only when its time is up, so that an errand that is stopped costs us nothing."""
-        order, encoded, timing = errand.order, errand.encoded, self.timing
-        codec_state = self._codec_states[order.task]
-        weights = codec_state.receive(
-            encoded.data, order.codec, encoded.model_tag, encoded.reference
-        )
-        self._frozen[order.task] = errand.version.frozen_digest
-        trained, errand.metrics = self._shards[order.task].perform(order, weights)
+    def compute(self, current: SimulatedOrder) -> None:
+        """Called when the work is due to end, so that a cancelled order is never computed."""
+        order, model, timing = current.dispatch.order, current.dispatch.model, self.timing
+        codec = self._codecs[order.task]
+        weights = codec.receive(model.data, order.codec, model.model_tag, model.reference)
+        self._frozen[order.task] = current.dispatch.version.frozen_digest
+        trained, current.metrics = self._shards[order.task].perform(order, weights)
         try:
-            errand.update = b"" if trained is None else codec_state.send(trained, order.codec)
+            current.update = b"" if trained is None else codec.send(trained, order.codec)
         except PeerError as error:
-            errand.failure = str(error)
-        if errand.update:
-            size = timing.charged_bytes("up", len(errand.update))
-            errand.reported_s = timing.transfer("up", errand.computed_s, size)
+            current.failure = str(error)
+        if current.update:
+            size = timing.charged_bytes("up", len(current.update))
+            current.reported_s = timing.transfer("up", current.computed_s, size)
         else:
-            errand.reported_s = timing.message("up", errand.computed_s)
+            current.reported_s = timing.message("up", current.computed_s)
 
-    def finish(self, errand: Errand) -> Report:
-        if errand.update:
-            self._codec_states[errand.order.task].delivered()
-        report = self.stop(errand, errand.reported_s)
-        metrics = replace(errand.metrics, compute_s=report.metrics.compute_s)
-        status = "failed" if errand.failure else "done"
-        return replace(report, status=status, reason=errand.failure, metrics=metrics)  # type: ignore[arg-type]
+    def finish(self, current: SimulatedOrder) -> Report:
+        if current.update:
+            self._codecs[current.dispatch.order.task].delivered()
+        report = self.stop(current, current.reported_s)
+        metrics = replace(current.metrics, compute_s=report.metrics.compute_s)
+        if current.failure:
+            return replace(report, status="failed", reason=current.failure, metrics=metrics)
+        return replace(report, status="done", metrics=metrics)
 
-    def stop(self, errand: Errand, now: float) -> Report:
-        self.errand = None
-        return self._measure(errand, min(now, errand.reported_s))
+    def stop(self, current: SimulatedOrder, now: float) -> Report:
+        """Returns what the device would have measured by `now`."""
+        self.current, order, until_s = None, current.dispatch.order, min(now, current.reported_s)
+        metrics, upload = WorkMetrics(), None
+        if until_s > current.downloaded_s and current.computed_s > current.downloaded_s:
+            compute_s = min(until_s, current.computed_s) - current.downloaded_s
+            done = compute_s / (current.computed_s - current.downloaded_s)
+            metrics = WorkMetrics(int(done * self._samples_trained(order)), compute_s)
+        model = current.dispatch.model.data
+        download = self._transfer("down", model, current.received_s, current.downloaded_s, until_s)
+        if current.update:
+            # The server times an upload from the arrival of its header.
+            header_s = self.timing.message("up", current.computed_s)
+            upload = self._transfer("up", current.update, header_s, current.reported_s, until_s)
+        return Report(
+            order=order.id,
+            status="stopped",
+            metrics=metrics,
+            download=download,
+            upload=upload,
+            model_tag=self._codecs[order.task].model_tag,
+        )
 
     def _compute_s(self, order: Order) -> float:
         shard, training = self._shards[order.task], order.training
@@ -102,11 +118,12 @@ class VirtualDevice:
         batches = order.probe_batches if order.work == "probe" else BATCHES_SCORED_FIRST
         scored = min(len(shard), batches * training.batch_size)
         if order.work == "evaluate":
-            scored = sum(map(len, shard.held_back))
-        seconds = scored * self.timing.scoring_sample_s(shard.shape, training)
-        return seconds + self._trained(order) * self.timing.training_sample_s(shard.shape, training)
+            scored = sum(map(len, shard.held_out))
+        scoring_s = scored * self.timing.scoring_sample_s(shard.shape, training)
+        pace = self.timing.training_sample_s(shard.shape, training)
+        return scoring_s + self._samples_trained(order) * pace
 
-    def _trained(self, order: Order) -> int:
+    def _samples_trained(self, order: Order) -> int:
         if order.work != "train":
             return 0
         shard, training = self._shards[order.task], order.training
@@ -115,32 +132,10 @@ class VirtualDevice:
         whole, rest = divmod(order.samples, len(shard))  # the last pass is at least a batch
         return whole * len(shard) + (rest and min(max(rest, training.batch_size), len(shard)))
 
-    def _measure(self, errand: Errand, until_s: float) -> Report:
-        """What the device would have measured of the errand by `until_s`."""
-        metrics, upload = WorkMetrics(), None
-        if until_s > errand.downloaded_s and errand.computed_s > errand.downloaded_s:
-            compute_s = min(until_s, errand.computed_s) - errand.downloaded_s
-            done = compute_s / (errand.computed_s - errand.downloaded_s)
-            metrics = WorkMetrics(int(done * self._trained(errand.order)), compute_s)
-        download = self._transfer("down", errand, errand.received_s, errand.downloaded_s, until_s)
-        if errand.update:
-            # The server times an upload from the arrival of its header.
-            header_s = self.timing.message("up", errand.computed_s)
-            upload = self._transfer("up", errand, header_s, errand.reported_s, until_s)
-        return Report(
-            order=errand.order.id,
-            status="stopped",
-            metrics=metrics,
-            download=download,
-            upload=upload,
-        )
-
     def _transfer(
-        self, direction: Direction, errand: Errand, start_s: float, end_s: float, until_s: float
+        self, direction: Direction, data: bytes, start_s: float, end_s: float, until_s: float
     ) -> Transfer | None:
-        size = self.timing.charged_bytes(
-            direction, len(errand.encoded.data if direction == "down" else errand.update)
-        )
+        size = self.timing.charged_bytes(direction, len(data))
         if not size or until_s <= start_s:
             return None
         if until_s < end_s:

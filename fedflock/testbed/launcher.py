@@ -18,7 +18,7 @@ from fedflock_common.wire.join_tokens import format_join_token
 from fedflock_server.jobs.partitioning import partition_own_data
 from fedflock_server.jobs.run import Run
 from fedflock_server.rpc.listener import Endpoint
-from fedflock_server.rpc.serving import Server, serving
+from fedflock_server.rpc.serving import RunningServer, serving
 from fedflock_server.state.records import Summary
 from fedflock_server.web.site import Page
 from fedflock_server.workflow import Workflow
@@ -31,7 +31,9 @@ _INVITE_S = 3600
 
 @dataclass(frozen=True)
 class LocalFleet:
-    server: Server
+    """A server and its emulated devices on this machine, as `fedflock run` starts them."""
+
+    server: RunningServer
     relays: dict[str, Relay]
     """By device, for those that have a link."""
 
@@ -40,7 +42,7 @@ class LocalFleet:
 
 
 def for_local_fleet(workflow: Workflow) -> Workflow:
-    """Every device is on its way, so the run waits for them all."""
+    """The workflow, changed to wait for every device, since all of them will be started."""
     devices = workflow.fleet.devices
     if devices > MAX_LOCAL_DEVICES:
         raise InputError(
@@ -62,7 +64,7 @@ async def local_fleet(run: Run, data: Path, page: Page | None = None) -> AsyncIt
         outer = await stack.enter_async_context(AsyncExitStack())
         server = await stack.enter_async_context(serving(run, Endpoint(page=page)))
         fleet = LocalFleet(server, {})
-        if server.driver.running:
+        if run.unfinished:
             host = outer.enter_context(closing(DeviceHost(run.store.state_folder)))
             invite = format_join_token(server.invite(run.workflow.fleet.devices, _INVITE_S))
             for index, id in enumerate(run.workflow.fleet.ids):
@@ -110,12 +112,12 @@ def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> lis
     ]
 
 
-async def _watch(host: DeviceHost, server: Server) -> None:
+async def _watch(host: DeviceHost, server: RunningServer) -> None:
     """The run goes on without a dead device, unless it is waiting for it or has no other."""
-    driver = server.driver
+    runtime = server.transport.runtime
     while death := await asyncio.to_thread(host.next_death):
         log.warning("%s", death)
-        if driver.run.coordinator.state.origin_s is None:
+        if runtime.run.coordinator.state.origin_s is None:
             break
-    if driver.running:
-        driver.fail(FedflockError(f"the run cannot go on: {death or 'every device has ended'}"))
+    if runtime.run.unfinished:
+        runtime.fail(FedflockError(f"the run cannot go on: {death or 'every device has ended'}"))

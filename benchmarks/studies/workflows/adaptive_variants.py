@@ -26,5 +26,5 @@ class Overselecting(Adaptive):
 
 
 class NoMerits(Adaptive):
-    def _merits(self, devices, work, round):
+    def _priorities(self, devices, work, round):
         return np.asarray(round.rng.gumbel(size=len(devices)))

@@ -46,8 +46,8 @@ def read_loss(name: str) -> Loss:
     return known[known.index(name)]
 
 
-def write_order(order: Order, model: pb.Blob, **digests: Any) -> pb.Order:
-    """`digests` are the message's fields that say which model it is."""
+def write_order(order: Order, model: pb.Blob, **model_fields: Any) -> pb.Order:
+    """`model_fields` are the message's other fields about the model."""
     return pb.Order(
         id=order.id,
         work=_WORKS[order.work],
@@ -59,7 +59,7 @@ def write_order(order: Order, model: pb.Blob, **digests: Any) -> pb.Order:
         model=model,
         codec=_CODECS[order.codec],
         samples=order.samples,
-        **digests,
+        **model_fields,
     )
 
 
@@ -82,7 +82,7 @@ def read_order(message: pb.Order) -> Order:
 
 
 def write_report(report: Report) -> pb.Report:
-    """The server reads it with more care than this: see `server.rpc.claims`."""
+    """The server reads it in `fedflock_server.rpc.validation`, which bounds every value."""
     return pb.Report(
         order=report.order,
         status=STATUSES[report.status],

@@ -7,14 +7,22 @@ from fedflock_common.models.training import Training, WorkMetrics
 from fedflock_common.tensors.codecs import Codec
 
 HEARTBEAT_S = 2.0
-"""How often a device that is working gives a sign of life."""
+"""How often a device that is working sends a heartbeat."""
 INLINE_BYTES = 12 << 10
-"""A model this small fits TCP's first flight, and travels inside its order and its report."""
+"""A model this small fits TCP's initial window, and travels inside its order and its report."""
 
 Work = Literal["train", "probe", "evaluate", "check link"]
-"""Train the model; score it on a few batches, or on the samples held back; or send it straight
-back, so that the link is measured."""
+"""Train the model; score it on a few batches, or on the held-out samples; or send it straight back,
+so that the link is measured."""
 UPLOADING = ("train", "check link")
+
+BASE_FEATURES = frozenset(
+    {"train", "probe", "evaluate", "check link", "sample budget", "16bit", "8bit", "topk"}
+)
+"""What a device that lists no features can do. Release 0.1.0 lists none, so this must not grow."""
+FEATURES = BASE_FEATURES
+"""What this release's devices can do. An older device ignores fields that it does not know, so a
+new kind of work needs a name here and in `Task.required_features`."""
 
 Status = Literal["done", "failed", "rejected", "stopped", "declined"]
 """Failed: the device met an error. Rejected: the server refused its update. Declined: the device
@@ -23,6 +31,8 @@ is hot, or low on battery or memory."""
 
 @dataclass(frozen=True, kw_only=True)
 class Order:
+    """The server's instruction to one device: what work to do on which task, with what settings."""
+
     id: int
     """Never used twice, even across restarts, so a stale update cannot pass for a fresh one."""
     work: Work
@@ -33,12 +43,12 @@ class Order:
     probe_batches: int = 0
     codec: Codec = "none"
     samples: int = 0
-    """To train on, in place of whole epochs."""
+    """How many to train on. With 0, it trains for `training.epochs`."""
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """Bytes that arrived, and how long they took."""
+    """A measured download or upload: the bytes that arrived, and how long they took."""
 
     size: int
     seconds: float
@@ -46,7 +56,7 @@ class Transfer:
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """An order that was stopped early still reports what it had measured by then."""
+    """A device's answer to an order: how it ended, and what was measured until then."""
 
     order: int
     status: Status
@@ -55,12 +65,12 @@ class Report:
     download: Transfer | None = None
     upload: Transfer | None = None
     model_tag: bytes = b""
-    """Of the task's model, that the device now holds."""
+    """Identifies the quantized model of the task that the device now holds."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardSummary:
-    """What a device has for one task."""
+    """What a device reports of its data for one task: sample counts and its training speed."""
 
     samples: int
     labels: tuple[int, ...] = ()

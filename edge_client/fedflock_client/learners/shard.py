@@ -9,29 +9,34 @@ import numpy as np
 
 from fedflock_client.learners.trainer import Trainer
 from fedflock_common.config.seeds import derive_rng
-from fedflock_common.data.datasets import Samples
-from fedflock_common.data.datasets.samples import Indices
-from fedflock_common.data.own_data import Layout, Source
+from fedflock_common.data.datasets import DATASETS, Samples
+from fedflock_common.data.own_data import Source
 from fedflock_common.data.own_data.source import NoKnownClass
-from fedflock_common.models.builtin import get_weights, set_weights
-from fedflock_common.models.evaluation import evaluate
+from fedflock_common.data.own_data.wire import read_layout
+from fedflock_common.models.builtin import build_model, get_weights, set_weights
+from fedflock_common.models.custom import freeze
+from fedflock_common.models.evaluation import Objective, evaluate
 from fedflock_common.models.score import Score
 from fedflock_common.models.training import Training, WorkMetrics
 from fedflock_common.tensors.weights import Weights
+from fedflock_common.wire.messages import read_loss, read_training
 from fedflock_common.wire.orders import Order, ShardSummary
+from fedflock_common.wire.v1 import fleet_pb2 as pb
 
 # Of every seven samples of a class, one is for validation and one for testing.
-_HAND, _VALIDATION, _TEST = 7, 1, 4
+_PERIOD, _VALIDATION, _TEST = 7, 1, 4
 
 
 @dataclass(frozen=True)
 class Shard:
+    """A device's samples for one task, with the trainer that carries out orders on them."""
+
     trainer: Trainer
     classes: int
     """0 in regression."""
     settings: Sequence[Training]
-    held_back: Sequence[Samples] = ()
-    """For validation and for testing, if the server has no data."""
+    held_out: Sequence[Samples] = ()
+    """The validation and test samples, if the server has none."""
 
     def __len__(self) -> int:
         return len(self.trainer.samples)
@@ -40,22 +45,17 @@ class Shard:
     def shape(self) -> tuple[int, ...]:
         return self.trainer.samples.shape
 
-    def shard_summary(self, seconds_per_sample: Sequence[float]) -> ShardSummary:
-        labels = self.trainer.samples.labels
-        return ShardSummary(
-            samples=len(self),
-            labels=tuple(np.bincount(labels, minlength=self.classes).tolist())
-            if self.classes
-            else (),
-            seconds_per_sample=tuple(seconds_per_sample),
-        )
+    def summary(self, seconds_per_sample: Sequence[float]) -> ShardSummary:
+        labels, paces = self.trainer.samples.labels, tuple(seconds_per_sample)
+        counts = np.bincount(labels, minlength=self.classes).tolist() if self.classes else ()
+        return ShardSummary(samples=len(self), labels=tuple(counts), seconds_per_sample=paces)
 
     def perform(
         self, order: Order, weights: Weights, stop: threading.Event | None = None
     ) -> tuple[Weights | None, WorkMetrics]:
-        """The weights to send back, if any, and what the work took.
+        """Returns the weights to upload, if any, and the measurements of the work.
 
-        Tensors that `weights` leaves out are as the model holds them.
+        Tensors that `weights` leaves out keep the values that the model has.
         """
         if order.work == "train":
             return self.trainer.train(
@@ -70,35 +70,54 @@ class Shard:
             return get_weights(trainer.model, skip=trainer.frozen), WorkMetrics()
         validation, test = [
             evaluate(trainer.model, samples, trainer.objective) if samples else Score()
-            for samples in self.held_back or (None, None)
+            for samples in self.held_out or (None, None)
         ]
         return None, WorkMetrics(
             compute_s=time.perf_counter() - started, validation=validation, test=test
         )
 
 
-def own_samples(
-    source: Source, layout: Layout, hold_back: bool, seed: int, dealt: bool
-) -> list[Samples]:
-    """For training and then, if `hold_back`, for validation and for testing.
+class ShardBuilder:
+    """Builds shards from the server's description of a task, for real and simulated devices.
 
-    A share that was `dealt` may by chance hold none of the task's classes. Then there is nothing.
+    The shards of one builder share one model, so they must take turns.
     """
-    try:
-        samples = source.samples(layout)
-    except NoKnownClass:
-        if dealt:
-            return []
-        raise
-    if not hold_back:
-        return [samples]
-    return [samples.subset(part) for part in _deal(samples.labels, seed)]
+
+    def __init__(self, task: pb.Task, model: str, seed: int, partitioned: bool) -> None:
+        """If the data is `partitioned` over a fleet, a part may lack all of the task's classes."""
+        self._task, self._seed, self._partitioned = task, seed, partitioned
+        self._settings = [read_training(each) for each in task.training]
+        if task.HasField("layout"):
+            self._layout = layout = read_layout(task.layout)
+            shape, self._classes, deviation = (
+                layout.shape,
+                len(layout.classes),
+                layout.label_deviation,
+            )
+        else:
+            dataset = DATASETS[task.dataset]
+            shape, self._classes, deviation = dataset.shape, dataset.classes, 1.0
+        self._objective = Objective(read_loss(task.loss), deviation)
+        self._model = build_model(model, shape, self._classes or 1, seed=0)
+        self._frozen = freeze(self._model, task.freeze)
+
+    def build(self, data: Samples | Source, speed: float | None = None) -> Shard | None:
+        """None if there is nothing to train on. `speed` caps the samples trained each second."""
+        try:
+            samples = data if isinstance(data, Samples) else data.samples(self._layout)
+        except NoKnownClass:
+            if self._partitioned:
+                return None
+            raise
+        train, *held_out = _split(samples, self._seed) if self._task.hold_back else [samples]
+        trainer = Trainer(self._model, train, speed, self._objective, self._frozen)
+        return Shard(trainer, self._classes, self._settings, held_out) if len(train) else None
 
 
-def _deal(labels: Indices, seed: int) -> list[Indices]:
-    """Shuffle, sort by label and deal in turn, so that each part has its share of each class."""
-    order = derive_rng(seed, "hold back").permutation(len(labels))
-    order = order[np.argsort(labels[order], kind="stable")]
-    hand = np.arange(len(order)) % _HAND
-    masks = [(hand != _VALIDATION) & (hand != _TEST), hand == _VALIDATION, hand == _TEST]
-    return [np.sort(order[mask]) for mask in masks]
+def _split(samples: Samples, seed: int) -> list[Samples]:
+    """A stratified split into training, validation and test samples."""
+    order = derive_rng(seed, "hold back").permutation(len(samples))
+    order = order[np.argsort(samples.labels[order], kind="stable")]
+    place = np.arange(len(order)) % _PERIOD
+    masks = [(place != _VALIDATION) & (place != _TEST), place == _VALIDATION, place == _TEST]
+    return [samples.subset(np.sort(order[mask])) for mask in masks]

@@ -11,27 +11,24 @@ from typing import TypeVar
 
 import torch
 
-from fedflock_client.learners.shard import Shard, own_samples
-from fedflock_client.learners.trainer import Trainer
+from fedflock_client.learners.shard import Shard, ShardBuilder
 from fedflock_client.memory import trim_heap
 from fedflock_client.options import DeviceOptions
 from fedflock_client.telemetry import usable_cores
 from fedflock_common.config.settings import unknown
-from fedflock_common.data.datasets import DATASETS, Samples, data_folder, load
+from fedflock_common.data.datasets import Samples, data_folder, load
 from fedflock_common.data.datasets.partition import Partition, partition, partition_indices
 from fedflock_common.data.datasets.samples import Indices
 from fedflock_common.data.own_data import Source, open_source
-from fedflock_common.data.own_data.wire import read_layout, read_rules, write_description
+from fedflock_common.data.own_data.wire import read_rules, write_description
 from fedflock_common.errors import InputError, PeerError
-from fedflock_common.models.builtin import build_model, compute_device, outline, set_weights
-from fedflock_common.models.custom import freeze
-from fedflock_common.models.evaluation import Objective
+from fedflock_common.models.builtin import compute_device, outline, set_weights
 from fedflock_common.models.names import MODELS
 from fedflock_common.models.score import REGRESSION_LOSSES
 from fedflock_common.models.training import WorkMetrics
 from fedflock_common.tensors.weights import Weights, check_like
-from fedflock_common.wire.messages import read_loss, read_training
-from fedflock_common.wire.orders import Order, ShardSummary
+from fedflock_common.wire.messages import read_loss
+from fedflock_common.wire.orders import FEATURES, Order, ShardSummary
 from fedflock_common.wire.transfer import SMALL_MODEL_BYTES
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 
@@ -45,6 +42,8 @@ which in some releases of Python 3.11 raises SystemError when two threads are in
 
 
 class TorchWorker:
+    """Loads a device's data and models for each task, and trains them with PyTorch."""
+
     def __init__(self, options: DeviceOptions) -> None:
         self._options = options
         self._threads = options.threads or min(usable_cores(), torch.get_num_threads())
@@ -58,6 +57,7 @@ class TorchWorker:
             compute=compute_device().type,
             fedflock_version=version("fedflock"),
             torch_version=torch.__version__,
+            features=sorted(FEATURES),
         )
 
     def describe(self, tasks: pb.GetTasksResponse) -> pb.DescribeRequest:
@@ -110,35 +110,22 @@ class TorchWorker:
         return served
 
     def _shard_summary(self, shard: Shard) -> ShardSummary:
-        held = shard.shard_summary([shard.trainer.calibrate(each) for each in shard.settings])
-        return replace(held, labels=()) if self._options.withhold_labels else held
+        summary = shard.summary([shard.trainer.calibrate(each) for each in shard.settings])
+        return replace(summary, labels=()) if self._options.withhold_labels else summary
 
     def _shard(self, task: pb.Task, share: pb.Share) -> Shard | None:
         model_name = self.model_name(task)
-        samples: list[Samples]
+        data: Samples | Source
         if task.HasField("rules"):
-            source = self._described.pop(task.name, None) or self._source(task, share)
-            if not (len(source) and task.HasField("layout")):
+            data = self._described.pop(task.name, None) or self._source(task, share)
+            if not (len(data) and task.HasField("layout")):
                 return None
-            layout = read_layout(task.layout)
-            dealt = self._options.shard is not None
-            if not (samples := own_samples(source, layout, task.hold_back, share.seed, dealt)):
-                return None
-            classes, deviation = len(layout.classes), layout.label_deviation
         else:
             dataset = load(task.dataset, data_folder(self._options.data_folder), share.seed)
             parts = partition(dataset, _partition(share), share.parts, share.seed)
-            samples = [dataset.train.subset(self._own_part(parts, share))]
-            classes, deviation = DATASETS[task.dataset].classes, 1.0
-        model = build_model(model_name, samples[0].shape, classes or 1, seed=0)
-        trainer = Trainer(
-            model,
-            samples[0],
-            self._options.speed,
-            Objective(read_loss(task.loss), deviation),
-            freeze(model, task.freeze),
-        )
-        return Shard(trainer, classes, [read_training(each) for each in task.training], samples[1:])
+            data = dataset.train.subset(self._own_part(parts, share))
+        builder = ShardBuilder(task, model_name, share.seed, self._options.shard is not None)
+        return builder.build(data, self._options.speed)
 
     def _source(self, task: pb.Task, share: pb.Share) -> Source:
         regression = read_loss(task.loss) in REGRESSION_LOSSES
@@ -158,7 +145,7 @@ class TorchWorker:
         return parts[part]
 
     def model_name(self, task: pb.Task) -> str:
-        """The server's word only picks among the built-in models and those the owner named."""
+        """The server can only pick among the built-in models and those that the owner named."""
         named = self._options.models
         for choice in named:
             for_task, _, reference = choice.partition("=")

@@ -1,1 +1,12 @@
-"""How updates combine into the next model."""
+"""How updates become the next model. To add a method, write its file and add one line here."""
+
+from pkgutil import resolve_name
+
+from fedflock_server.aggregation.base import AggregationRule, ServerOptimizer
+
+AGGREGATION_RULES: dict[str, type[AggregationRule]] = {
+    "mean": resolve_name(f"{__name__}.mean:Mean"),
+}
+SERVER_OPTIMIZERS: dict[str, type[ServerOptimizer]] = {
+    "fedavg": resolve_name(f"{__name__}.fedavg:FedAvg"),
+}

@@ -1,4 +1,4 @@
-"""The time matrix: predicted rounds times predicted round time, for each task and cluster."""
+"""The scheduler's input: each task's predicted remaining time on each cluster."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ from fedflock_server.scheduling import Problem, Running, Situation
 from fedflock_server.state.run_state import RunState
 
 GUESSED_ROUNDS = 15
-"""To a target, until some task has shown better."""
+"""Rounds assumed for reaching a target, until some task has reached its own."""
 _RECENT = 5
 
 
@@ -42,7 +42,7 @@ def forecast(tasks: Sequence[TaskRun], layers: bool, now: float) -> tuple[Proble
             if task.spec.target_accuracy:
                 # Skewed labels take longer to reach a target; the distance is at most 2.
                 skewed = rounds[row, cluster] * (1 + label_distance(labels, task.name, members))
-                rounds[row, cluster] = min(skewed, max(1, _allowance(task)))
+                rounds[row, cluster] = min(skewed, max(1, _rounds_allowed(task)))
     seconds = rounds * round_s * _measured_over_predicted(tasks, round_s)
 
     index = {task.name: row for row, task in enumerate(tasks)}
@@ -56,9 +56,9 @@ def forecast(tasks: Sequence[TaskRun], layers: bool, now: float) -> tuple[Proble
     return Problem(parents, seconds, layers), Situation(done, running)
 
 
-def _slowest_of(latencies: Sequence[float], seats: int) -> float:
+def _slowest_of(latencies: Sequence[float], cohort_size: int) -> float:
     """The largest of k draws lies, on average, at the quantile k / (k + 1)."""
-    share = 1.0 if seats >= len(latencies) else seats / (seats + 1)
+    share = 1.0 if cohort_size >= len(latencies) else cohort_size / (cohort_size + 1)
     return max(float(np.quantile(latencies, share)), 1e-3)
 
 
@@ -72,10 +72,10 @@ def _rounds_left(task: TaskRun, usual_rounds: float) -> float:
     else:
         gain = (recent[-1] - recent[0]) / (len(recent) - 1)
         left = (target - recent[-1]) / gain if gain > 0 else math.inf
-    return max(1, min(left, _allowance(task)))
+    return max(1, min(left, _rounds_allowed(task)))
 
 
-def _allowance(task: TaskRun) -> int:
+def _rounds_allowed(task: TaskRun) -> int:
     return task.spec.max_rounds - task.progress.rounds
 
 

@@ -1,4 +1,4 @@
-"""From what devices measured to what they will take next time."""
+"""Records what devices measured, and predicts their next transfers from it."""
 
 import math
 from collections.abc import Iterable
@@ -12,26 +12,26 @@ from fedflock_common.wire.orders import INLINE_BYTES, Report, Transfer
 from fedflock_server.state.run_state import DeviceProfile, LinkMeasurements
 
 MAX_LOSS = 100.0
-"""Far above what guessing scores, so only a broken or boastful device meets it."""
+"""Far above the loss of random guessing, so only a broken or dishonest device reaches it."""
 
-_TELLING_BYTES = 64 << 10
+_INFORMATIVE_BYTES = 64 << 10
 """A smaller transfer is mostly overhead, and says little about a much larger one."""
 _COLLAPSE_FACTOR = 3
 _COLLAPSE_S = 0.2
-_SHARES: dict[str, tuple[float, float]] = {
+_SIZE_RATIOS: dict[str, tuple[float, float]] = {
     "none": (1, 1),
     "16bit": (0.45, 0.5),
     "8bit": (0.12, 0.18),
     "topk": (0.12, 0.04),
 }
 """Roughly how much of a model's size each codec moves, down and up."""
-_TOLERATED = 0.05
+_MOST_TRANSFER_SHARE = 0.05
 _CODING_BYTES_A_SECOND = 50e6
 """On a faster link than this, coding takes longer than it saves."""
 
 
 def bounded(report: Report) -> Report:
-    """With its losses in range, since selectors favour a high one, and its text safe to show."""
+    """Clamp its losses, since selectors favour a high one, and make its text safe to show."""
     metrics = replace(
         report.metrics,
         loss=_bounded_loss(report.metrics.loss),
@@ -44,7 +44,7 @@ def bounded(report: Report) -> Report:
 
 
 def _bounded_score(score: Score) -> Score:
-    """What is no number counts as the worst there is."""
+    """NaN counts as the largest allowed value."""
 
     def within(total: float, most: float) -> float:
         return max(total, 0.0) if total <= most else most
@@ -62,17 +62,19 @@ def _bounded_loss(loss: float | None) -> float | None:
 
 
 def record(device: DeviceProfile, report: Report, task: str, setting: int | None) -> None:
-    """Take in a report. `setting` is the one it trained with, if it trained."""
+    """Update the device's profile. `setting` is the one that it trained with, if it trained."""
     for direction, transfer in ((device.down, report.download), (device.up, report.upload)):
         if transfer and transfer.size:
             direction.last = transfer
-            if not direction.best or _pace(transfer) < _pace(direction.best):
+            if not direction.best or _seconds_per_byte(transfer) < _seconds_per_byte(
+                direction.best
+            ):
                 direction.best = transfer
-    metrics, shard_summary = report.metrics, device.shards.get(task)
-    if shard_summary and setting is not None and metrics.samples_seen and metrics.compute_s:
-        speeds = list(shard_summary.seconds_per_sample)
+    metrics, shard = report.metrics, device.shards.get(task)
+    if shard and setting is not None and metrics.samples_seen and metrics.compute_s:
+        speeds = list(shard.seconds_per_sample)
         speeds[setting] = metrics.compute_s / metrics.samples_seen
-        device.shards[task] = replace(shard_summary, seconds_per_sample=tuple(speeds))
+        device.shards[task] = replace(shard, seconds_per_sample=tuple(speeds))
     device.measurements += 1
 
 
@@ -83,36 +85,38 @@ def link_collapsed(device: DeviceProfile) -> bool:
         if (
             last
             and best
-            and last.seconds > _COLLAPSE_FACTOR * _pace(best) * last.size + _COLLAPSE_S
+            and last.seconds > _COLLAPSE_FACTOR * _seconds_per_byte(best) * last.size + _COLLAPSE_S
         ):
             return True
     return False
 
 
-def lightest_codec(device: DeviceProfile, model_bytes: int, compute_s: float) -> Codec:
-    """For `auto`: the first under which moving the model takes little of the device's round."""
+def choose_codec(device: DeviceProfile, model_bytes: int, compute_s: float) -> Codec:
+    """For `auto`: the least lossy codec whose transfers take little of the device's round."""
     down, up = device.down.last, device.up.last
     if model_bytes <= INLINE_BYTES:
         return "none"
     if down is None:
         return "8bit"
-    # A small download's pace holds a round trip, and so errs towards fewer bytes.
-    down_s = _pace(down) * model_bytes
-    up_s = max(_pace(up) * model_bytes if up else 0, down_s)
+    # A small download's time includes a round trip, so this errs towards more compression.
+    down_s = _seconds_per_byte(down) * model_bytes
+    up_s = max(_seconds_per_byte(up) * model_bytes if up else 0, down_s)
     if up_s < model_bytes / _CODING_BYTES_A_SECOND:
         return "none"
     for codec in ("none", "16bit", "8bit"):
-        down_share, up_share = _SHARES[codec]
-        if down_share * down_s + up_share * up_s <= _TOLERATED * compute_s:
+        down_share, up_share = _SIZE_RATIOS[codec]
+        if down_share * down_s + up_share * up_s <= _MOST_TRANSFER_SHARE * compute_s:
             return codec
     return "topk"
 
 
 class TransferTimes:
-    """Seconds to move one model. A device not yet measured is taken to be like the median."""
+    """Predicts each device's time to download and upload a model, by the median if unmeasured."""
 
     def __init__(self, devices: Iterable[DeviceProfile], size: int, codec: str = "none") -> None:
-        shares = _SHARES["topk" if codec == "auto" else codec]  # as light as `auto` can get
+        shares = _SIZE_RATIOS[
+            "topk" if codec == "auto" else codec
+        ]  # the most that `auto` compresses
         self._down, self._up = (share * size for share in shares)
         known = [(_measured(d.down, self._down), _measured(d.up, self._up)) for d in devices]
         self._usual_down = median([down for down, _ in known if down is not None] or [0.0])
@@ -130,10 +134,10 @@ class TransferTimes:
 
 def _measured(direction: LinkMeasurements, size: float) -> float | None:
     last = direction.last
-    if last and (last.size >= min(size / 2, _TELLING_BYTES) or last.seconds > 1):
-        return _pace(last) * size
+    if last and (last.size >= min(size / 2, _INFORMATIVE_BYTES) or last.seconds > 1):
+        return _seconds_per_byte(last) * size
     return None
 
 
-def _pace(transfer: Transfer) -> float:
+def _seconds_per_byte(transfer: Transfer) -> float:
     return transfer.seconds / transfer.size

@@ -1,8 +1,8 @@
-"""One task's model on the server, with the data that scores it."""
+"""From a round's updates to a task's next model version and its scores."""
 
 import logging
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -21,10 +21,13 @@ from fedflock_common.models.custom import freeze
 from fedflock_common.models.evaluation import Objective, evaluate
 from fedflock_common.models.score import Score
 from fedflock_common.tensors.weights import MAX_MODEL_BYTES, Weights, check_like, decode
-from fedflock_server.aggregation.mean import clip, weighted_mean
+from fedflock_server.aggregation.clipping import clip
+from fedflock_server.aggregation.fedavg import FedAvg
 from fedflock_server.jobs.model_version import EncodedModel, ModelVersion, QuantizedHistory
 from fedflock_server.jobs.starting_weights import matching, read_weights
-from fedflock_server.selection.validation import guarded
+from fedflock_server.jobs.store import Checkpoint
+from fedflock_server.selection.memory import with_memory
+from fedflock_server.selection.validation import selector_errors
 from fedflock_server.state.commands import Aggregate
 from fedflock_server.state.events import Evaluated
 from fedflock_server.workflow import Task
@@ -35,12 +38,14 @@ MODEL_FORMAT = 1
 APPRAISAL_SAMPLES = 1000
 """A selector may score hundreds of models a round, so it gets a sample of the validation data."""
 
-ReadUpdate = Callable[[int], Weights]
-"""From an order's id to the checked update that answered it."""
+ReadUpdate = Callable[[], Weights]
+"""Reads one device's checked update."""
 
 
 @dataclass(frozen=True)
 class ServerData:
+    """A task's input layout, and the validation and test samples that the server has for it."""
+
     layout: Layout
     validation: Samples | None = None
     """Without it, devices score the model."""
@@ -48,7 +53,11 @@ class ServerData:
 
 
 class GlobalModel:
-    version: ModelVersion
+    """One task's model on the server: aggregates updates into new versions, and scores them.
+
+    It keeps the last committed version and the one after it. `aggregate` and `evaluate` are slow,
+    and may run on any thread, one call at a time.
+    """
 
     def __init__(
         self,
@@ -58,16 +67,19 @@ class GlobalModel:
         *,
         seed: int = 0,
         folder: Path = Path(),
-        checkpoint: bytes | None = None,
+        checkpoint: Checkpoint | None = None,
     ) -> None:
-        self.spec, self.data = spec, data
-        self.samples_scored = 0
-        self._name, layout, model = name, data.layout, located(spec.model, folder)
+        self.spec, self.data, self.samples_scored = spec, data, 0
+        self.versions: dict[int, ModelVersion] = {}
+        self.committed = checkpoint.version if checkpoint else 0
+        self._optimizer_states = {self.committed: checkpoint.optimizer_state if checkpoint else {}}
+        self._name, self._seed, layout, model = name, seed, data.layout, located(spec.model, folder)
         self._objective = Objective(spec.loss, layout.label_deviation)
         self._network = build_model(model, layout.shape, layout.outputs, derive_seed(seed, name))
         self._frozen_names = freeze(self._network, spec.freeze)
-        self._archive = QuantizedHistory()
-        self._velocity: Weights = {}
+        parameters = self._network.named_parameters(remove_duplicate=False)
+        self._parameters = [name for name, _ in parameters if name not in self._frozen_names]
+        self._history = QuantizedHistory()
         self._metadata = {
             "format": str(MODEL_FORMAT),
             "task": name,
@@ -79,18 +91,14 @@ class GlobalModel:
             raise InputError(f"the model is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
         self._load(state)
         if checkpoint:
-            self._resume(decode(checkpoint))
+            self._resume(decode(checkpoint.model))
         elif spec.weights:
             self.start_from(read_weights(spec.weights, folder), spec.weights)
 
     @property
-    def weights(self) -> Weights:
-        """Those that train. An update has the same names."""
-        return self.version.weights
-
-    @property
     def state(self) -> Weights:
-        return self.weights | self._frozen
+        """Every tensor of the last committed version."""
+        return self.versions[self.committed].weights | self._frozen
 
     def start_from(self, weights: Weights, source: str) -> None:
         taken = matching(self.state, weights, source)
@@ -99,45 +107,44 @@ class GlobalModel:
         log.info("%s: %s start from %s%s", self._name, count(len(taken), "tensor"), source, rest)
         self._load(self.state | taken)
 
-    def aggregate(
-        self,
-        command: Aggregate,
-        read_update: ReadUpdate,
-        on_averaged: Callable[[], None] | None = None,
-    ) -> Evaluated:
-        """Slow. One call at a time for each task, from any thread.
+    def aggregate(self, command: Aggregate, updates: Mapping[str, ReadUpdate]) -> None:
+        """Combine the updates, which are by device, and take the server optimizer's step."""
+        base, named = self.versions[command.base].weights, self.spec.server_optimizer
+        aggregate = RoundUpdates(self, command, updates).aggregate(updates.keys())
+        optimizer = named.method if named else FedAvg(momentum=command.momentum)
+        stepped, self._optimizer_states[command.version] = optimizer.step(
+            {name: base[name] for name in self._parameters if name in base},
+            {name: aggregate.pop(name) for name in self._parameters if name in base},
+            self._optimizer_states[command.base],
+        )
+        set_weights(self._network, aggregate | stepped)
+        del aggregate, stepped  # before the new version takes the same memory again
+        self._add_version(command.version)
 
-        `on_averaged` is called once `edition` is the new model, if the server is to score it.
-        """
-        before, updates = self.version, _Updates(self, command, read_update)
-        set_weights(self._network, self._with_momentum(updates.mean(updates.devices), command))
-        self._adopt()
-        if on_averaged and self.data.validation:
-            on_averaged()
+    def evaluate(self, command: Aggregate, updates: Mapping[str, ReadUpdate]) -> Evaluated:
+        """Score the version that `aggregate` has just made."""
         validation = self.score(self.data.validation) if self.data.validation else None
         if validation and not math.isfinite(validation.loss):
-            self.version = before
             return Evaluated(task=command.task, validation=validation)
-        test_due = validation is None or command.test_if(validation)
+        test_due = validation is None or command.test or self.spec.reached(validation)
         test = self.score(self.data.test) if self.data.test and test_due else None
-        with guarded(command.task, self.spec.selector.name):
-            appraisals = dict(command.appraise(updates))
-        # Not buffers: a variance that overshoots would turn negative.
-        moving = (
-            dict(self._network.named_parameters(remove_duplicate=False)) if command.momentum else {}
-        )
-        self._velocity = {
-            n: self.weights[n] - before.weights[n] for n in moving if n in self.weights
-        }
+        appraisals = {}
+        if command.selector_memory is not None:
+            rng = derive_rng(self._seed, self._name, command.version, "appraise")
+            with selector_errors(command.task, self.spec.selector.name):
+                selector = with_memory(self.spec.selector.method, command.selector_memory)
+                appraisals = dict(selector.appraise(RoundUpdates(self, command, updates), rng=rng))
         return Evaluated(task=command.task, validation=validation, test=test, appraisals=appraisals)
 
-    def _with_momentum(self, mean: Weights, command: Aggregate) -> Weights:
-        for name, velocity in self._velocity.items():
-            mean[name] = mean[name] + command.momentum * velocity
-        return mean
+    def commit(self, version: int) -> Checkpoint:
+        """Keep only this version, and return what must be stored for it."""
+        model, state = self.versions[version], self._optimizer_states[version]
+        self.committed = version
+        self.versions, self._optimizer_states = {version: model}, {version: state}
+        return Checkpoint(version, model.whole.data, state)
 
     def score(self, samples: Samples, weights: Weights | None = None) -> Score:
-        """Of `weights`, or else of those that were last loaded."""
+        """Score `weights`, or else the weights that were last loaded."""
         self.samples_scored += len(samples)
         if weights:
             set_weights(self._network, weights)
@@ -155,38 +162,42 @@ class GlobalModel:
     def _load(self, state: Weights) -> None:
         set_weights(self._network, state)
         self._frozen = {name: state[name].copy() for name in self._frozen_names}
-        self._frozen_digest = (
-            EncodedModel.of(self._frozen).described.digest if self._frozen else b""
-        )
-        self._adopt()
+        digest = EncodedModel.of(self._frozen).described.digest if self._frozen else b""
+        self._frozen_digest = digest
+        self._add_version(self.committed)
 
-    def _adopt(self) -> None:
-        """Make an edition of the network as it stands."""
+    def _add_version(self, number: int) -> None:
         weights = view_weights(self._network, skip=self._frozen)
-        self.version = ModelVersion(
-            weights, self._frozen, self._frozen_digest, self._metadata, self._archive
+        self.versions[number] = ModelVersion(
+            weights, self._frozen, self._frozen_digest, self._metadata, self._history
         )
 
 
-class _Updates:
-    """A round's updates, each read only while it is needed."""
+class RoundUpdates:
+    """One round's updates on the server, each read only while it is needed."""
 
-    def __init__(self, model: GlobalModel, command: Aggregate, read_update: ReadUpdate) -> None:
-        self._model, self._read_update = model, read_update
-        self._base = model.weights
-        self._parts = {part.device: part for part in command.contributions}
+    def __init__(
+        self, model: GlobalModel, command: Aggregate, updates: Mapping[str, ReadUpdate]
+    ) -> None:
+        self._model, self._updates = model, updates
+        self._base = model.versions[command.base].weights
+        self._weights = {part.device: part.weight for part in command.contributions}
 
     @property
     def devices(self) -> Sequence[str]:
-        return list(self._parts)
+        return list(self._weights)
 
-    def mean(self, devices: Collection[str]) -> Weights:
-        total = sum(self._parts[id].weight for id in devices)
-        shares = ((self._parts[id].weight / total, self._read(id)) for id in sorted(devices))
-        return weighted_mean(self._base, shares)
+    def aggregate(self, devices: Collection[str]) -> Weights:
+        if not devices:
+            return dict(self._base)
+        total = sum(self._weights[id] for id in devices)
+        aggregator = self._model.spec.aggregation.method.start(self._base)
+        for id in sorted(devices):
+            aggregator.add(self._read(id), self._weights[id] / total)
+        return aggregator.result()
 
     def validation_loss(self, devices: Collection[str]) -> float:
-        return self._model.score(self._sample, self.mean(devices)).loss
+        return self._model.score(self._sample, self.aggregate(devices)).loss
 
     def delta(self, device: str) -> NDArray[np.float32]:
         update, base = self._read(device), self._base
@@ -201,5 +212,5 @@ class _Updates:
         return validation.subset(chosen)
 
     def _read(self, device: str) -> Weights:
-        update, limit = self._read_update(self._parts[device].order), self._model.spec.clip_norm
+        update, limit = self._updates[device](), self._model.spec.clip_norm
         return clip(update, self._base, limit) if limit else update

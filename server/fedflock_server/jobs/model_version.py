@@ -1,34 +1,30 @@
-"""A task's model as it stood after one round, in each form in which it may travel."""
+"""A task's model as it stood after one round, and its encodings for download."""
 
 import secrets
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
-from fedflock_common.tensors.codecs import (
-    Codec,
-    QuantizedWeights,
-    code_type,
-    is_packed,
-    pack,
-    quantize,
-)
+from fedflock_common.tensors import codecs
+from fedflock_common.tensors.codecs import Codec, QuantizedWeights
 from fedflock_common.tensors.weights import Weights, decode, encode
 from fedflock_common.wire.transfer import describe
 from fedflock_common.wire.v1.work_pb2 import Blob
 
 HISTORY_BYTES = 32 << 20
-"""For a task's earlier editions. The last two are kept whatever their size."""
+"""For a task's earlier quantized models. The last two are kept whatever their size."""
 
 
 @dataclass(frozen=True)
 class EncodedModel:
+    """The bytes of a model as a device downloads them, with their size and digest."""
+
     data: bytes
     described: Blob
     model_tag: bytes = b""
-    """Names the rounded model, if it is one."""
+    """Identifies the quantized model, if it is one."""
     reference: bytes = b""
-    """The edition that it is coded against."""
+    """The tag of the earlier model against which it is delta-encoded."""
 
     @classmethod
     def of(cls, weights: Weights, metadata: dict[str, str] | None = None) -> "EncodedModel":
@@ -37,28 +33,28 @@ class EncodedModel:
 
 @dataclass(frozen=True)
 class CachedModel:
-    """What a device has of a task's model."""
+    """Identifies what a device already holds of a task's model, so that it is not sent again."""
 
-    frozen: bytes = b""
+    frozen_digest: bytes = b""
     model_tag: bytes = b""
 
 
 class QuantizedHistory:
-    """The rounded models that devices may still hold."""
+    """A task's recent quantized models, against which the server delta-encodes downloads."""
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.models: OrderedDict[bytes, QuantizedWeights] = OrderedDict()
 
-    def add(self, version: bytes, rounded: QuantizedWeights) -> None:
-        self.models[version] = rounded
-        size = max(sum(steps.codes.nbytes for steps in rounded.values()), 64 << 10)
+    def add(self, tag: bytes, model: QuantizedWeights) -> None:
+        self.models[tag] = model
+        size = max(sum(tensor.codes.nbytes for tensor in model.values()), 64 << 10)
         while len(self.models) > max(2, HISTORY_BYTES // size):
             self.models.popitem(last=False)
 
 
 class ModelVersion:
-    """It never changes, so any thread may use it while the task moves on."""
+    """A task's weights after one round. They never change, so any thread may read them."""
 
     def __init__(
         self,
@@ -66,35 +62,35 @@ class ModelVersion:
         frozen: Weights,
         frozen_digest: bytes,
         metadata: dict[str, str],
-        archive: QuantizedHistory,
+        history: QuantizedHistory,
     ) -> None:
         self.frozen_digest = frozen_digest
-        self._frozen, self._archive = frozen, archive
-        self._name = secrets.token_bytes(8)  # no device can hold it from before a restart
+        self._frozen, self._history = frozen, history
+        self._tag = secrets.token_bytes(8)  # random, so no device holds it from before a restart
         self._packed: dict[tuple[bytes, bytes, bool], EncodedModel] = {}
         self.whole = EncodedModel.of(weights | frozen, metadata)
         """With the frozen tensors and the layout. It is also the checkpoint."""
         # For a large model, a second copy costs more than sending the layout along.
-        spare = len(self.whole.data) / (1 + sum(tensor.nbytes for tensor in weights.values()))
-        self.part = self.whole if spare < 1.01 else EncodedModel.of(weights)
+        ratio = len(self.whole.data) / (1 + sum(tensor.nbytes for tensor in weights.values()))
+        self.trainable = self.whole if ratio < 1.01 else EncodedModel.of(weights)
         views = decode(self.whole.data)
         self.weights = {name: views[name] for name in weights}
+        """Those that are not frozen. An update has the same names."""
 
-    def encode_for(self, codec: Codec, held: CachedModel) -> EncodedModel:
-        """With a codec this is slow, the first time that it is asked."""
-        has_frozen = held.frozen == self.frozen_digest
+    def encode_for(self, codec: Codec, cached: CachedModel) -> EncodedModel:
+        """With a codec, the first call for each kind of device is slow."""
+        has_frozen = cached.frozen_digest == self.frozen_digest
         if codec == "none":
-            return self.part if has_frozen else self.whole
-        version, models = self._name + code_type(codec).char.encode(), self._archive.models
-        with self._archive.lock:
-            if version not in models:
-                large = {name: tensor for name, tensor in self.weights.items() if is_packed(tensor)}
-                self._archive.add(version, {n: quantize(t, codec) for n, t in large.items()})
-            reference = held.model_tag if held.model_tag in models else b""
-            if (key := (version, reference, has_frozen)) not in self._packed:
-                rounded = models[version]
-                exact = {name: t for name, t in self.weights.items() if name not in rounded}
+            return self.trainable if has_frozen else self.whole
+        tag, models = self._tag + codecs.code_type(codec).char.encode(), self._history.models
+        with self._history.lock:
+            if tag not in models:
+                large = {name: t for name, t in self.weights.items() if codecs.is_packed(t)}
+                self._history.add(tag, {n: codecs.quantize(t, codec) for n, t in large.items()})
+            reference = cached.model_tag if cached.model_tag in models else b""
+            if (key := (tag, reference, has_frozen)) not in self._packed:
+                exact = {name: t for name, t in self.weights.items() if name not in models[tag]}
                 exact |= {} if has_frozen else self._frozen
-                data = pack(rounded, exact, models.get(reference, {}))
-                self._packed[key] = EncodedModel(data, describe(data), version, reference)
+                data = codecs.pack(models[tag], exact, models.get(reference, {}))
+                self._packed[key] = EncodedModel(data, describe(data), tag, reference)
             return self._packed[key]

@@ -1,4 +1,4 @@
-"""A user's one source of data, dealt over an emulated fleet."""
+"""Partitions one source of a user's data over an emulated fleet."""
 
 from fedflock_common.data.datasets.partition import partition_indices
 from fedflock_common.data.own_data import Source, open_source
@@ -7,11 +7,11 @@ from fedflock_server.workflow import Workflow
 
 
 def partition_own_data(workflow: Workflow, name: str) -> dict[str, Source]:
-    """By device, for those that get any. Real devices of `fedflock run` take the same shares."""
+    """By device, for those that get any. The devices of `fedflock run` take the same parts."""
     task, fleet = workflow.tasks[name], workflow.fleet
     if not (task.own_data and task.own_data.path):
         raise InputError(
-            f"{name}: an emulated fleet needs dataset.path, to deal over its devices; "
+            f"{name}: an emulated fleet needs dataset.path, to partition over its devices; "
             "only real devices bring their own data"
         )
     try:

@@ -1,4 +1,4 @@
-"""A workflow opened on a folder: what the gRPC server and the simulator both drive."""
+"""Opening a workflow on an output folder, for a new run or a resumed one."""
 
 import json
 import logging
@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
 
@@ -19,23 +18,21 @@ from fedflock_common.data.own_data import (
     builtin_layout,
     open_source,
 )
-from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.data.own_data.wire import write_layout, write_rules
+from fedflock_common.errors import InputError
 from fedflock_common.tensors.weights import decode, encode
+from fedflock_common.wire.messages import write_training
+from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_server.coordinator import Coordinator
 from fedflock_server.jobs.global_model import GlobalModel, ServerData
+from fedflock_server.jobs.model_version import ModelVersion
 from fedflock_server.jobs.resuming import differences
 from fedflock_server.jobs.starting_weights import matching, read_weights
 from fedflock_server.jobs.store import Store
 from fedflock_server.scheduling import Policy, Problem
 from fedflock_server.state.commands import Commit, Notice
-from fedflock_server.state.records import Clock, Summary
-from fedflock_server.web.document import write_report
-from fedflock_server.web.observer import observe
-from fedflock_server.web.snapshot import SNAPSHOT_KEY, FleetSnapshot
+from fedflock_server.state.records import ClockKind, Summary
 from fedflock_server.workflow import Workflow
-
-if TYPE_CHECKING:
-    from fedflock_server.rpc.transport import DeviceSession
 
 log = logging.getLogger("fedflock")
 
@@ -45,12 +42,13 @@ Watcher = Callable[[Summary], None]
 _LAYOUTS = TypeAdapter(dict[str, Layout])
 
 
-def open_store(workflow: Workflow, folder: Path, clock: Clock) -> Store:
-    """Take the folder, unless its rounds were run with other settings."""
+def open_store(workflow: Workflow, folder: Path, clock: ClockKind) -> Store:
+    """Lock and open the folder, unless its rounds were run with other settings."""
     store = Store(folder)
     settings = {**workflow.model_dump(mode="json"), "clock": clock}
+    explicit = workflow.model_dump(mode="json", exclude_defaults=True)
     try:
-        if changes := list(differences(store.settings() or settings, settings)):
+        if changes := list(differences(store.settings() or settings, settings, explicit)):
             raise InputError(
                 f"{folder} holds a run of a different workflow: {'; '.join(changes[:5])}. "
                 "Choose another --out; only max_rounds and a target may be raised"
@@ -67,7 +65,7 @@ def load_datasets(workflow: Workflow, folder: Path) -> dict[str, Dataset]:
 
 
 @contextmanager
-def about(task: str) -> Iterator[None]:
+def naming_task(task: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -75,17 +73,19 @@ def about(task: str) -> Iterator[None]:
 
 
 class Run:
+    """A workflow opened on its output folder: its coordinator, its store and its models."""
+
     def __init__(
         self,
         workflow: Workflow,
         store: Store,
         datasets: Mapping[str, Dataset],
-        clock: Clock,
+        clock: ClockKind,
         watcher: Watcher | None = None,
     ) -> None:
         self.workflow, self.store, self._watcher = workflow, store, watcher
         self.models: dict[str, GlobalModel] = {}
-        """A task with the users' own data has none until the fleet has agreed on its layout."""
+        """A task on the users' own data has none until the fleet has agreed on its layout."""
         self.coordinator = Coordinator(
             workflow,
             store.state(),
@@ -94,16 +94,13 @@ class Run:
             # Devices may still hold orders from before a restart.
             first_order=secrets.randbits(62),
         )
-        self.now: Callable[[], float] = lambda: self.coordinator.state.clock_s
-        self.peers: Mapping[str, DeviceSession] = {}
-        """Its driver sets these two, so that a scene shows more than the last commit."""
         self._sources: dict[str, dict[str, Source]] = {}
-        self._heirs: set[str] = set()
+        self._awaiting_parent: set[str] = set()
         saved = store.get("layouts") if store.settings() else None
         self._layouts = _LAYOUTS.validate_json(saved or b"{}")
         store.put("layouts", _LAYOUTS.dump_json(self._layouts))
         for name in workflow.tasks:
-            with about(name):
+            with naming_task(name):
                 self._open_task(name, datasets)
         summary = self.coordinator.summary()
         store.republish(summary)
@@ -112,11 +109,15 @@ class Run:
         if watcher:
             watcher(summary)
 
+    @property
+    def unfinished(self) -> bool:
+        return not all(task.ended for task in self.coordinator.state.tasks.values())
+
     def agree(self, name: str, descriptions: Mapping[str, Description]) -> Layout:
-        """Fix a task's classes, columns and scaling for good, and build its model. Slow."""
+        """Fix a task's classes, columns and scaling for the run, and build its model. Slow."""
         spec, own = self.workflow.tasks[name], self._sources[name].get("validation")
         assert spec.own_data
-        with about(name):
+        with naming_task(name):
             described = own.describe() if own else None
             layout = agree(spec.own_data, spec.regression, descriptions, described)
             self._build_own(name, layout)  # first: a layout that fails must not be kept
@@ -126,64 +127,51 @@ class Run:
         log.info("%s: samples of size %s; %s", name, "x".join(map(str, layout.shape)), what)
         return layout
 
-    def model_to_send(self, name: str) -> GlobalModel:
-        """A task's first order is also the moment when it takes over its parent's weights."""
+    def task_message(self, name: str) -> pb.Task:
+        """All that a device needs to know in order to build its shard for the task."""
+        spec, model = self.workflow.tasks[name], self.models.get(name)
+        training = map(write_training, spec.training)
+        message = pb.Task(
+            name=name, model=spec.model, training=training, loss=spec.loss, freeze=spec.freeze
+        )
+        if isinstance(spec.dataset, str):
+            message.dataset = spec.dataset
+            return message
+        message.rules.CopyFrom(write_rules(spec.dataset))
+        message.hold_back = not spec.dataset.validation
+        if model:
+            message.layout.CopyFrom(write_layout(model.data.layout))
+        return message
+
+    def model_version(self, name: str, version: int) -> ModelVersion:
+        """A task with `init_from` takes its parent's weights when it is first asked for them."""
         model = self.models[name]
-        if name in self._heirs and (parent := model.spec.init_from):
-            self._heirs.remove(name)
-            with about(name):
+        if name in self._awaiting_parent and (parent := model.spec.init_from):
+            self._awaiting_parent.remove(name)
+            with naming_task(name):
                 model.start_from(self.models[parent].state, f"task {parent}")
-        return model
+        return model.versions[version]
 
     def prepare_commit(self, commit: Commit) -> Callable[[], None]:
-        """Note the round's model now. The slow part, which is returned, may run later."""
-        model = self.models[commit.round.task].version.whole.data if commit.round else None
+        """Returns the slow part, the writing, which may run later on another thread."""
+        record = commit.round
+        checkpoint = self.models[record.task].commit(record.round) if record else None
 
         def write() -> None:
-            self.store.commit(commit, model)
+            self.store.commit(commit, checkpoint)
             if self._watcher:
                 self._watcher(commit.summary)
 
         return write
 
-    def snapshot(self) -> FleetSnapshot:
-        """From any thread."""
-        classes = {name: model.data.layout.classes for name, model in self.models.copy().items()}
-        return observe(self.workflow, self.coordinator, classes, self.peers, self.now())
-
-    @contextmanager
-    def reported(self) -> Iterator[None]:
-        """Write `report.html` afterwards, however the run ends."""
-        # A finished run that is opened again meets no device, and keeps the scene that it has.
-        goes_on, stopped = self.coordinator.summary().status == "running", "It was interrupted"
-        if goes_on and self.store.get(SNAPSHOT_KEY):
-            self.store.put(SNAPSHOT_KEY, b"")
-        try:
-            yield
-        except Exception as error:
-            stopped = str(error) or repr(error)
-            raise
-        finally:
-            try:
-                if goes_on:
-                    self._store_snapshot(stopped)
-                write_report(self.store.folder)
-            except FedflockError as error:  # it must not hide how the run ended
-                log.warning("there is no report: %s", error)
-
-    def _store_snapshot(self, stopped: str) -> None:
-        last = self.snapshot()
-        last.stopped, last.under_way = stopped, []
-        for task in last.tasks.values():
-            task.awaited = []
-        self.store.put(SNAPSHOT_KEY, last.model_dump_json().encode())
-
-    def stored_policy(self, problem: Problem) -> Policy | None:
-        blob = self.store.get(_policy_key(problem)) if self.store.settings() else None
-        return decode(blob) if blob else None
-
-    def store_policy(self, problem: Problem, policy: Policy) -> None:
-        self.store.put(_policy_key(problem), encode(policy))
+    def load_or_train_policy(
+        self, problem: Problem, train: Callable[[Problem, int], Policy]
+    ) -> Policy:
+        key = f"policy for {problem.seconds.shape[1]} clusters"
+        if self.store.settings() and (stored := self.store.get(key)):
+            return decode(stored)
+        self.store.put(key, encode(policy := train(problem, self.workflow.seed)))
+        return policy
 
     def _open_task(self, name: str, datasets: Mapping[str, Dataset]) -> None:
         spec, folder = self.workflow.tasks[name], self.workflow.folder
@@ -214,12 +202,12 @@ class Run:
             name, task.spec, data, seed=workflow.seed, folder=workflow.folder, checkpoint=checkpoint
         )
         built = self.models | {name: model}
-        for child in built.values():  # now, rather than when the parent has trained for days
+        for child in built.values():  # check now, before the parent has trained for days
             if (parent := child.spec.init_from) and parent in built:
                 matching(child.state, built[parent].state, f"task {parent} (see init_from)")
-        task.model_bytes = len(model.version.part.data)
+        task.model_bytes = len(model.versions[model.committed].trainable.data)
         if not checkpoint:
-            self._heirs.add(name)
+            self._awaiting_parent.add(name)
         self.models[name] = model
 
 
@@ -229,14 +217,8 @@ def open_run(
 ) -> Iterator[Run]:
     """For a server on the real clock."""
     with closing(open_store(workflow, out, "wall")) as store:
-        run = Run(workflow, store, load_datasets(workflow, data), "wall", watcher)
-        with run.reported():
-            yield run
+        yield Run(workflow, store, load_datasets(workflow, data), "wall", watcher)
 
 
-def announce(notice: Notice) -> None:
+def log_notice(notice: Notice) -> None:
     log.log(logging.WARNING if notice.warning else logging.INFO, "%s", notice.text)
-
-
-def _policy_key(problem: Problem) -> str:
-    return f"policy for {problem.seconds.shape[1]} clusters"

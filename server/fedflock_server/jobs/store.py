@@ -1,45 +1,58 @@
 """A run's folder.
 
-`state/run.db` is the truth. A round commits when its row does: its checkpoint is on disk before,
-and everything outside `state/` is written afterwards, and again whenever the folder is opened.
+`state/run.db` is authoritative. A round is committed when its row is. Its checkpoint is written
+before that, and the files outside `state/` afterwards and whenever the folder is opened.
 """
 
 import json
 import sqlite3
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from fedflock_common.errors import FedflockError, InputError, PeerError
 from fedflock_common.io.files import try_lock, write_atomically
-from fedflock_common.tensors.weights import decode
+from fedflock_common.tensors.weights import Weights, decode, encode
 from fedflock_server.state.commands import Commit
 from fedflock_server.state.records import Summary
-from fedflock_server.state.run_state import STATE_JSON, RunState
+from fedflock_server.state.run_state import RunState, StateChange, restore_state
 
-FORMAT = 1
+FORMAT = 2
 
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE run (key TEXT PRIMARY KEY, value BLOB NOT NULL);
-CREATE TABLE rounds (task TEXT, round INTEGER, record TEXT NOT NULL, UNIQUE (task, round));
-PRAGMA user_version = {FORMAT};
-COMMIT;
-"""
+_MIGRATIONS = [
+    """CREATE TABLE run (key TEXT PRIMARY KEY, value BLOB NOT NULL);
+    CREATE TABLE rounds (task TEXT, round INTEGER, record TEXT NOT NULL, UNIQUE (task, round));""",
+    # Each row sets the value at one path of the state, and rows apply in order. Format 1 held the
+    # whole state as one value, which becomes the row for the root.
+    """CREATE TABLE state (path TEXT PRIMARY KEY, value BLOB NOT NULL);
+    INSERT INTO state SELECT '', value FROM run WHERE key = 'state';
+    DELETE FROM run WHERE key = 'state';""",
+]
+"""Item N takes a database from format N to N + 1."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What is stored of a task's model after a round: its weights and the optimizer's state."""
+
+    version: int
+    model: bytes
+    optimizer_state: Weights = field(default_factory=dict)
 
 
 class Store:
+    """A run's folder on disk: commits rounds atomically to SQLite, and writes the result files."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.state_folder = folder / "state"
         self._checkpoints = self.state_folder / "checkpoints"
         self._exported: dict[str, int] = {}
         self._failure: Exception | None = None
-        self._turn = threading.Lock()  # a `put` from another thread would commit half a round
+        self._lock = threading.Lock()  # a `put` from another thread would commit half a round
         try:
             with ExitStack() as opened:
                 self._open(opened)
@@ -63,8 +76,8 @@ class Store:
             )
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
-        if version == 0:
-            self._db.executescript(_SCHEMA)
+        for number, script in enumerate(_MIGRATIONS[version:], version + 1):
+            self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
 
     def close(self) -> None:
         self._resources.close()
@@ -77,11 +90,10 @@ class Store:
         return settings
 
     def state(self) -> RunState:
-        saved = self.get("state") if self.settings() else None
         try:
-            return STATE_JSON.validate_json(saved) if saved else RunState()
-        except ValidationError as error:
-            raise self._damaged(error.errors()[0]["msg"]) from error
+            return read_state(self._db) if self.settings() else RunState()
+        except (sqlite3.DatabaseError, ValueError) as error:
+            raise self._damaged(str(error).splitlines()[0]) from error
 
     def get(self, key: str) -> bytes | None:
         value: bytes | None = self._first("SELECT value FROM run WHERE key = ?", key)
@@ -89,7 +101,7 @@ class Store:
 
     def _first(self, query: str, *values: str) -> Any:
         try:
-            with self._turn:
+            with self._lock:
                 row = self._db.execute(query, values).fetchone()
         except sqlite3.DatabaseError as error:
             raise self._damaged(str(error)) from error
@@ -104,33 +116,47 @@ class Store:
         with self._writing(), self._db:
             self._db.execute("REPLACE INTO run VALUES (?, ?)", (key, value))
 
-    def checkpoint(self, task: str, round: int) -> bytes | None:
-        if round == 0:
+    def checkpoint(self, task: str, version: int) -> Checkpoint | None:
+        if version == 0:
             return None
-        path = self._checkpoint_path(task, round)
-        try:
-            decode(model := path.read_bytes())
-        except (OSError, PeerError) as error:
-            raise InputError(f"cannot resume without {path}: {_cause(error)}") from error
-        return model
+        model_path, optimizer_path = self._checkpoint_paths(task, version)
+        has_optimizer = self.get(f"optimizer state of {task}")
+        state = decode(_read_tensors(optimizer_path)) if has_optimizer else {}
+        return Checkpoint(version, _read_tensors(model_path), state)
 
-    def commit(self, commit: Commit, model: bytes | None) -> None:
-        """`model` is the one that `commit.round` produced."""
+    def commit(self, commit: Commit, checkpoint: Checkpoint | None) -> None:
+        """`checkpoint` is the one that `commit.round` produced."""
         record = commit.round
         with self._writing():
             with self._db:
-                if record and model:
-                    write_atomically(self._checkpoint_path(record.task, record.round), model)
+                if record and checkpoint:
+                    self._write_checkpoint(record.task, checkpoint)
                     row = (record.task, record.round, record.model_dump_json())
                     self._db.execute("INSERT INTO rounds VALUES (?, ?, ?)", row)
-                self._db.execute("REPLACE INTO run VALUES ('state', ?)", (commit.state,))
+                self._write_changes(commit.changes)
             if record:
                 with (self.folder / "rounds.jsonl").open("a", encoding="utf-8") as log:
                     log.write(record.model_dump_json() + "\n")
             self._publish(commit.summary)
 
+    def _write_checkpoint(self, task: str, checkpoint: Checkpoint) -> None:
+        model_path, optimizer_path = self._checkpoint_paths(task, checkpoint.version)
+        write_atomically(model_path, checkpoint.model)
+        if checkpoint.optimizer_state:
+            write_atomically(optimizer_path, encode(checkpoint.optimizer_state))
+        row = (f"optimizer state of {task}", b"saved" if checkpoint.optimizer_state else b"")
+        self._db.execute("REPLACE INTO run VALUES (?, ?)", row)
+
+    def _write_changes(self, changes: Sequence[StateChange]) -> None:
+        rows = [("".join(f"{json.dumps(key)}," for key in path), value) for path, value in changes]
+        # A value replaces the rows below its path. Its own row keeps its place in the order.
+        below = "DELETE FROM state WHERE path > ? AND path < ?"
+        self._db.executemany(below, ((path, path + "\x7f") for path, _ in rows))
+        update = "ON CONFLICT (path) DO UPDATE SET value = excluded.value"
+        self._db.executemany(f"INSERT INTO state VALUES (?, ?) {update}", rows)
+
     def republish(self, summary: Summary) -> None:
-        """Bring the user's files level with the database, wherever a crash left them."""
+        """Rewrite the user's files from the database, in case a crash left them behind it."""
         with self._writing():
             rows = self._db.execute("SELECT record FROM rounds ORDER BY rowid")
             log = "".join(f"{record}\n" for (record,) in rows).encode()
@@ -138,26 +164,28 @@ class Store:
             self._publish(summary)
 
     def _publish(self, summary: Summary) -> None:
-        current = set()
+        current: set[Path] = set()
         for name, task in summary.tasks.items():
-            current.add(checkpoint := self._checkpoint_path(name, task.rounds))
+            current.update(paths := self._checkpoint_paths(name, task.rounds))
             if task.finished_s is not None and task.rounds != self._exported.get(name, 0):
                 (self.folder / "models").mkdir(exist_ok=True)
                 export = self.folder / "models" / f"{name}.safetensors"
-                write_atomically(export, checkpoint.read_bytes())
+                write_atomically(export, paths[0].read_bytes())
                 self._exported[name] = task.rounds
         text = summary.model_dump_json(indent=2) + "\n"
         write_atomically(self.folder / "summary.json", text.encode(), durable=False)
         for stale in set(self._checkpoints.iterdir()) - current:
             stale.unlink()
 
-    def _checkpoint_path(self, task: str, round: int) -> Path:
+    def _checkpoint_paths(self, task: str, version: int) -> tuple[Path, Path]:
+        """Those of the model and of the optimizer's state."""
         # In hex, since file systems differ on which names are the same.
-        return self._checkpoints / f"{task.encode().hex()}-{round}.safetensors"
+        model = self._checkpoints / f"{task.encode().hex()}-{version}.safetensors"
+        return model, model.with_suffix(".optimizer.safetensors")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        with self._turn:
+        with self._lock:
             if self._failure:  # a later commit would refer to a round that is not there
                 raise write_failure(self.folder, self._failure)
             try:
@@ -165,6 +193,26 @@ class Store:
             except (OSError, sqlite3.OperationalError) as error:
                 self._failure = error
                 raise write_failure(self.folder, error) from error
+
+
+def read_state(database: sqlite3.Connection) -> RunState:
+    """From a database of any known format. Raises ValueError if the state is damaged."""
+    query = "SELECT path, value FROM state ORDER BY rowid"
+    if database.execute("PRAGMA user_version").fetchone()[0] == 1:
+        query = "SELECT '', value FROM run WHERE key = 'state'"
+    try:
+        rows = database.execute(query)
+        return restore_state((json.loads(f"[{path[:-1]}]"), value) for path, value in rows)
+    except (LookupError, TypeError) as error:
+        raise ValueError("a part of its state is missing") from error
+
+
+def _read_tensors(path: Path) -> bytes:
+    try:
+        decode(data := path.read_bytes())
+    except (OSError, PeerError) as error:
+        raise InputError(f"cannot resume without {path}: {_cause(error)}") from error
+    return data
 
 
 def write_failure(folder: Path, error: Exception) -> FedflockError:

@@ -1,65 +1,63 @@
 """A task's last selection, kept so that an operator can ask why a device was left out.
 
-Making one costs a round next to nothing. The words are found only when somebody asks.
+The explanations are written only on request, so that keeping it does not slow a round.
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from fedflock_common.io.text import count
+from fedflock_server.fleet.roster import Assignment
 from fedflock_server.selection.base import Candidate
-
-if TYPE_CHECKING:
-    from fedflock_server.fleet.roster import Assignment
-    from fedflock_server.state.run_state import DeviceProfile
+from fedflock_server.state.run_state import DeviceProfile
 
 
 @dataclass(frozen=True, kw_only=True)
 class SelectionRecord:
+    """The facts of one round's selection, kept to explain why each device was chosen or not."""
+
     task: str
     number: int
-    """Of the round."""
     cluster: int
     started_s: float
     made_s: float
-    offered: Mapping[str, Candidate]
+    candidates: Mapping[str, Candidate]
     reasons: Mapping[str, str]
-    assignments: Sequence["Assignment"]
-    """Those of the chosen."""
+    assignments: Sequence[Assignment]
+    features: frozenset[str]
+    """Those that the task requires."""
     connected: Collection[str]
     silent: Collection[str]
     """Probed, with no answer in time."""
-    busy: Mapping[str, "Assignment"]
+    busy: Mapping[str, Assignment]
     resting: Mapping[str, str]
-    """Each with its last failure, if it has had one."""
+    """Devices in backoff, each with its last failure if it has had one."""
 
-    def explain(self, id: str, device: "DeviceProfile") -> tuple[str, str]:
-        """What became of the device, in a word or two, and the facts behind that."""
+    def explain(self, id: str, device: DeviceProfile) -> tuple[str, str]:
+        """Returns a short verdict on the device, and the facts behind it."""
         if id in self.reasons:
             return "chosen", self.reasons[id]
-        if candidate := self.offered.get(id):
+        if candidate := self.candidates.get(id):
             if candidate.cluster == self.cluster:
                 return "passed over", self._compare(candidate)
             return "in another cluster", "it was free, but the selector did not borrow it"
         if id not in self.connected:
             return "away", "it was not connected"
+        if missing := self.features - device.features:
+            return "unsupported", f"it does not support {', '.join(sorted(missing))}"
         if self.task not in device.shards:
             return "without data", "it holds no samples for this task"
         if id in self.silent:
             return "too slow to answer", "it did not score the model within the report window"
         if id in self.resting:
             return "resting", self.resting[id] or "it declined work"
-        if assignment := self.busy.get(id):
-            return (
-                "busy",
-                f"it was still at round {assignment.order.round} of {assignment.order.task}",
-            )
-        return "in another cluster", "that cluster's own task had first call"
+        if busy := self.busy.get(id):
+            return "busy", f"it was still at round {busy.order.round} of {busy.order.task}"
+        return "in another cluster", "it was reserved for that cluster's own task"
 
     def _compare(self, candidate: Candidate) -> str:
-        """By the measurements that selectors go by. How they weigh them is their own affair."""
+        """The candidate's measurements, each beside the range among the chosen devices."""
         latencies, samples, losses, turns = self._chosen
         facts = [f"needs {candidate.latency_s:.2f} s (the chosen: {latencies})"]
         facts.append(f"{count(candidate.samples, 'sample')} ({samples})")
@@ -70,7 +68,7 @@ class SelectionRecord:
 
     @cached_property
     def _chosen(self) -> tuple[str, str, str, str]:
-        chosen = [self.offered[id] for id in self.reasons]
+        chosen = [self.candidates[id] for id in self.reasons]
         return (
             _span([each.latency_s for each in chosen], ".2f"),
             _span([each.samples for each in chosen], "d"),

@@ -1,123 +1,158 @@
-"""One attempt at one round: probing -> training -> aggregating -> scored, or abandoned.
+"""Synchronous rounds. A round goes probing -> training -> aggregating -> committed, or abandoned.
 
-- Probing ends when everyone has answered or the report window closes. The late sit the round out.
-- A training job is given up at its deadline if the quorum is in. Short of a quorum it is kept for
-  as long as the device shows signs of life, up to ten deadlines.
-- Short of a quorum in the end, the attempt is abandoned and changes nothing.
-- If the server has no validation data, a `FederatedEvaluation` of the devices follows aggregating.
-- If the selector allows it, the next round trains while this one is scored. It is not averaged
-  before then, and is called off if the score ends the task or voids the model.
+- Probing ends when every probed device has answered or the report window closes.
+- A training device is given up at its deadline if the round has its quorum. Without a quorum the
+  round waits for as long as the device shows signs of life, up to ten deadlines.
+- A round that ends without a quorum is abandoned, changes nothing, and starts again.
+- If the server has no validation data, the devices evaluate the new model before the commit.
+- If the selector allows overlap, the next round trains while this one is scored. That round is not
+  aggregated until then, and is cancelled if the score ends the task or rejects the model.
 """
 
+import heapq
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from pydantic_core import from_json, to_json
-
-from fedflock_common.models.score import Score
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.roster import Assignment, Roster
 from fedflock_server.rounds.evaluation import FederatedEvaluation
 from fedflock_server.rounds.probing import Probing
 from fedflock_server.rounds.selection_record import SelectionRecord
-from fedflock_server.rounds.task import MARGIN, Lesson, TaskRun
-from fedflock_server.selection.base import Candidate, Choice, Participation, Round
-from fedflock_server.selection.validation import checked_choice, checked_probe, guarded
-from fedflock_server.state.commands import Aggregate, Cancel, Command, Contribution, Notice
-from fedflock_server.state.events import Evaluated
-from fedflock_server.state.records import DeviceRecord, RoundRecord, figures
+from fedflock_server.rounds.task import TIMEOUT_FACTOR, SelectorUpdate, TaskRun
+from fedflock_server.selection.base import Candidate, Choice, Participation, Round, Selector
+from fedflock_server.selection.memory import dump_memory
+from fedflock_server.selection.validation import checked_choice, checked_probe, selector_errors
+from fedflock_server.state.commands import Aggregate, Cancel, Contribution
+from fedflock_server.state.events import Aggregated, Evaluated
+from fedflock_server.state.records import DeviceRecord, Outcome, RoundRecord, score_fields
 
 SHORTEST_DEADLINE_S = 10.0
 MOST_DEADLINES = 10
 
-Stage = Literal["probing", "training", "aggregating", "polling", "scored", "abandoned"]
-Pools = tuple[list[str], list[str]]
-"""The idle members and outsiders."""
+Stage = Literal["probing", "training", "aggregating", "evaluating", "committed", "abandoned"]
+
+
+class SynchronousProtocol:
+    """Runs a task's rounds one after another, each waiting for its whole cohort or its deadline."""
+
+    def __init__(self, task: TaskRun) -> None:
+        self._task = task
+        self._current: SynchronousRound | None = None
+        self._scoring: SynchronousRound | None = None
+        """The round before the current one, while the two overlap."""
+        self._awaited: list[str] = []
+        """Busy devices for which the next round is waiting."""
+
+    @property
+    def wake_s(self) -> float | None:
+        if self._current:
+            return self._current.wake_s
+        return min((at for _, at in self._task.roster.silence_limits(self._awaited)), default=None)
+
+    def advance(self, now: float) -> bool:
+        task = self._task
+        while self._current or self._may_start(now):
+            self._current = round = self._current or SynchronousRound(task, now)
+            round.advance(now)
+            if round.stage == "evaluating" and self._failed_on_every_device(now):
+                self._current = None
+            if round.stage not in ("committed", "abandoned"):
+                break
+            self._current = None
+        lost_device = task.roster.give_up_on_silent(self._awaited, now)
+        return lost_device or task.progress.status != "running"
+
+    def receive(self, event: Aggregated | Evaluated, now: float) -> None:
+        round = self._scoring or self._current
+        assert round
+        if isinstance(event, Aggregated):
+            if round.allow_overlap(now):
+                members, _ = self._task.idle_devices(now)
+                self._scoring = round
+                self._current = SynchronousRound(self._task, now) if members else None
+            return
+        round.take_scores(event, now)
+        if self._scoring:
+            self._scoring = None
+            if self._current and (round.stage == "abandoned" or self._task.progress.ended):
+                self._current.cancel(now)
+                self._current = None
+        elif round.stage != "evaluating":
+            self._current = None
+
+    def _may_start(self, now: float) -> bool:
+        task, roster, self._awaited = self._task, self._task.roster, []
+        if task.progress.ended or self._scoring or self._failed_on_every_device(now):
+            return False
+        # After a cancelled round, the first device to stop must not have the next one to itself.
+        for id in roster.stopping:
+            own = task.state.clusters[id] == task.progress.cluster
+            if own and roster.is_usable(id, task.name, now):
+                self._awaited = [id]
+                return False
+        members = task.members(now)
+        if any(id not in roster.assignments for id in members):
+            return True
+        self._awaited = members
+        if not members:
+            task.progress.status = "waiting"
+            task.notify("its cluster has no device left", warning=True)
+        return False
+
+    def _failed_on_every_device(self, now: float) -> bool:
+        if reason := self._task.roster.failure_on_every_device(self._task.name):
+            self._task.end("failed", f"on every device: {reason}", now)
+        return bool(reason)
 
 
 class SynchronousRound:
-    def __init__(
-        self, task: TaskRun, pools: Callable[[], Pools], outbox: list[Command], now: float
-    ) -> None:
+    """One attempt at one round: selects a cohort, collects its updates, and commits the result."""
+
+    def __init__(self, task: TaskRun, now: float) -> None:
         self.stage: Stage = "probing"
-        self._task, self._roster, self._pools, self._outbox = task, task.roster, pools, outbox
-        self._started_s = now
-        with guarded(task.name, task.spec.selector.name):
-            self._selector = task.recall_selector()
-        self._assignments: list[Assignment] = []
+        self._task, self._roster, self._started_s = task, task.roster, now
+        self._selector_errors = partial(selector_errors, task.name, task.spec.selector.name)
         self._choice = Choice({})
+        self._cohort = Cohort([], task.roster, task.spec.quorum, None)
         self._scores = Evaluated(task=task.name, validation=None)
-        self._poll: FederatedEvaluation | None = None
-        self._averaged_s: float | None = None
-        self._last_decision = task.state.decisions.get(task.name)
-        self._offered: dict[str, Candidate] = {}
-        self._round = self._view(*pools(), {}, "probe")
-        with guarded(task.name, task.spec.selector.name):
-            probe = checked_probe(self._selector.to_probe(self._round), self._offered)
-        self._probing = Probing(task, probe, self._offered, now)
+        self._evaluation: FederatedEvaluation | None = None
+        self._overlapped_s: float | None = None
+        self._previous_selection = task.last_selection
+        self._describe_candidates(*task.idle_devices(now), {}, "probe")
+        with self._selector_errors():
+            self._selector = task.load_selector()
+            probe = checked_probe(self._selector.to_probe(self._round), self._candidates)
+        self._probing = Probing(task, probe, self._candidates, now)
+
+    @property
+    def wake_s(self) -> float | None:
+        if self.stage == "probing":
+            return self._probing.closes_s()
+        if self.stage == "training":
+            return self._cohort.next_deadline_s()
+        return self._evaluation.wake_s if self._evaluation else None
 
     def advance(self, now: float) -> None:
         if self.stage == "probing":
             self._end_probing(now)
         if self.stage == "training":
             self._end_training(now)
-        if self.stage == "polling" and self._poll and (polled := self._poll.advance(now)):
-            validation, test = polled[0], self._scores.test or polled[1]
-            test = test if self._test_due(validation) else None
+        if self._evaluation and (scores := self._evaluation.advance(now)):
+            validation, test = scores[0], self._scores.test or scores[1]
+            test = test if self._test_due or self._task.spec.reached(validation) else None
             self._scores = replace(self._scores, validation=validation, test=test)
-            self.stage = "scored"
+            self._commit(now)
 
-    def yield_to_next(self, now: float) -> bool:
-        """The model is averaged. Whether the next round may begin."""
-        if self._choice.overlap and self._round.number < self._task.spec.max_rounds:
-            self._task.unscored, self._averaged_s = self._learn(), now
-        return self._task.unscored is not None
-
-    def call_off(self, now: float) -> None:
-        """The round before this one has ended the task, or its model is void."""
-        for assignment in (*self._probing.assignments, *self._assignments):
-            if not assignment.outcome:
-                assignment.called_off = True
-                self._roster.give_up(assignment, "surplus", now)
-        self._drop_updates()
-        if self._last_decision:
-            self._task.state.decisions[self._task.name] = self._last_decision
-
-    def take_scores(self, scores: Evaluated, now: float) -> None:
-        self._scores = scores
-        if scores.validation is None:
-            self.stage, self._poll = "polling", FederatedEvaluation(self._task, now)
-        elif math.isfinite(scores.validation.loss):
-            self.stage = "scored"
-        else:
-            reason = "the averaged model's loss overflows; lower learning_rate or set clip_norm"
-            for assignment in self._accepted():
-                self._roster.blame(assignment.device, self._task.name, reason, now)
-            self._task.unscored = None
-            self._abandon(reason)
-
-    def alarms(self) -> Iterator[float]:
-        if self.stage == "probing" and (closes_s := self._probing.closes_s()) is not None:
-            yield closes_s  # only the last: an earlier one would wake the driver without end
-        elif self.stage == "training":
-            quorate = self._quorate()
-            yield from (
-                self._give_up_s(assignment, quorate)
-                for assignment in self._assignments
-                if not assignment.outcome
-            )
-        elif self.stage == "polling" and self._poll:
-            yield from self._poll.alarms()
-
-    def _view(
+    def _describe_candidates(
         self, members: Sequence[str], outsiders: Sequence[str], losses: dict[str, float], step: str
-    ) -> Round:
+    ) -> None:
         task = self._task
         candidates = task.candidates([*members, *outsiders], losses)
-        self._offered = {candidate.id: candidate for candidate in candidates}
-        return Round(
+        self._candidates: dict[str, Candidate] = {each.id: each for each in candidates}
+        self._round = Round(
             number=task.next_round,
             seats=task.spec.devices_per_round,
             members=candidates[: len(members)],
@@ -132,167 +167,144 @@ class SynchronousRound:
         probing = self._probing
         if not probing.assignments:  # nothing has happened since the candidates were described
             self._round = replace(self._round, rng=self._task.rng("choose"))
-            self._send_training(set(), now)
+            self._start_training(set(), now)
             return
         if (probing.closes_s() or now) > now:
             return
         losses = probing.losses()
-        silent = {assignment.device for assignment in probing.assignments} - losses.keys()
-        members, outsiders = ([id for id in pool if id not in silent] for pool in self._pools())
+        silent = {probe.device for probe in probing.assignments} - losses.keys()
+        idle = self._task.idle_devices(now)
+        members, outsiders = ([id for id in ids if id not in silent] for ids in idle)
         if members:
-            self._round = self._view(members, outsiders, losses, "choose")
-            self._send_training(silent, now)
-        elif not probing.stretch({member.id for member in self._round.members}, now):
+            self._describe_candidates(members, outsiders, losses, "choose")
+            self._start_training(silent, now)
+        elif not probing.extend({member.id for member in self._round.members}, now):
             self.stage = "abandoned"
 
-    def _send_training(self, silent: set[str], now: float) -> None:
-        task = self._task
-        with guarded(task.name, task.spec.selector.name):
-            self._choice = checked_choice(self._selector.choose(self._round), self._offered)
-        busy = self._roster.assignments.copy()
-        for id in sorted(self._choice.reasons):
-            device, samples = self._offered[id], self._choice.samples.get(id, 0)
-            compute_s = (samples or device.samples * device.epochs) * device.seconds_per_sample
-            allowed_s = max(SHORTEST_DEADLINE_S, MARGIN * (compute_s + device.transfer_s))
-            allowed_s *= 2 ** min(task.state.devices[id].times_late, 6)
-            allowed_s = task.spec.deadline_s or allowed_s
-            self._assignments.append(
-                task.order(id, "train", allowed_s, now, compute_s, samples=samples)
-            )
-        troubles = self._roster.troubles[task.name]
-        task.state.decisions[task.name] = SelectionRecord(
+    def _start_training(self, silent: set[str], now: float) -> None:
+        task, roster = self._task, self._roster
+        with self._selector_errors():
+            self._choice = checked_choice(self._selector.choose(self._round), self._candidates)
+        chosen = [self._candidates[id] for id in sorted(self._choice.reasons)]
+        plan = task.spec.work_plan
+        work = plan.method.plan(chosen) if plan else self._choice.samples
+        busy = roster.assignments.copy()
+        sent = [self._send(device, work.get(device.id, 0), now) for device in chosen]
+        self._cohort = Cohort(sent, roster, task.spec.quorum, self._choice.enough)
+        failures = roster.failures[task.name]
+        task.last_selection = SelectionRecord(
             task=task.name,
             number=self._round.number,
             cluster=self._round.members[0].cluster,
             started_s=self._started_s,
             made_s=now,
-            offered=self._offered,
+            candidates=self._candidates,
             reasons=self._choice.reasons,
-            assignments=self._assignments,
-            connected=self._roster.connected.copy(),
+            assignments=sent,
+            features=task.spec.required_features,
+            connected=roster.connected.copy(),
             silent=silent,
             busy=busy,
-            resting={id: t.reason for id, t in troubles.items() if t.rests_until_s > now},
+            resting={id: f.reason for id, f in failures.items() if f.backoff_until_s > now},
         )
-        task.check_collapsed_links(self._pools()[0], now)
+        task.check_collapsed_links(task.idle_devices(now)[0], now)
+        roster.lending.add(task.name)
         self.stage = "training"
 
-    def _accepted(self) -> list[Assignment]:
-        return [assignment for assignment in self._assignments if assignment.outcome == "accepted"]
-
-    def _enough(self) -> int:
-        willing = sum(assignment.outcome != "declined" for assignment in self._assignments)
-        return max(1, min(self._choice.enough or willing, willing))
-
-    def _quorate(self) -> bool:
-        return len(self._accepted()) / self._enough() >= self._task.spec.quorum
-
-    def _give_up_s(self, assignment: Assignment, quorate: bool) -> float:
-        if quorate:
-            return assignment.sent_s + assignment.allowed_s
-        silent_s = self._roster.heard_s[assignment.device] + assignment.allowed_s
-        return min(silent_s, assignment.sent_s + MOST_DEADLINES * assignment.allowed_s)
+    def _send(self, device: Candidate, samples: int, now: float) -> Assignment:
+        task = self._task
+        compute_s = (samples or device.samples * device.epochs) * device.seconds_per_sample
+        allowed_s = max(SHORTEST_DEADLINE_S, TIMEOUT_FACTOR * (compute_s + device.transfer_s))
+        allowed_s *= 2 ** min(task.state.devices[device.id].times_late, 6)
+        allowed_s = task.spec.deadline_s or allowed_s
+        return task.send(device.id, "train", allowed_s, now, compute_s, samples=samples)
 
     def _end_training(self, now: float) -> None:
-        accepted, quorate = self._accepted(), self._quorate()
-        for assignment in self._assignments:
-            if assignment.outcome:
-                continue
-            if len(accepted) >= self._enough():
-                self._roster.give_up(assignment, "surplus", now)
-            elif now >= self._give_up_s(assignment, quorate):
-                self._roster.give_up(
-                    assignment, "late" if self._alive(assignment, now) else "lost", now
-                )
-        if self._task.unscored or not all(assignment.outcome for assignment in self._assignments):
+        task, cohort = self._task, self._cohort
+        cohort.give_up_overdue(now)
+        if task.unscored or not cohort.closed:
             return
-        if quorate:
-            self._aggregate(accepted)
+        self._roster.lending.discard(task.name)
+        if cohort.has_quorum:
+            self._aggregate()
             return
-        self._drop_updates()
-        rushed = self._task.spec.deadline_s and any(
-            assignment.outcome == "late" for assignment in self._assignments
-        )
-        hint = "; raise deadline_s" if rushed else ""
-        self._abandon(f"only {len(accepted)} of {len(self._assignments)} updates came in{hint}")
+        self._discard_updates()
+        hint = "; raise deadline_s" if task.spec.deadline_s and cohort.outcomes["late"] else ""
+        arrived = f"{cohort.outcomes['accepted']} of {len(cohort.assignments)}"
+        self._abandon(f"only {arrived} updates came in{hint}")
 
-    def _drop_updates(self) -> None:
-        self._outbox.extend(
-            Cancel(assignment.device, assignment.order.id) for assignment in self._accepted()
-        )
+    @property
+    def _test_due(self) -> bool:
+        return self._round.number > self._task.spec.max_rounds - self._task.spec.test_rounds
 
-    def _alive(self, assignment: Assignment, now: float) -> bool:
-        recent = now - self._roster.heard_s[assignment.device] < SHORTEST_DEADLINE_S / 2
-        return recent and assignment.device in self._roster.connected
-
-    def _abandon(self, why: str) -> None:
-        self.stage = "abandoned"
-        text = f"{self._task.name}: round {self._round.number} starts again: {why}"
-        self._outbox.append(Notice(text, warning=True))
-
-    def _test_due(self, validation: Score) -> bool:
-        spec = self._task.spec
-        return self._round.number > spec.max_rounds - spec.test_rounds or spec.reached(validation)
-
-    def _aggregate(self, accepted: list[Assignment]) -> None:
-        weights = self._choice.weights or {id: c.samples for id, c in self._offered.items()}
+    def _aggregate(self) -> None:
+        weights = self._choice.weights or {id: c.samples for id, c in self._candidates.items()}
+        with self._selector_errors():
+            appraises = type(self._selector).appraise is not Selector.appraise
+            memory = dump_memory(self._selector) if appraises else None
         self.stage = "aggregating"
-        self._outbox.append(
+        self._task.outbox.append(
             Aggregate(
                 task=self._task.name,
-                round=self._round.number,
+                base=self._round.number - 1,
+                version=self._round.number,
                 contributions=[
-                    Contribution(assignment.device, assignment.order.id, weights[assignment.device])
-                    for assignment in accepted
+                    Contribution(each.device, each.order.id, weights[each.device])
+                    for each in self._cohort.accepted()
                 ],
-                test_if=self._test_due,
-                appraise=partial(self._selector.appraise, rng=self._task.rng("appraise")),
                 momentum=self._choice.momentum,
+                test=self._test_due,
+                selector_memory=memory,
             )
         )
 
-    def _learn(self) -> Lesson:
-        task, history = self._task, {}
-        results = [_participation(assignment, self._scores) for assignment in self._assignments]
-        with guarded(task.name, task.spec.selector.name):
-            self._selector.learn(self._round, results)
-            memory = self._selector.memory.model_dump(mode="json")
-            # An infinity is saved as text: as a number it would come back as null.
-            memory = from_json(to_json(memory, inf_nan_mode="strings"))
-        for result in results:
-            history[result.id] = past = replace(task.history(result.id))
-            past.times_chosen += 1
-            if result.counted:
-                past.last_round, past.loss = self._round.number, result.loss
-                past.rms_loss, past.loss_before = result.rms_loss, result.loss_before
-        return Lesson(history, memory)
+    def allow_overlap(self, now: float) -> bool:
+        """Called once the new model exists. Returns whether the next round may start at once."""
+        if self._choice.overlap and self._round.number < self._task.spec.max_rounds:
+            self._task.unscored, self._overlapped_s = self._learn(), now
+        return self._task.unscored is not None
 
-    def conclude(self, now: float) -> RoundRecord:
-        """Write the scored round into the task's progress."""
-        task, progress, scores = self._task, self._task.progress, self._scores
+    def take_scores(self, scores: Evaluated, now: float) -> None:
+        self._scores = scores
+        if scores.validation is None:
+            self.stage, self._evaluation = "evaluating", FederatedEvaluation(self._task, now)
+        elif math.isfinite(scores.validation.loss):
+            self._commit(now)
+        else:
+            reason = "the averaged model's loss overflows; lower learning_rate or set clip_norm"
+            for each in self._cohort.accepted():
+                self._roster.record_failure(each.device, self._task.name, reason, now)
+            self._task.unscored = None
+            self._abandon(reason)
+
+    def _learn(self) -> SelectorUpdate:
+        results = [_participation(each, self._scores) for each in self._cohort.assignments]
+        with self._selector_errors():
+            self._selector.learn(self._round, results)
+            return self._task.selector_update(self._selector, results)
+
+    def _commit(self, now: float) -> None:
+        task, scores, elapsed = self._task, self._scores, self._task.state.elapsed
         assert scores.validation
-        lesson, task.unscored = task.unscored or self._learn(), None
-        progress.history.update(lesson.history)
-        progress.selector_memory = lesson.selector_memory
-        for assignment in self._accepted():
-            self._roster.forgive(assignment.device, task.name)
-        ended_s = now if self._averaged_s is None else self._averaged_s  # when the next began
-        progress.accuracies.append(task.spec.standing(scores.validation))
-        progress.durations_s.append(ended_s - self._started_s)
-        progress.validation, progress.test = scores.validation, scores.test
-        return RoundRecord(
+        update, task.unscored = task.unscored or self._learn(), None
+        ended_s = now if self._overlapped_s is None else self._overlapped_s
+        record = RoundRecord(
             task=task.name,
             round=self._round.number,
             cluster=self._round.members[0].cluster,
-            started_s=task.state.elapsed(self._started_s),
-            finished_s=task.state.elapsed(ended_s),
-            **figures(scores.validation, scores.test),
+            started_s=elapsed(self._started_s),
+            finished_s=elapsed(ended_s),
+            **score_fields(scores.validation, scores.test),
             probed=len(self._probing.assignments),
-            devices=[self._record(assignment) for assignment in self._assignments],
+            devices=[self._device_record(each) for each in self._cohort.assignments],
             notes=dict(self._choice.notes),
         )
+        self.stage = "committed"
+        task.commit(
+            record, ended_s - self._started_s, (scores.validation, scores.test), update, now
+        )
 
-    def _record(self, assignment: Assignment) -> DeviceRecord:
+    def _device_record(self, assignment: Assignment) -> DeviceRecord:
         report, elapsed = assignment.report, self._task.state.elapsed
         download, upload = (report.download, report.upload) if report else (None, None)
         return DeviceRecord(
@@ -300,7 +312,7 @@ class SynchronousRound:
             outcome=assignment.outcome or "lost",
             reason=self._choice.reasons[assignment.device],
             problem=report.reason if report and report.reason else None,
-            samples=self._offered[assignment.device].samples,
+            samples=self._candidates[assignment.device].samples,
             setting=assignment.setting,
             codec=assignment.order.codec,
             loss=assignment.metrics.loss,
@@ -312,6 +324,95 @@ class SynchronousRound:
             started_s=elapsed(assignment.sent_s),
             finished_s=elapsed(assignment.ended_s),
         )
+
+    def cancel(self, now: float) -> None:
+        """The round before this one has ended the task, or its model was rejected."""
+        for assignment in (*self._probing.assignments, *self._cohort.assignments):
+            if not assignment.outcome:
+                self._roster.stopping[assignment.device] = None
+                self._roster.give_up(assignment, "surplus", now)
+        self._discard_updates()
+        self._roster.lending.discard(self._task.name)
+        self._task.last_selection = self._previous_selection
+
+    def _discard_updates(self) -> None:
+        self._task.outbox += [
+            Cancel(each.device, each.order.id) for each in self._cohort.accepted()
+        ]
+
+    def _abandon(self, reason: str) -> None:
+        self.stage = "abandoned"
+        self._task.notify(f"round {self._round.number} starts again: {reason}", warning=True)
+
+
+class Cohort:
+    """The devices that train in one round, with the round's quorum and their deadlines.
+
+    It is consulted at every event, so it keeps counts and a heap, and does not scan the devices.
+    """
+
+    def __init__(
+        self, assignments: list[Assignment], roster: Roster, quorum: float, enough: int | None
+    ) -> None:
+        self.assignments, self.outcomes = assignments, Counter[Outcome]()
+        for assignment in assignments:
+            assignment.cohort_outcomes = self.outcomes
+        self._roster, self._quorum, self._enough = roster, quorum, enough
+        self._deadlines: list[tuple[float, int]] = []
+        """A heap of times and indices. A time may be out of date, but is never too late."""
+        self._had_quorum: bool | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self.outcomes.total() == len(self.assignments)
+
+    @property
+    def has_quorum(self) -> bool:
+        return self.outcomes["accepted"] / self._wanted >= self._quorum
+
+    @property
+    def _wanted(self) -> int:
+        willing = len(self.assignments) - self.outcomes["declined"]
+        return max(1, min(self._enough or willing, willing))
+
+    def accepted(self) -> list[Assignment]:
+        return [each for each in self.assignments if each.outcome == "accepted"]
+
+    def give_up_overdue(self, now: float) -> None:
+        """Give up on devices past their deadline, and on all once enough updates have arrived."""
+        roster, overdue = self._roster, []
+        if not self.closed and self.outcomes["accepted"] >= self._wanted:
+            for assignment in self.assignments:
+                if not assignment.outcome:
+                    roster.give_up(assignment, "surplus", now)
+        while (deadline_s := self.next_deadline_s()) is not None and deadline_s <= now:
+            overdue.append(heapq.heappop(self._deadlines)[1])
+        for assignment in (self.assignments[index] for index in sorted(overdue)):
+            heard = now - roster.heard_s[assignment.device] < SHORTEST_DEADLINE_S / 2
+            alive = heard and assignment.device in roster.connected
+            roster.give_up(assignment, "late" if alive else "lost", now)
+
+    def next_deadline_s(self) -> float | None:
+        if self._had_quorum != self.has_quorum:  # reaching the quorum brings deadlines forward
+            self._had_quorum = self.has_quorum
+            self._deadlines = sorted(
+                (self._deadline_s(each), index) for index, each in enumerate(self.assignments)
+            )
+        while self._deadlines:
+            noted_s, index = self._deadlines[0]
+            if self.assignments[index].outcome:
+                heapq.heappop(self._deadlines)
+            elif (deadline_s := self._deadline_s(self.assignments[index])) > noted_s:
+                heapq.heapreplace(self._deadlines, (deadline_s, index))
+            else:
+                return deadline_s
+        return None
+
+    def _deadline_s(self, assignment: Assignment) -> float:
+        if self._had_quorum:
+            return assignment.sent_s + assignment.allowed_s
+        silent_s = self._roster.heard_s[assignment.device] + assignment.allowed_s
+        return min(silent_s, assignment.sent_s + MOST_DEADLINES * assignment.allowed_s)
 
 
 def _participation(assignment: Assignment, scores: Evaluated) -> Participation:

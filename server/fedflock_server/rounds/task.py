@@ -1,52 +1,61 @@
-"""One task's view of the fleet: who could train for it, and on what terms."""
+"""The steps that any round protocol needs: find candidates, send orders, and commit a round."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from fedflock_common.config.seeds import derive_rng, derive_seed
+from fedflock_common.io.text import count
+from fedflock_common.models.score import Score
 from fedflock_common.tensors.codecs import Codec
 from fedflock_common.wire.orders import UPLOADING, Order, Work
-from fedflock_server.fleet.measurements import TransferTimes, lightest_codec, link_collapsed
+from fedflock_server.fleet.measurements import TransferTimes, choose_codec, link_collapsed
 from fedflock_server.fleet.roster import Assignment, Roster
-from fedflock_server.selection.base import Candidate, Selector
-from fedflock_server.state.records import TaskStatus, TaskSummary, figures
+from fedflock_server.rounds.selection_record import SelectionRecord
+from fedflock_server.selection.base import Candidate, Participation, Selector
+from fedflock_server.selection.memory import dump_memory, with_memory
+from fedflock_server.state.commands import Command, Commit, Notice, Send
+from fedflock_server.state.records import RoundRecord, Summary, TaskStatus
 from fedflock_server.state.run_state import ParticipationHistory, RunState, TaskProgress
-from fedflock_server.workflow import Task
+from fedflock_server.workflow import Workflow
 
-MARGIN = 3
+TIMEOUT_FACTOR = 3
 """Deadlines and report windows are this many times what the measurements predict."""
 LINK_CHECK_ROUNDS = 5
 _NO_HISTORY = ParticipationHistory()
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """What a round adds to a task's progress, but for its scores."""
+class SelectorUpdate:
+    """What one round changes for selection: its devices' histories and the selector's memory."""
 
     history: dict[str, ParticipationHistory]
-    """Of its devices only."""
-    selector_memory: dict[str, Any]
+    memory: dict[str, Any]
 
 
 @dataclass
 class TaskRun:
+    """One task during a run: describes its candidates, sends its orders and commits its rounds."""
+
     name: str
-    spec: Task
-    seed: int
-    model_bytes: int
+    workflow: Workflow
     state: RunState
     roster: Roster
-    unscored: Lesson | None = None
-    """Of a round that the next has overtaken. It stays out of `progress`, which commits save."""
+    outbox: list[Command]
+    order_ids: Iterator[int]
+    summarize: Callable[[], Summary]
+    model_bytes: int
+    unscored: SelectorUpdate | None = None
+    """From a round that is being scored while the next one trains. It is not yet committed."""
+    last_selection: SelectionRecord | None = None
     _link_used: dict[str, int] = field(default_factory=dict)
-    """The last round in which each device moved a model both ways."""
+    """The last round in which each device moved a model in both directions."""
 
-    @property
-    def progress(self) -> TaskProgress:
-        return self.state.tasks[self.name]
+    def __post_init__(self) -> None:
+        self.spec, self.seed = self.workflow.tasks[self.name], self.workflow.seed
+        self.progress = self.state.tasks.setdefault(self.name, TaskProgress())
 
     @property
     def next_round(self) -> int:
@@ -55,30 +64,25 @@ class TaskRun:
     def rng(self, step: str) -> np.random.Generator:
         return derive_rng(self.seed, self.name, self.next_round, step)
 
-    def recall_selector(self) -> Selector:
-        """A copy as of the last round, so that a round that fails leaves no trace in it."""
-        fresh, saved = self.spec.selector.selector, (self.unscored or self.progress).selector_memory
-        if saved is None:
-            return fresh.model_copy(deep=True)
-        return fresh.model_copy(update={"memory": type(fresh.memory).model_validate(saved)})
+    def notify(self, text: str, warning: bool = False) -> None:
+        self.outbox.append(Notice(f"{self.name}: {text}", warning))
 
-    def history(self, device: str) -> ParticipationHistory:
-        if self.unscored and device in self.unscored.history:
-            return self.unscored.history[device]
-        return self.progress.history.get(device, _NO_HISTORY)
+    def members(self, now: float) -> list[str]:
+        """The usable devices of the task's cluster, busy or idle."""
+        usable = self.roster.usable(self.name, now)
+        return [id for id in usable if self.state.clusters[id] == self.progress.cluster]
 
-    def setting(self, device: str) -> int:
-        """Drawn apart from the selector's randomness, so that all methods meet the same draws."""
-        if len(self.spec.training) == 1:
-            return 0
-        draw = derive_seed(self.seed, self.name, self.next_round, device, "setting")
-        return draw % len(self.spec.training)
-
-    def samples(self, device: str) -> int:
-        return min(self.state.devices[device].shards[self.name].samples, self.spec.max_samples)
-
-    def transfer_times(self) -> TransferTimes:
-        return TransferTimes(self.state.devices.values(), self.model_bytes, self.spec.codec)
+    def idle_devices(self, now: float) -> tuple[list[str], list[str]]:
+        """Those of its own cluster, and those of clusters whose own task does not need them now."""
+        roster, clusters, own = self.roster, self.state.clusters, self.progress.cluster
+        reserved = {own} | {
+            other.cluster
+            for name, other in self.state.tasks.items()
+            if other.status == "running" and name not in roster.lending
+        }
+        idle = [id for id in roster.usable(self.name, now) if id not in roster.assignments]
+        members = [id for id in idle if clusters[id] == own]
+        return members, [id for id in idle if clusters[id] not in reserved]
 
     def candidates(self, ids: Iterable[str], probe_losses: dict[str, float]) -> list[Candidate]:
         transfers = self.transfer_times()
@@ -86,49 +90,66 @@ class TaskRun:
 
     def _candidate(self, id: str, transfers: TransferTimes, probe_loss: float | None) -> Candidate:
         device, setting = self.state.devices[id], self.setting(id)
-        shard_summary, history = device.shards[self.name], self.history(id)
+        shard, history = device.shards[self.name], self._history(id)
         return Candidate(
             id=id,
             cluster=self.state.clusters[id],
-            samples=self.samples(id),
-            labels=shard_summary.labels,
-            seconds_per_sample=shard_summary.seconds_per_sample[setting],
+            samples=min(shard.samples, self.spec.max_samples),
+            labels=shard.labels,
+            seconds_per_sample=shard.seconds_per_sample[setting],
             epochs=self.spec.training[setting].epochs,
             transfer_s=transfers.both_ways_s(device),
             measurements=device.measurements,
-            times_chosen=history.times_chosen,
-            last_round=history.last_round,
-            loss=history.loss,
-            rms_loss=history.rms_loss,
-            loss_before=history.loss_before,
             probe_loss=probe_loss,
+            **vars(history),
         )
 
-    def order(
+    def _history(self, device: str) -> ParticipationHistory:
+        if self.unscored and device in self.unscored.history:
+            return self.unscored.history[device]
+        return self.progress.history.get(device, _NO_HISTORY)
+
+    def setting(self, device: str) -> int:
+        """Which training setting the device draws this round. It is the same for every selector."""
+        if len(self.spec.training) == 1:
+            return 0
+        draw = derive_seed(self.seed, self.name, self.next_round, device, "setting")
+        return draw % len(self.spec.training)
+
+    def transfer_times(self) -> TransferTimes:
+        return TransferTimes(self.state.devices.values(), self.model_bytes, self.spec.codec)
+
+    def load_selector(self) -> Selector:
+        """A copy as of the last round, so that an abandoned round leaves no trace in it."""
+        memory = self.unscored.memory if self.unscored else self.progress.selector_memory
+        return with_memory(self.spec.selector.method, memory)
+
+    def send(
         self,
         device: str,
         work: Work,
         allowed_s: float,
         now: float,
         compute_s: float = 0.0,
-        **terms: Any,
+        **fields: Any,
     ) -> Assignment:
-        """`compute_s` is how long it is expected to work. `terms` are fields of the order."""
-        setting = self.setting(device)
+        """Send an order with these `fields`. `compute_s` is how long the work should take."""
+        setting, number = self.setting(device), self.next_round
         order = Order(
-            id=next(self.roster.order_ids),
+            id=next(self.order_ids),
             work=work,
             task=self.name,
-            round=self.next_round,
+            round=number,
             training=self.spec.training[setting],
-            seed=derive_seed(self.seed, self.name, self.next_round, device, work),
+            seed=derive_seed(self.seed, self.name, number, device, work),
             codec=self._codec(device, work, compute_s),
-            **terms,
+            **fields,
         )
-        assignment = Assignment(device, order, setting, now, allowed_s)
+        version = number if work == "evaluate" else number - 1
+        assignment = Assignment(Send(device, order, version), setting, now, allowed_s)
         self.roster.send(assignment)
         if work in UPLOADING:
-            self._link_used[device] = self.next_round
+            self._link_used[device] = number
         return assignment
 
     def _codec(self, device: str, work: Work, compute_s: float) -> Codec:
@@ -138,16 +159,66 @@ class TaskRun:
             return "16bit"  # the score must be that of the model which is saved
         if self.spec.codec != "auto":
             return self.spec.codec
-        return lightest_codec(self.state.devices[device], self.model_bytes, compute_s)
+        return choose_codec(self.state.devices[device], self.model_bytes, compute_s)
 
     def check_collapsed_links(self, idle: Iterable[str], now: float) -> None:
-        """A device shunned for its link would otherwise never be seen to recover."""
+        """Measure very slow links again, or their devices would never be seen to recover."""
         for id in idle:
             due = self.next_round - self._link_used.get(id, 0) >= LINK_CHECK_ROUNDS
             if due and link_collapsed(self.state.devices[id]):
-                self.order(id, "check link", float("inf"), now)  # no round waits for it
+                self.send(id, "check link", float("inf"), now)  # no round waits for it
 
-    def verdict(self) -> TaskStatus | None:
+    def selector_update(
+        self, selector: Selector, results: Sequence[Participation]
+    ) -> SelectorUpdate:
+        history = {}
+        for result in results:
+            history[result.id] = past = replace(self._history(result.id))
+            past.times_chosen += 1
+            if result.counted:
+                past.last_round, past.loss = self.next_round, result.loss
+                past.rms_loss, past.loss_before = result.rms_loss, result.loss_before
+        return SelectorUpdate(history, dump_memory(selector))
+
+    def commit(
+        self,
+        record: RoundRecord,
+        duration_s: float,
+        scores: tuple[Score, Score | None],
+        update: SelectorUpdate,
+        now: float,
+    ) -> None:
+        """Add a round to the task's progress, end the task if it is done, and have both stored."""
+        state, progress, path = self.state, self.progress, ("tasks", self.name)
+        for name in ("accuracies", "durations_s"):
+            state.mark(*path, name, progress.rounds)
+        for name in ("validation", "test"):
+            state.mark(*path, name)
+        for id in update.history:
+            state.mark(*path, "history", id)
+        state.mark_differences((*path, "selector_memory"), progress.selector_memory, update.memory)
+        progress.history.update(update.history)
+        progress.selector_memory = update.memory
+        progress.validation, progress.test = scores
+        progress.accuracies.append(self.spec.selection_score(scores[0]))
+        progress.durations_s.append(duration_s)
+
+        accepted = [device.id for device in record.devices if device.outcome == "accepted"]
+        for id in accepted:
+            self.roster.clear_failures(id, self.name)
+        metric = self.spec.reported_metric
+        self.notify(
+            f"round {record.round}, "
+            f"{metric.replace('_', ' ')} {getattr(record, f'validation_{metric}'):.3f}, "
+            f"{len(accepted)} of {count(len(record.devices), 'device')}, "
+            f"{record.finished_s - record.started_s:.2f} s"
+        )
+        if status := self.final_status():
+            self.end(status, f"after {count(record.round, 'round')}", now)
+        changes = state.take_changes(now)
+        self.outbox.append(Commit(changes=changes, summary=self.summarize(), round=record))
+
+    def final_status(self) -> TaskStatus | None:
         """How the task has ended, going by its committed rounds. None if it has not."""
         progress, spec = self.progress, self.spec
         if progress.validation and spec.reached(progress.validation):
@@ -156,18 +227,17 @@ class TaskRun:
             return "target_missed" if spec.has_target else "completed"
         return None
 
-    def summary(self) -> TaskSummary:
-        progress = self.progress
-        return TaskSummary(
-            status=progress.status,
-            rounds=progress.rounds,
-            started_s=progress.started_s,
-            finished_s=progress.finished_s,
-            **figures(progress.validation, progress.test),
-            metric="error" if self.spec.regression else self.spec.metric,
-            target_accuracy=self.spec.target_accuracy,
-            target_error=self.spec.target_error,
-            max_rounds=self.spec.max_rounds,
-            cluster=progress.cluster,
-            assigned_by=progress.assigned_by,
-        )
+    def end(self, status: TaskStatus, detail: str, now: float) -> None:
+        self.progress.status, self.progress.finished_s = status, self.state.elapsed(now)
+        block_descendants(self.workflow, self.state)
+        self.notify(f"{status.replace('_', ' ')} {detail}", warning=status != "completed")
+
+
+def block_descendants(workflow: Workflow, state: RunState) -> None:
+    """Block every task that depends on one which has ended without completing."""
+    for name, spec in workflow.tasks.items():  # parents come first
+        parents = (state.tasks[parent] for parent in spec.after)
+        if not state.tasks[name].ended and any(
+            p.ended and p.status != "completed" for p in parents
+        ):
+            state.tasks[name].status = "blocked"

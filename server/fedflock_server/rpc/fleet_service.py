@@ -6,37 +6,39 @@ from contextlib import suppress
 from dataclasses import replace
 
 import grpc
+from google.protobuf.message import DecodeError
 
-from fedflock_common.data.own_data.wire import read_description, write_layout, write_rules
+from fedflock_common.data.own_data.wire import read_description
 from fedflock_common.errors import FedflockError, PeerError
-from fedflock_common.wire.messages import write_training
-from fedflock_common.wire.orders import UPLOADING, ShardSummary
+from fedflock_common.wire.orders import BASE_FEATURES, FEATURES
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_common.wire.v1.work_pb2 import Report
 from fedflock_server.fleet.access.registry import AccessDenied, Registry
 from fedflock_server.jobs.model_version import CachedModel
 from fedflock_server.rpc.authentication import Authenticator, Context, caller
-from fedflock_server.rpc.transfers import Transfers
-from fedflock_server.rpc.transport import DeviceSession, Hangup, Outbox
+from fedflock_server.rpc.layout_negotiation import LayoutNegotiation
+from fedflock_server.rpc.transfers import ModelTransfers
+from fedflock_server.rpc.transport import CloseSession, DeviceSession, GrpcTransport, Outbox
 from fedflock_server.rpc.validation import read_score, read_shard_summary
-from fedflock_server.runtime.layout_negotiation import LayoutNegotiation
-from fedflock_server.runtime.runtime import Driver
 from fedflock_server.state import events
 
 log = logging.getLogger("fedflock")
 
 _MAX_CAPABILITIES_BYTES = 1024
-_REPLACED = Hangup(
+_REPLACED = CloseSession(
     grpc.StatusCode.ALREADY_EXISTS,
     "another client has joined with this device's credential; give each its own --state",
 )
 
 
 class FleetService:
-    def __init__(self, driver: Driver, auth: Authenticator, registry: Registry) -> None:
-        self._driver, self._auth, self._registry = driver, auth, registry
-        self._workflow = driver.run.workflow
-        self._transfers, self._survey = Transfers(driver), LayoutNegotiation(driver)
+    """The gRPC service that devices call to enrol, join, take orders and send results."""
+
+    def __init__(self, transport: GrpcTransport, auth: Authenticator, registry: Registry) -> None:
+        self._transport, self._auth, self._registry = transport, auth, registry
+        self._runtime, self._run = transport.runtime, transport.runtime.run
+        self._workflow = self._run.workflow
+        self._transfers, self._layouts = ModelTransfers(transport), LayoutNegotiation(transport)
         self._enrolling = asyncio.Lock()
 
     async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.EnrolResponse:
@@ -50,12 +52,12 @@ class FleetService:
             return pb.EnrolResponse(
                 device=await asyncio.to_thread(self._registry.enrol, *arguments)
             )
-        except AccessDenied as refusal:
+        except AccessDenied as error:
             self._auth.enrolment_failed(context)
-            log.warning("refused a device at %s: %s", caller(context), refusal)
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
-        except FedflockError as error:  # our own disk
-            self._driver.fail(error)
+            log.warning("refused a device at %s: %s", caller(context), error)
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
+        except FedflockError as error:  # the server's own disk has failed
+            self._runtime.fail(error)
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
 
     async def GetTasks(self, _: pb.GetTasksRequest, context: Context) -> pb.GetTasksResponse:
@@ -67,7 +69,8 @@ class FleetService:
             parts=fleet.devices,
             part=member.number % fleet.devices,
         )
-        return pb.GetTasksResponse(tasks=map(self._task, self._workflow.tasks), share=share)
+        tasks = map(self._run.task_message, self._workflow.tasks)
+        return pb.GetTasksResponse(tasks=tasks, share=share)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         member = await self._auth.device(context)
@@ -79,7 +82,7 @@ class FleetService:
             }
         except PeerError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        await self._survey.take_part(member.id, described)
+        await self._layouts.take_part(member.id, described)
         return pb.DescribeResponse()
 
     async def Download(self, _: object, context: Context) -> None:
@@ -101,125 +104,97 @@ class FleetService:
         listening = asyncio.create_task(self._listen(id, outbox, context))
         try:
             with suppress(grpc.aio.BaseError):  # the connection broke
-                while not isinstance(message := await outbox.get(), Hangup):
+                while not isinstance(message := await outbox.get(), CloseSession):
                     await context.write(message)
                     if inline := len(message.order.model.content):
-                        self._driver.hear(id, bytes_down=inline)
+                        self._transport.heard(id, bytes_down=inline)
         finally:
             listening.cancel()
             self._leave(id, outbox)
-        if isinstance(message, Hangup):
+        if isinstance(message, CloseSession):
             await context.abort(message.code, message.reason)
 
-    def expel(self, id: str) -> None:
-        """At once, even if the device has stopped reading."""
-        if peer := self._driver.peers.get(id):
+    def disconnect(self, id: str) -> None:
+        """End a revoked device's session at once, even if it has stopped reading."""
+        if session := self._transport.sessions.get(id):
             reason = f"{id} has been revoked; it needs a new invite from the operator"
-            peer.send(Hangup(grpc.StatusCode.UNAUTHENTICATED, reason))
-            peer.take_errand()
-            self._leave(id, peer.outbox)
-
-    def _task(self, name: str) -> pb.Task:
-        task, model = self._workflow.tasks[name], self._driver.run.models.get(name)
-        message = pb.Task(
-            name=name,
-            model=task.model,
-            training=map(write_training, task.training),
-            loss=task.loss,
-            freeze=task.freeze,
-        )
-        if isinstance(task.dataset, str):
-            message.dataset = task.dataset
-            return message
-        message.rules.CopyFrom(write_rules(task.dataset))
-        message.hold_back = not task.dataset.validation
-        if model:
-            message.layout.CopyFrom(write_layout(model.data.layout))
-        return message
+            session.send(CloseSession(grpc.StatusCode.UNAUTHENTICATED, reason))
+            self._transport.release(id)
+            self._leave(id, session.outbox)
 
     def _join(self, id: str, join: pb.Join) -> Outbox:
-        shards = self._shard_summaries(join)
-        peer = self._driver.peers.setdefault(id, DeviceSession())
-        peer.send(_REPLACED)
-        peer.outbox = outbox = Outbox()
-        peer.held = {
+        shards = {
+            name: read_shard_summary(name, shard, model)
+            for name, model in self._run.models.copy().items()
+            if (shard := join.holdings.get(name)) and shard.samples
+        }
+        session = self._transport.sessions.setdefault(id, DeviceSession())
+        session.send(_REPLACED)
+        session.outbox = outbox = Outbox()
+        if join.capabilities.ByteSize() <= _MAX_CAPABILITIES_BYTES:
+            session.capabilities = pb.Capabilities.FromString(join.capabilities.SerializeToString())
+        session.send(pb.SessionResponse(welcome=pb.Welcome()))
+        if status := self._transport.final_status:
+            session.send(pb.SessionResponse(finish=pb.Finish(status=status)))
+        cached = {
             name: CachedModel(join.frozen.get(name, b"")[:32], join.editions.get(name, b"")[:32])
             for name in shards
         }
-        if join.capabilities.ByteSize() <= _MAX_CAPABILITIES_BYTES:
-            peer.capabilities = pb.Capabilities.FromString(join.capabilities.SerializeToString())
-        peer.send(pb.SessionResponse(welcome=pb.Welcome()))
-        if summary := self._driver.summary:
-            peer.send(pb.SessionResponse(finish=pb.Finish(status=summary.status)))
         order = join.order if join.HasField("order") else None
-        self._driver.tell(events.Joined(id, shards, order))
-        self._driver.hear(id)
+        features = FEATURES.intersection(join.capabilities.features or BASE_FEATURES)
+        self._runtime.join(events.Joined(id, shards, order, features), cached)
+        self._transport.heard(id)
         return outbox
 
-    def _shard_summaries(self, join: pb.Join) -> dict[str, ShardSummary]:
-        return {
-            name: read_shard_summary(
-                name, held, len(model.data.layout.classes), len(model.spec.training)
-            )
-            for name, model in list(self._driver.run.models.items())
-            if (held := join.holdings.get(name)) and held.samples
-        }
-
     async def _listen(self, id: str, outbox: Outbox, context: Context) -> None:
-        peer = self._driver.peers[id]
+        session = self._transport.sessions[id]
         try:
-            while (message := await context.read()) is not grpc.aio.EOF and peer.outbox is outbox:
-                self._driver.hear(id, bytes_up=len(message.update.update.content))
+            while (
+                message := await context.read()
+            ) is not grpc.aio.EOF and session.outbox is outbox:
+                self._transport.heard(id, bytes_up=len(message.update.update.content))
                 if message.HasField("heartbeat"):
                     message.heartbeat.DiscardUnknownFields()
-                    peer.readings = message.heartbeat
+                    session.readings = message.heartbeat
                 elif message.HasField("report"):
-                    self._report(id, peer, message.report)
+                    self._take_report(session, message.report)
                 elif message.HasField("update"):
-                    self._take_update(id, peer, message.update)
-        except Exception as error:
+                    self._take_inline_update(session, message.update)
+        except (grpc.aio.BaseError, DecodeError) as error:
             log.debug("the session of %s broke: %r", id, error)
-        outbox.put_nowait(Hangup(grpc.StatusCode.UNAVAILABLE, "the session has ended"))
+        except Exception:
+            log.exception("an error in the server ended the session of %s", id)
+        outbox.put_nowait(CloseSession(grpc.StatusCode.UNAVAILABLE, "the session has ended"))
 
-    def _take_update(self, id: str, peer: DeviceSession, header: pb.UploadHeader) -> None:
-        errand = peer.errand
-        if errand is None or errand.order.id != header.report.order:
+    def _take_inline_update(self, session: DeviceSession, header: pb.UploadHeader) -> None:
+        if not (exchange := session.exchange_for(header.report.order)):
             return
-        peer.take_errand()
         try:
-            if not errand.inline:
+            if not exchange.dispatch.inline:
                 raise PeerError("it came inline, and its model did not")
             header.resume = False
-            spool = errand.expect(header)
-            spool.add(0, header.update.content)
-            spool.check()
+            buffer = exchange.open_buffer(header)
+            buffer.add(0, header.update.content)
+            buffer.check()
         except PeerError as error:
-            self._driver.conclude(id, errand, errand.judge(header.report, error))
+            exchange.end_upload(self._runtime, header.report, error)
         else:
-            self._driver.conclude(id, errand, errand.judge(header.report, None))
+            exchange.end_upload(self._runtime, header.report, None)
 
-    def _report(self, id: str, peer: DeviceSession, message: Report) -> None:
-        errand = peer.errand
-        if errand is None or errand.order.id != message.order:
-            return  # a duplicate, or from before a restart
-        peer.take_errand()
-        report = errand.read(message)
-        if report.status == "done" and errand.order.work in UPLOADING:
-            report = replace(report, status="failed", reason="it sent no update")
-        elif errand.order.work == "evaluate":
-            model = self._driver.run.models[errand.order.task]
-            classes = len(model.data.layout.classes)
+    def _take_report(self, session: DeviceSession, message: Report) -> None:
+        if not (exchange := session.exchange_for(message.order)):
+            return
+        report, order = exchange.read_report(message), exchange.dispatch.order
+        if order.work == "evaluate":
+            classes = len(self._run.models[order.task].data.layout.classes)
             validation = read_score(message.effort.validation, classes)
             test = read_score(message.effort.test, classes)
-            report = replace(
-                report, metrics=replace(report.metrics, validation=validation, test=test)
-            )
-        self._driver.conclude(id, errand, report)
+            metrics = replace(report.metrics, validation=validation, test=test)
+            report = replace(report, metrics=metrics)
+        self._runtime.report(exchange.dispatch, report)
 
     def _leave(self, id: str, outbox: Outbox | None) -> None:
-        peer = self._driver.peers[id]
-        if outbox and peer.outbox is outbox:
-            peer.outbox = None
-            if peer.errand and not peer.errand.wanted:
-                peer.take_errand()
-            self._driver.tell(events.Left(id))
+        session = self._transport.sessions[id]
+        if outbox and session.outbox is outbox:
+            session.outbox = None
+            self._runtime.leave(id)

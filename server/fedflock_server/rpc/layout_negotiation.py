@@ -1,8 +1,7 @@
-"""Before a task on users' own data can have a model, the fleet must agree on that data's layout.
+"""A task on users' own data has no model until the fleet has agreed on that data's layout.
 
-Devices describe what they hold and wait. The survey closes by the rule that otherwise starts
-training: the whole fleet is there, or `min_devices` and no newcomer for `join_wait_s`. A task
-that it leaves without a layout gets another survey when a device with data for it comes.
+Devices describe their data and wait, for as long as `Gathering` says. If that leaves a task without
+a layout, another negotiation starts when a device with data for the task arrives.
 """
 
 import asyncio
@@ -15,70 +14,79 @@ import grpc
 from fedflock_common.data.own_data import Description
 from fedflock_common.errors import InputError
 from fedflock_common.io.text import count
-from fedflock_server.rpc.transport import Hangup
-from fedflock_server.runtime.runtime import Driver
-from fedflock_server.state import events
+from fedflock_server.fleet.gathering import Gathering
+from fedflock_server.rpc.transport import CloseSession, GrpcTransport
+from fedflock_server.state.events import DevicesExpected
 
 log = logging.getLogger("fedflock")
 
-
-_SETTLED = Hangup(grpc.StatusCode.UNAVAILABLE, "a task has its layout now; ask again")
+_ASK_AGAIN = CloseSession(grpc.StatusCode.UNAVAILABLE, "a task has its layout now; ask again")
 
 
 class LayoutNegotiation:
-    def __init__(self, driver: Driver) -> None:
-        self._driver, self._run = driver, driver.run
-        self._first = self._run.coordinator.state.origin_s is None
-        self._met: set[str] = set()
+    """Collects devices' descriptions of their data, then fixes each task's classes and columns."""
+
+    def __init__(self, transport: GrpcTransport) -> None:
+        self._transport, self._runtime, self._run = (
+            transport,
+            transport.runtime,
+            transport.runtime.run,
+        )
         self._descriptions: dict[str, dict[str, Description]] = defaultdict(dict)
-        self._closed = asyncio.Event()
-        self._closing = asyncio.Lock()
-        self._timer: asyncio.TimerHandle | None = None
+        self._lock = asyncio.Lock()
+        self._closers: set[asyncio.Task[None]] = set()
+        self._open(first=self._run.coordinator.state.origin_s is None)
 
     async def take_part(self, id: str, descriptions: Mapping[str, Description]) -> None:
-        """Returns when the survey has closed."""
-        workflow = self._run.workflow
-        async with self._closing:
-            wanted = descriptions.keys() & workflow.tasks.keys() - self._run.models.keys()
+        """Returns when the negotiation has ended."""
+        async with self._lock:
+            wanted = descriptions.keys() & self._run.workflow.tasks.keys() - self._run.models.keys()
             if not (self._first or wanted):
                 return
             for task in wanted:
                 self._descriptions[task][id] = descriptions[task]
-            closed = self._closed
-            if id not in self._met:
-                self._met.add(id)
-                log.info("%s described its data (%s so far)", id, count(len(self._met), "device"))
-                if not self._first or len(self._met) >= workflow.min_devices:
-                    self._close_in(0 if self._complete else workflow.join_wait_s)
+            gathering, closed, clock = self._gathering, self._closed, self._runtime.clock
+            if id not in gathering.arrived:
+                gathering.arrive(id, clock.now())
+                arrivals = len(gathering.arrived)
+                log.info("%s described its data (%s so far)", id, count(arrivals, "device"))
+                if (ends_s := gathering.ends_s(gathering.arrived)) is not None:
+                    clock.call_at(ends_s, lambda: self._start_closing(gathering, arrivals))
         await closed.wait()
 
-    @property
-    def _complete(self) -> bool:
-        return self._first and len(self._met) >= self._run.workflow.fleet.devices
+    def _open(self, first: bool) -> None:
+        self._first, self._closed = first, asyncio.Event()
+        self._gathering = Gathering(self._run.workflow, not first, self._runtime.clock.now())
 
-    def _close_in(self, wait_s: float) -> None:
-        if self._timer:
-            self._timer.cancel()
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(wait_s, lambda: self._driver.begin(self._close()))
+    def _start_closing(self, gathering: Gathering, arrivals: int) -> None:
+        if len(gathering.arrived) == arrivals:  # a later arrival has set a later time
+            self._closers.add(closer := asyncio.create_task(self._close(gathering)))
+            closer.add_done_callback(self._closers.discard)
 
-    async def _close(self) -> None:
-        async with self._closing:
-            for task in list(self._descriptions):
-                await self._settle(task)
+    async def _close(self, gathering: Gathering) -> None:
+        async with self._lock:
+            if gathering is not self._gathering:
+                return
+            try:
+                for task in list(self._descriptions):
+                    await self._agree(task)
+            except Exception as error:
+                self._runtime.fail(error)
+                return
             if self._first:
-                self._driver.tell(events.Expected(frozenset(self._met)))
+                self._runtime.tell(DevicesExpected(frozenset(gathering.arrived)))
             self._closed.set()
-            self._closed, self._first, self._met = asyncio.Event(), False, set()
+            self._open(first=False)
 
-    async def _settle(self, task: str) -> None:
+    async def _agree(self, task: str) -> None:
+        arrived = self._gathering.arrived
         try:
             await asyncio.to_thread(self._run.agree, task, self._descriptions[task])
         except InputError as error:
-            if self._complete:  # nothing has run yet, and no other device is expected
+            if self._gathering.complete(arrived):  # no round has run, and no other device is due
                 raise
             log.warning("%s. It waits for more devices", error)
             return
-        for id in self._descriptions.pop(task).keys() - self._met:
-            if peer := self._driver.peers.get(id):  # it joined while the task had no layout
-                peer.send(_SETTLED)
+        for id in self._descriptions.pop(task).keys() - arrived:
+            if session := self._transport.sessions.get(id):  # it joined before the layout existed
+                session.send(_ASK_AGAIN)

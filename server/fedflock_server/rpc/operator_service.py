@@ -11,7 +11,7 @@ from fedflock_common.errors import FedflockError
 from fedflock_common.wire.v1 import operator_pb2 as pb
 from fedflock_server.fleet.access.registry import AccessDenied, Member, Registry
 from fedflock_server.rpc.authentication import Authenticator, Context
-from fedflock_server.runtime.runtime import Driver
+from fedflock_server.rpc.transport import GrpcTransport
 from fedflock_server.web.monitor import Monitor
 from fedflock_server.web.view import View
 from fedflock_server.workflow import MAX_DEVICES
@@ -23,17 +23,19 @@ _PIECE_BYTES = 256 << 10
 
 
 class OperatorService:
+    """The gRPC service through which the operator invites, lists and revokes devices."""
+
     def __init__(
         self,
-        driver: Driver,
+        transport: GrpcTransport,
         auth: Authenticator,
         registry: Registry,
         invite: Callable[[int, float], pb.Ticket],
-        expel: Callable[[str], None],
+        disconnect: Callable[[str], None],
         monitor: Monitor,
     ) -> None:
-        self._driver, self._auth, self._registry = driver, auth, registry
-        self._invite, self._expel, self._monitor = invite, expel, monitor
+        self._transport, self._auth, self._registry = transport, auth, registry
+        self._invite, self._disconnect, self._monitor = invite, disconnect, monitor
 
     async def Invite(self, request: pb.InviteRequest, context: Context) -> pb.InviteResponse:
         await self._auth.operator(context)
@@ -59,12 +61,12 @@ class OperatorService:
         await self._auth.operator(context)
         try:
             await asyncio.to_thread(self._registry.revoke, request.device)
-        except AccessDenied as refusal:
-            await context.abort(grpc.StatusCode.NOT_FOUND, str(refusal))
+        except AccessDenied as error:
+            await context.abort(grpc.StatusCode.NOT_FOUND, str(error))
         except FedflockError as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         log.warning("%s has been revoked", request.device)
-        self._expel(request.device)
+        self._disconnect(request.device)
         return pb.RevokeResponse()
 
     async def Status(
@@ -76,16 +78,16 @@ class OperatorService:
             yield pb.StatusResponse(json=text[start : start + _PIECE_BYTES])
 
     def _describe(self, member: Member) -> pb.Device:
-        peer = self._driver.peers.get(member.id)
-        if peer is None:
+        session = self._transport.sessions.get(member.id)
+        if session is None:
             return pb.Device(id=member.id, revoked=bool(member.revoked))
         return pb.Device(
             id=member.id,
             revoked=bool(member.revoked),
-            connected=peer.outbox is not None,
-            silent_s=time.monotonic() - peer.heard_s,
-            capabilities=peer.capabilities,
-            readings=peer.readings,
+            connected=session.outbox is not None,
+            silent_s=time.monotonic() - session.heard_s,
+            capabilities=session.capabilities,
+            readings=session.readings,
         )
 
 

@@ -22,19 +22,23 @@ from fedflock_server.rpc.authentication import Authenticator
 from fedflock_server.rpc.fleet_service import FleetService
 from fedflock_server.rpc.listener import Endpoint, bind
 from fedflock_server.rpc.operator_service import OperatorService
-from fedflock_server.runtime.runtime import Driver
+from fedflock_server.rpc.transport import GrpcTransport
 from fedflock_server.state.records import Summary
 from fedflock_server.web.monitor import Monitor
+from fedflock_server.web.reporting import reporting
 from fedflock_server.web.site import Site, open_site
 
 log = logging.getLogger("fedflock")
 
-_FAREWELL_S = 5.0
+_DISCONNECT_WAIT_S = 5.0
 
 
 @dataclass(frozen=True)
-class Server:
-    driver: Driver
+class RunningServer:
+    """A started gRPC server for one run: makes invites, and waits for the run to end."""
+
+    transport: GrpcTransport
+    ended: asyncio.Future[Summary]
     endpoint: Endpoint
     port: int
     keys: Keys
@@ -55,9 +59,9 @@ class Server:
 
     async def finish(self) -> Summary:
         """Wait for the run to end, and then a little for the devices to hear of it."""
-        summary = await asyncio.shield(self.driver.ended)
-        leave_s = time.monotonic() + _FAREWELL_S
-        while time.monotonic() < leave_s and any(p.outbox for p in self.driver.peers.values()):
+        summary = await asyncio.shield(self.ended)
+        limit_s, sessions = time.monotonic() + _DISCONNECT_WAIT_S, self.transport.sessions
+        while time.monotonic() < limit_s and any(each.outbox for each in sessions.values()):
             await asyncio.sleep(0.02)
         if self.site:
             await self.site.goodbye()
@@ -72,27 +76,31 @@ async def _stop(network: grpc.aio.Server) -> None:
 
 
 @asynccontextmanager
-async def serving(run: Run, endpoint: Endpoint) -> AsyncIterator[Server]:
+async def serving(run: Run, endpoint: Endpoint) -> AsyncIterator[RunningServer]:
     async with AsyncExitStack() as stack:
+        transport = GrpcTransport(run)
+        stack.enter_context(reporting(transport.runtime))
         keys = stack.enter_context(open_keys(endpoint.keys or run.store.state_folder / "keys"))
         network = grpc.aio.server(
             interceptors=[PieceInterceptor()], options=server_options(endpoint.keepalive_s)
         )
         port = bind(network, endpoint, keys.authority)
         stack.push_async_callback(_stop, network)
-        monitor, site = Monitor(run), None
+        monitor, site = Monitor(transport.runtime), None
         if page := endpoint.page:
             opening = open_site(page, monitor, keys, endpoint.plaintext)
             site = await stack.enter_async_context(opening)
             note = ", or wherever that port is published" if page.open else ""
             log.info("watch it at %s%s", monitor.page, note)
-        driver = Driver(run)
-        run.now, run.peers = driver.now, driver.peers
-        stack.callback(driver.close)  # first, so that it takes the hang-ups for no loss
-        server, auth = Server(driver, endpoint, port, keys, monitor, site), Authenticator(keys)
+        stack.callback(transport.close)  # before the network stops, or devices would count as lost
+        transport.start()
+        ended, auth = asyncio.wrap_future(transport.runtime.ended), Authenticator(keys)
+        server = RunningServer(transport, ended, endpoint, port, keys, monitor, site)
 
-        fleet = FleetService(driver, auth, keys.registry)
-        operator = OperatorService(driver, auth, keys.registry, server.invite, fleet.expel, monitor)
+        fleet = FleetService(transport, auth, keys.registry)
+        operator = OperatorService(
+            transport, auth, keys.registry, server.invite, fleet.disconnect, monitor
+        )
         fleet_pb2_grpc.add_FleetServiceServicer_to_server(fleet, network)
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(operator, network)
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), network)

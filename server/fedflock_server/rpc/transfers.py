@@ -1,4 +1,4 @@
-"""Models out and updates in. A device has one transfer at a time, and a new one ends the old."""
+"""Downloads of models and uploads of updates. A new transfer ends the device's earlier one."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -13,80 +13,81 @@ from fedflock_common.wire.framing import Piece
 from fedflock_common.wire.transfer import LARGEST_WINDOW, off_loop, send_pieces
 from fedflock_common.wire.v1.fleet_pb2 import UploadHeader, UploadResponse
 from fedflock_server.rpc.authentication import Context
-from fedflock_server.rpc.transport import Errand
-from fedflock_server.runtime.runtime import Driver
+from fedflock_server.rpc.transport import GrpcTransport, OrderExchange
 
 MAX_TRANSFERS = 256
-"""At once. More wait their turn."""
+"""How many may run at once. Further ones wait."""
 _ALL_WINDOWS = 26 << 20
 """Shared by the transfers under way, so that buffers grow little with the cohort. With less, 50
 transfers would fall to pieces of 128 KiB, and take half as long again."""
 
 
-class Transfers:
-    def __init__(self, driver: Driver) -> None:
-        self._driver = driver
-        self._turns = asyncio.Semaphore(MAX_TRANSFERS)
+class ModelTransfers:
+    """Serves the Download and Upload calls, which move models in pieces and can resume."""
+
+    def __init__(self, transport: GrpcTransport) -> None:
+        self._transport = transport
+        self._slots = asyncio.Semaphore(MAX_TRANSFERS)
         self._moving = 0
         self._checks = asyncio.Semaphore(1)  # each holds a whole update in memory
 
     async def download(self, device: str, context: Context) -> None:
         if (first := await _first_request(context)) is not grpc.aio.EOF:
-            errand = await self._errand(device, first.order, context)
-            send = partial(self._send, device, errand.model, first.received, context)
-            await self._alone(errand, send, context)
+            exchange = await self._exchange(device, first.order, context)
+            send = partial(
+                self._send, device, exchange.dispatch.model.data, first.received, context
+            )
+            await self._run_exclusively(exchange, send, context)
 
     async def upload(self, device: str, context: Context) -> None:
         if (first := await _first_request(context)) is grpc.aio.EOF:
             return
         if isinstance(first, Piece):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "an upload begins with a header")
-        errand = await self._errand(device, first.header.report.order, context)
-        refusal = None
+        exchange = await self._exchange(device, first.header.report.order, context)
+        problem = None
         try:
-            receive = partial(self._receive, device, errand, first.header, context)
-            await self._alone(errand, receive, context)
+            receive = partial(self._receive, device, exchange, first.header, context)
+            await self._run_exclusively(exchange, receive, context)
         except PeerError as error:
-            refusal = error
-        except FedflockError as error:  # our own disk
-            self._driver.fail(error)
+            problem = error
+        except FedflockError as error:  # the server's own disk has failed
+            self._transport.runtime.fail(error)
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the server is stopping")
-        await self._errand(device, errand.order.id, context)  # it may have ended meanwhile
-        self._driver.peers[device].take_errand()
-        report = errand.judge(first.header.report, refusal)
-        self._driver.conclude(device, errand, report)
-        if report.status == "rejected":
+        await self._exchange(device, first.header.report.order, context)  # it may have ended since
+        report = exchange.end_upload(self._transport.runtime, first.header.report, problem)
+        if problem:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, report.reason)
 
-    async def _errand(self, device: str, order: int, context: Context) -> Errand:
-        peer = self._driver.peers.get(device)
-        errand = peer.errand if peer else None
-        if not (errand and errand.order.id == order and errand.wanted):
+    async def _exchange(self, device: str, order: int, context: Context) -> OrderExchange:
+        session = self._transport.sessions.get(device)
+        exchange = session.exchange_for(order) if session else None
+        if not exchange or exchange.dispatch.cancelled:
             await context.abort(grpc.StatusCode.NOT_FOUND, "this order has ended")
-        return errand
+        return exchange
 
-    async def _alone(
-        self, errand: Errand, move: Callable[[], Awaitable[None]], context: Context
+    async def _run_exclusively(
+        self, exchange: OrderExchange, move: Callable[[], Awaitable[None]], context: Context
     ) -> None:
         """An earlier transfer may linger on a connection that has died unnoticed."""
 
-        async def in_turn() -> None:
-            async with self._turns:
+        async def in_slot() -> None:
+            async with self._slots:
                 self._moving += 1
                 try:
                     await move()
                 finally:
                     self._moving -= 1
 
-        errand.stop_transfer()
-        errand.transfer = transfer = asyncio.create_task(in_turn())
+        exchange.stop_transfer()
+        exchange.transfer = transfer = asyncio.create_task(in_slot())
         try:
             await asyncio.wait([transfer])
         finally:
             transfer.cancel()
-        current = errand.transfer is transfer
+        current = exchange.transfer is transfer
         if current:
-            errand.transfer = None
+            exchange.transfer = None
         if transfer.cancelled() or isinstance(transfer.exception(), _BROKEN) or not current:
             await context.abort(grpc.StatusCode.ABORTED, "this transfer was broken off")
         transfer.result()
@@ -94,12 +95,12 @@ class Transfers:
     async def _send(self, device: str, model: bytes, offset: int, context: Context) -> None:
         async def write(piece: Bytes) -> None:
             await context.write(Piece(piece))
-            self._driver.hear(device, bytes_down=len(piece))
+            self._transport.heard(device, bytes_down=len(piece))
 
         async def read_received() -> int:
             request = await context.read()
-            received: int = _hung_up() if request is grpc.aio.EOF else request.received
-            self._driver.hear(device)
+            received: int = _connection_lost() if request is grpc.aio.EOF else request.received
+            self._transport.heard(device)
             return received
 
         await send_pieces(model, offset, write, read_received, self._window)
@@ -108,22 +109,22 @@ class Transfers:
         return min(_ALL_WINDOWS // max(self._moving, 1), LARGEST_WINDOW)
 
     async def _receive(
-        self, device: str, errand: Errand, header: UploadHeader, context: Context
+        self, device: str, exchange: OrderExchange, header: UploadHeader, context: Context
     ) -> None:
-        spool = errand.expect(header)
-        size, offset = header.update.size, spool.received
+        buffer = exchange.open_buffer(header)
+        size, offset = header.update.size, buffer.received
         if header.resume:
             await context.write(UploadResponse(received=offset, window=self._window()))
-        with spool.timed():
+        with buffer.timed():
             while offset < size:
                 request = await context.read()
-                piece: Bytes = _hung_up() if request is grpc.aio.EOF else request.piece
-                self._driver.hear(device, bytes_up=len(piece))
-                await off_loop(size, partial(spool.add, offset, piece))
+                piece: Bytes = _connection_lost() if request is grpc.aio.EOF else request.piece
+                self._transport.heard(device, bytes_up=len(piece))
+                await off_loop(size, partial(buffer.add, offset, piece))
                 offset += len(piece)
                 await context.write(UploadResponse(received=offset, window=self._window()))
         async with self._checks:
-            await off_loop(len(errand.version.part.data), spool.check)
+            await off_loop(len(exchange.dispatch.version.trainable.data), buffer.check)
 
 
 _BROKEN = (ConnectionError, grpc.aio.BaseError)
@@ -136,5 +137,5 @@ async def _first_request(context: Context) -> Any:
     return await context.read()
 
 
-def _hung_up() -> NoReturn:
+def _connection_lost() -> NoReturn:
     raise ConnectionError

@@ -1,99 +1,179 @@
-"""The server's end of each device: its control stream, and the order that it is working on."""
+"""The server's end of each device's control stream, and of the order that is out with it."""
 
 import asyncio
+import math
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import grpc
 
 from fedflock_common.errors import PeerError
-from fedflock_common.wire.orders import INLINE_BYTES, UPLOADING, Order, Report, Transfer
+from fedflock_common.wire.messages import write_order
+from fedflock_common.wire.orders import UPLOADING, Report, Transfer
 from fedflock_common.wire.v1 import fleet_pb2, work_pb2
-from fedflock_server.jobs.model_version import CachedModel, ModelVersion
+from fedflock_server.jobs.run import Run
 from fedflock_server.rpc.upload_buffer import BufferFiles, UploadBuffer
 from fedflock_server.rpc.validation import read_report
+from fedflock_server.runtime.interfaces import DeviceActivity, Dispatch, rejected
+from fedflock_server.runtime.runtime import Runtime
+from fedflock_server.runtime.wall_clock import WallClock
+from fedflock_server.scheduling.training_process import PolicyTrainer
+from fedflock_server.state.events import Heartbeat, TimePassed
 
 _HEADER_ALLOWANCE = 64 << 10
 
 
 @dataclass(frozen=True)
-class Hangup:
+class CloseSession:
+    """A queued instruction to end a device's control stream with a gRPC error."""
+
     code: grpc.StatusCode
     reason: str
 
 
-Outbox = asyncio.Queue[fleet_pb2.SessionResponse | Hangup]
+Outbox = asyncio.Queue[fleet_pb2.SessionResponse | CloseSession]
 
 
 @dataclass
-class Errand:
-    """An order under way. It keeps its own model, since the task's may move on."""
+class OrderExchange:
+    """The gRPC side of one order: its running download or upload, and the bytes received."""
 
-    order: Order
-    version: ModelVersion
+    dispatch: Dispatch
     files: BufferFiles
-    model: bytes = b""
-    """As it travels to this device."""
     sent_s: float = field(default_factory=time.monotonic)
-    wanted: bool = True
-    spool: UploadBuffer | None = None
+    buffer: UploadBuffer | None = None
     transfer: asyncio.Task[None] | None = None
 
     def stop_transfer(self) -> None:
         if self.transfer:
             self.transfer.cancel()
 
-    @property
-    def inline(self) -> bool:
-        return self.order.codec == "none" and len(self.model) <= INLINE_BYTES
-
-    def expect(self, header: fleet_pb2.UploadHeader) -> UploadBuffer:
-        """The spool for this upload, which may hold a part of it already."""
-        size, most = header.update.size, len(self.version.part.data)
-        if self.order.work not in UPLOADING:
+    def open_buffer(self, header: fleet_pb2.UploadHeader) -> UploadBuffer:
+        """The buffer for this upload. If the upload resumes, it holds a part of it already."""
+        order, version = self.dispatch.order, self.dispatch.version
+        size, most = header.update.size, len(version.trainable.data)
+        if order.work not in UPLOADING:
             raise PeerError("it was asked only for a score")
         if size > most + _HEADER_ALLOWANCE:
             raise PeerError(f"it has {size:,} bytes, and the model only {most:,}")
-        if not (header.resume and self.spool and self.spool.announced == header.update):
-            self.spool = UploadBuffer(
-                header.update, self.files, self.order.codec, self.version.weights
-            )
-        return self.spool
+        if not (header.resume and self.buffer and self.buffer.announced == header.update):
+            self.buffer = UploadBuffer(header.update, self.files, order.codec, version.weights)
+        return self.buffer
 
-    def judge(self, message: work_pb2.Report, refusal: PeerError | None) -> Report:
-        """The report that came with an update."""
-        reason = f"its update was refused: {refusal}" if refusal else ""
-        return replace(self.read(message), status="rejected" if refusal else "done", reason=reason)
+    def end_upload(
+        self, runtime: Runtime, message: work_pb2.Report, error: PeerError | None
+    ) -> Report:
+        """Give the runtime the uploaded update, or the `error` for which it is refused."""
+        report = self.read_report(message)
+        report = rejected(report, error) if error else replace(report, status="done", reason="")
+        runtime.report(self.dispatch, report, self.buffer.read if self.buffer else None)
+        return report
 
-    def read(self, message: work_pb2.Report) -> Report:
-        upload = self.spool.measured if self.spool else None
+    def read_report(self, message: work_pb2.Report) -> Report:
+        upload, size = self.buffer.measured if self.buffer else None, len(self.dispatch.model.data)
         elapsed_s = time.monotonic() - self.sent_s
-        report = read_report(message, len(self.model), elapsed_s, upload)
-        if not self.inline or report.download or report.status != "done":
+        report = read_report(message, size, elapsed_s, upload)
+        if not self.dispatch.inline or report.download or report.status != "done":
             return report
-        # No receiver could time a single message, so each way gets half of the round trip.
+        # A single message cannot be timed, so each direction gets half of the round trip.
         half_s = max(elapsed_s - report.metrics.compute_s, 1e-6) / 2
         upload = upload and Transfer(upload.size, half_s)
-        return replace(report, download=Transfer(len(self.model), half_s), upload=upload)
+        return replace(report, download=Transfer(size, half_s), upload=upload)
 
 
 @dataclass
 class DeviceSession:
+    """One device as the gRPC server sees it: its control stream, order and sensor readings."""
+
     outbox: Outbox | None = None
-    """Of its session, while it has one."""
-    errand: Errand | None = None
-    held: dict[str, CachedModel] = field(default_factory=dict)
-    """By task."""
+    """Messages for its control stream. None while it is disconnected."""
+    exchange: OrderExchange | None = None
     heard_s: float = field(default_factory=time.monotonic)
     capabilities: fleet_pb2.Capabilities | None = None
     readings: work_pb2.Readings | None = None
 
-    def send(self, message: fleet_pb2.SessionResponse | Hangup) -> None:
-        """Nothing is kept for an absent device: its next Join sets things right."""
+    def send(self, message: fleet_pb2.SessionResponse | CloseSession) -> None:
+        """Nothing is queued for a disconnected device: its next Join brings it up to date."""
         if self.outbox:
             self.outbox.put_nowait(message)
 
-    def take_errand(self) -> None:
-        errand, self.errand = self.errand, None
-        if errand:
-            errand.stop_transfer()
+    def exchange_for(self, order: int) -> OrderExchange | None:
+        """None for a duplicate message, or for one from before a restart."""
+        return self.exchange if self.exchange and self.exchange.dispatch.order.id == order else None
+
+
+class GrpcTransport:
+    """The runtime's transport in a real run: puts orders on the devices' gRPC control streams."""
+
+    def __init__(self, run: Run) -> None:
+        self.sessions: dict[str, DeviceSession] = {}
+        self.final_status: str | None = None
+        self._files = defaultdict[str, BufferFiles](partial(BufferFiles, run.store.state_folder))
+        self._clock = WallClock(run.coordinator.state.clock_s)
+        self._trainer = PolicyTrainer(run.store.state_folder)
+        self.runtime = Runtime(run, self._clock, self, self._trainer.train)
+
+    def start(self) -> None:
+        run = self.runtime.run
+        self.runtime.tell(TimePassed())  # the folder may hold a finished run
+        uses_ppo = run.workflow.scheduler == "ppo" and run.workflow.cluster_count > 1
+        if uses_ppo and run.unfinished and not run.store.settings():
+            self._trainer.start()
+
+    def close(self) -> None:
+        """Commits that are being written are finished first."""
+        self.runtime.ended.cancel()
+        self._trainer.close()
+        self._clock.close()
+
+    def send(self, dispatch: Dispatch) -> None:
+        session, model = self.sessions[dispatch.device], dispatch.model
+        session.exchange = OrderExchange(dispatch, self._files[dispatch.order.task])
+        message = write_order(
+            dispatch.order,
+            model.described,
+            frozen_digest=dispatch.version.frozen_digest,
+            edition=model.model_tag,
+            reference=model.reference,
+            whole_bytes=len(dispatch.version.whole.data),
+        )
+        if dispatch.inline:
+            message.model.content = model.data
+        session.send(fleet_pb2.SessionResponse(order=message))
+
+    def cancel(self, device: str, order: int) -> None:
+        self.sessions[device].send(fleet_pb2.SessionResponse(cancel=order))
+        if exchange := self.sessions[device].exchange_for(order):
+            exchange.stop_transfer()
+
+    def release(self, device: str) -> None:
+        session = self.sessions[device]
+        if session.exchange:
+            session.exchange.stop_transfer()
+        session.exchange = None
+
+    def end_task(self, task: str) -> None:
+        self._files.pop(task, None)
+
+    def finish(self, status: str) -> None:
+        self.final_status = status
+        for session in self.sessions.values():
+            session.send(fleet_pb2.SessionResponse(finish=fleet_pb2.Finish(status=status)))
+
+    def activity(self, device: str) -> DeviceActivity | None:
+        if not (session := self.sessions.get(device)):
+            return None
+        exchange, readings = session.exchange, session.readings or work_pb2.Readings()
+        known = readings.HasField("temperature_c") and math.isfinite(readings.temperature_c)
+        silent_s = time.monotonic() - session.heard_s
+        temperature_c = readings.temperature_c if known else None
+        if exchange and exchange.buffer:
+            return DeviceActivity("uploading", silent_s, temperature_c)
+        moving = exchange and exchange.transfer
+        return DeviceActivity("downloading" if moving else "computing", silent_s, temperature_c)
+
+    def heard(self, device: str, bytes_up: int = 0, bytes_down: int = 0) -> None:
+        self.sessions[device].heard_s = time.monotonic()
+        self.runtime.tell(Heartbeat(device, bytes_up, bytes_down))

@@ -1,4 +1,4 @@
-"""An update on its way in. A large one waits on disk, so memory does not grow with the cohort."""
+"""Receiving an update. A large one waits on disk, so memory does not grow with the cohort."""
 
 import mmap
 import threading
@@ -21,9 +21,10 @@ from fedflock_server.jobs.store import write_failure
 
 
 class BufferFiles:
-    """One task's files. Overwriting one is several times faster than growing a new one.
+    """A pool of temporary files in which one task's large uploads are received.
 
-    They have no names, so they go when this and its spools do, or the process.
+    Overwriting a file is several times faster than growing a new one. The files have no names, so
+    they vanish with this pool and its buffers, or with the process.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -32,14 +33,14 @@ class BufferFiles:
         self._made = ExitStack()
         weakref.finalize(self, self._made.close)
 
-    def lend(self, spool: "UploadBuffer") -> IO[bytes]:
-        """For as long as `spool` lives."""
+    def lend(self, buffer: "UploadBuffer") -> IO[bytes]:
+        """The file returns to the pool when `buffer` is garbage-collected."""
         try:
             file = self._free.pop() if self._free else self._make()
             file.seek(0)
         except OSError as error:
             raise write_failure(self.folder, error) from error
-        weakref.finalize(spool, self._free.append, file)
+        weakref.finalize(buffer, self._free.append, file)
         return file
 
     def _make(self) -> IO[bytes]:
@@ -47,6 +48,8 @@ class BufferFiles:
 
 
 class UploadBuffer:
+    """Holds one device's update as its pieces arrive, in memory or on disk, and checks it."""
+
     def __init__(self, announced: Blob, files: BufferFiles, codec: Codec, base: Weights) -> None:
         """`base` is the model that the device was sent."""
         self._codec, self._base, self._files = codec, base, files
@@ -89,7 +92,7 @@ class UploadBuffer:
         check_update(self.read(), self._base)
 
     def read(self) -> Weights:
-        """The result may be a view of the file, so it must not outlive the spool."""
+        """The result may be a view of the file, so it must not outlive the buffer."""
         if isinstance(self._file, BytesIO):
             return read_update(self._file.getvalue(), self._codec, self._base)
         mapped = mmap.mmap(self._file.fileno(), self.received, access=mmap.ACCESS_READ)

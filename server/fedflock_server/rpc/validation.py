@@ -1,4 +1,4 @@
-"""What a device says of itself, held within bounds before anything relies on it."""
+"""Reads what devices report, and clamps every value before anything relies on it."""
 
 import math
 from typing import Any
@@ -9,6 +9,7 @@ from fedflock_common.models.score import Score
 from fedflock_common.models.training import WorkMetrics
 from fedflock_common.wire.orders import Report, ShardSummary, Status, Transfer
 from fedflock_common.wire.v1 import fleet_pb2, work_pb2
+from fedflock_server.jobs.global_model import GlobalModel
 
 MAX_SAMPLES = 10**9
 _SAMPLE_S = (1e-9, 3600.0)
@@ -19,9 +20,8 @@ _STATUSES: dict[int, Status] = {
 }
 
 
-def read_shard_summary(
-    task: str, message: fleet_pb2.Holding, classes: int, settings: int
-) -> ShardSummary:
+def read_shard_summary(task: str, message: fleet_pb2.Holding, model: GlobalModel) -> ShardSummary:
+    classes, settings = len(model.data.layout.classes), len(model.spec.training)
     if len(message.labels) not in (0, classes) or len(message.seconds_per_sample) != settings:
         raise PeerError(f"what it holds for {task} does not fit the task")
     labels = tuple(min(number, MAX_SAMPLES) for number in message.labels)
@@ -33,7 +33,7 @@ def read_shard_summary(
 
 
 def read_score(message: work_pb2.Score, classes: int) -> Score:
-    """`classes` is 0 in regression. A score that does not add up counts for nothing."""
+    """`classes` is 0 in regression. An inconsistent score is read as empty."""
     samples, seen, correct = message.samples, tuple(message.seen), tuple(message.correct)
     sound = len(seen) == len(correct) == classes and all(map(int.__le__, correct, seen))
     if not (sound and 0 < samples <= MAX_SAMPLES and (not classes or sum(seen) == samples)):

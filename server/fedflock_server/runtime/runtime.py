@@ -1,207 +1,212 @@
-"""Feeds the coordinator with real time, and carries out its commands off the event loop."""
+"""Feeds events to the coordinator and carries out its commands."""
 
-import asyncio
-import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
-from fedflock_common.wire.messages import write_order
-from fedflock_common.wire.orders import Order, Report
-from fedflock_common.wire.v1.fleet_pb2 import Finish, SessionResponse
+from fedflock_common.wire.orders import UPLOADING, Report
+from fedflock_server.jobs.global_model import ReadUpdate
 from fedflock_server.jobs.model_version import CachedModel, EncodedModel
-from fedflock_server.jobs.run import Run, announce
-from fedflock_server.rpc.transport import DeviceSession, Errand
-from fedflock_server.rpc.upload_buffer import BufferFiles, UploadBuffer
-from fedflock_server.scheduling import Problem
-from fedflock_server.scheduling.training_process import PolicyTrainer
+from fedflock_server.jobs.run import Run, log_notice
+from fedflock_server.runtime.interfaces import Clock, Dispatch, Transport
+from fedflock_server.scheduling import Policy, Problem
 from fedflock_server.state import commands, events
 from fedflock_server.state.records import Summary
 
+T = TypeVar("T")
 
-class Driver:
-    def __init__(self, run: Run) -> None:
-        self.run = run
-        self.peers: dict[str, DeviceSession] = {}
-        self._loop = asyncio.get_running_loop()
-        self.ended: asyncio.Future[Summary] = self._loop.create_future()
-        self.summary: Summary | None = None
-        """Set once the end is on disk."""
-        self._zero_s = time.monotonic() - run.coordinator.state.clock_s
-        self._updates: dict[str, dict[str, UploadBuffer]] = defaultdict(dict)
-        """Checked, and waiting for their round to close. By task, then by device."""
-        self._files = defaultdict[str, BufferFiles](partial(BufferFiles, run.store.state_folder))
-        self._alarm: asyncio.TimerHandle | None = None
-        self._chores: set[asyncio.Future[None]] = set()
-        self._disk = ThreadPoolExecutor(1)  # one thread, so commits keep their order
-        self._written: asyncio.Future[None] | None = None
-        self._planner: PolicyTrainer | None = None
-        self.tell(events.TimePassed())  # the folder may hold a finished run
-        plans = run.workflow.scheduler == "ppo" and run.workflow.cluster_count > 1
-        if plans and self.running and not run.store.settings():
-            self._planner = PolicyTrainer(run.store.state_folder)
 
-    @property
-    def running(self) -> bool:
-        return self.run.coordinator.summary().status == "running"
+class Runtime:
+    """Executes the coordinator's commands: sends orders, aggregates updates and writes commits.
 
-    def now(self) -> float:
-        """On the coordinator's clock, which goes on from the last commit."""
-        return time.monotonic() - self._zero_s
+    Its methods run on one thread. An error in any of them ends the run, through `ended`.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        clock: Clock,
+        transport: Transport,
+        train_policy: Callable[[Problem, int], Policy],
+    ) -> None:
+        self.run, self.clock, self.transport = run, clock, transport
+        self.ended: Future[Summary] = Future()
+        """Set once the last commit is on disk."""
+        self._coordinator, self._train_policy = run.coordinator, train_policy
+        self._dispatches: dict[str, Dispatch] = {}
+        self._cached: dict[str, dict[str, CachedModel]] = defaultdict(dict)
+        """What each device holds of each task's model."""
+        self._updates: dict[int, ReadUpdate] = {}
+        """Checked updates that are waiting for their round to close, by order."""
+        self._alarm_s: float | None = None
+        self._unfinished_writes = 0
 
     def tell(self, event: events.Event) -> None:
-        if self.ended.done():
+        self._guard(self._handle, event)
+
+    def join(self, event: events.Joined, cached: Mapping[str, CachedModel]) -> None:
+        self._cached[event.device] = dict(cached)
+        self.tell(event)
+
+    def leave(self, device: str) -> None:
+        if (dispatch := self._dispatches.get(device)) and dispatch.cancelled:
+            self._release(device)
+        self.tell(events.Left(device))
+
+    def report(self, dispatch: Dispatch, report: Report, update: ReadUpdate | None = None) -> None:
+        """End a dispatch. `update` reads what the device uploaded, which has passed the checks."""
+        device, order = dispatch.device, dispatch.order
+        if self._dispatches.get(device) is not dispatch:
             return
-        try:
-            issued = self.run.coordinator.handle(event, self.now())
-            for command in issued:
-                self._obey(command)
-            if issued or not isinstance(event, events.Heard):  # a sign of life only puts it off
-                self._set_alarm()
-        except Exception as error:
-            self.fail(error)
-
-    def hear(self, device: str, bytes_up: int = 0, bytes_down: int = 0) -> None:
-        self.peers[device].heard_s = time.monotonic()
-        self.tell(events.Heard(device, bytes_up, bytes_down))
-
-    def conclude(self, device: str, errand: Errand, report: Report) -> None:
-        """End an errand that has been taken from its device."""
-        if errand.spool and errand.order.work == "train" and report.status == "done":
-            self._updates[errand.order.task][device] = errand.spool
-        held = self.peers[device].held
-        frozen = held.get(task := errand.order.task, CachedModel()).frozen
-        frozen = errand.version.frozen_digest if report.status == "done" else frozen
-        held[task] = CachedModel(frozen, report.model_tag)
+        self._release(device)
+        if report.status == "done" and order.work in UPLOADING and not update:
+            report = replace(report, status="failed", reason="it sent no update")
+        frozen = self._cached[device].get(order.task, CachedModel()).frozen_digest
+        if report.status == "done":
+            frozen = dispatch.version.frozen_digest
+            if update and order.work == "train" and not dispatch.cancelled:
+                self._updates[order.id] = update
+        self._cached[device][order.task] = CachedModel(frozen, report.model_tag)
         self.tell(events.Reported(device, report))
 
     def fail(self, error: BaseException) -> None:
         if not self.ended.done():
             self.ended.set_exception(error)
 
-    def close(self) -> None:
-        """Commits that are under way are finished first."""
-        self.ended.cancel()
-        for pending in (self._alarm, *self._chores):
-            if pending:
-                pending.cancel()
-        if self._planner:
-            self._planner.close()
-        self._disk.shutdown()
+    def _guard(self, action: Callable[[T], None], argument: T) -> None:
+        if not self.ended.done():
+            try:
+                action(argument)
+            except Exception as error:
+                self.fail(error)
+
+    def _handle(self, event: events.Event) -> None:
+        try:
+            issued = self._coordinator.handle(event, self.clock.now())
+        except Exception:  # a selector that fails in one round must not lose the round before
+            for command in self._coordinator.take_commands():
+                if isinstance(command, commands.Commit):
+                    self._commit(command)
+            raise
+        for command in issued:
+            self._execute(command)
+        if issued or not isinstance(event, events.Heartbeat):  # that only postpones deadlines
+            self._set_alarm()
 
     def _set_alarm(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        if (wake_s := self.run.coordinator.wake_s) is not None:
-            self._alarm = self._loop.call_later(wake_s - self.now(), self.tell, events.TimePassed())
+        """An alarm that is too early stays set, since replacing it at each event costs more."""
+        wake_s = self._coordinator.wake_s
+        if wake_s is not None and (self._alarm_s is None or wake_s < self._alarm_s):
+            self._alarm_s = wake_s
+            self.clock.call_at(wake_s, partial(self._guard, self._on_alarm, wake_s))
 
-    def _obey(self, command: commands.Command) -> None:
+    def _on_alarm(self, alarm_s: float) -> None:
+        if alarm_s == self._alarm_s:
+            self._alarm_s, wake_s = None, self._coordinator.wake_s
+            if wake_s is not None and wake_s <= self.clock.now():
+                self._handle(events.TimePassed())
+            self._set_alarm()
+
+    def _execute(self, command: commands.Command) -> None:
         match command:
-            case commands.Send(device, order):
-                self._send(self.peers[device], order)
+            case commands.Send():
+                self._send(command)
             case commands.Cancel(device, order):
-                self._cancel(self.peers[device], order)
+                self._cancel(device, order)
             case commands.Aggregate():
-                self.begin(self._aggregate(command, self._updates.pop(command.task)))
+                self._aggregate(command)
             case commands.Commit():
-                self._write(self.run.prepare_commit(command))
-                self._free_disk(command.summary)
+                self._commit(command)
             case commands.TrainPolicy(problem):
-                self.begin(self._train_policy(problem))
+                train = partial(self.run.load_or_train_policy, problem, self._train_policy)
+                self._in_background(train, lambda policy: self._post(events.PolicyTrained(policy)))
             case commands.Notice():
-                announce(command)
+                log_notice(command)
             case commands.Finish(summary):
-                self.begin(self._finish(summary))
+                self._after_writes(partial(self._finish, summary))
 
-    def _send(self, peer: DeviceSession, order: Order) -> None:
-        version = self.run.model_to_send(order.task).version
-        peer.take_errand()
-        peer.errand = errand = Errand(order, version, self._files[order.task])
-        wrap = partial(version.encode_for, order.codec, peer.held.get(order.task, CachedModel()))
+    def _send(self, command: commands.Send) -> None:
+        device, order = command.device, command.order
+        earlier = self._release(device)
+        if earlier and earlier.order.id == order.id:  # the task may have moved on since then
+            version = earlier.version
+        else:
+            version = self.run.model_version(order.task, command.version)
+        self._dispatches[device] = dispatch = Dispatch(device, order, version, version.trainable)
+        cached = self._cached[device].get(order.task, CachedModel())
 
-        def dispatch(encoded: EncodedModel) -> None:
-            if peer.errand is not errand:
-                return
-            errand.model, errand.sent_s = encoded.data, time.monotonic()
-            names = {"edition": encoded.model_tag, "reference": encoded.reference}
-            message = write_order(
-                order, encoded.described, frozen_digest=version.frozen_digest, **names
-            )
-            message.whole_bytes = len(version.whole.data)
-            if errand.inline:
-                message.model.content = encoded.data
-            peer.send(SessionResponse(order=message))  # if cancelled by now, it must still report
-
-        async def wrap_first() -> None:
-            dispatch(await asyncio.to_thread(wrap))
+        def deliver(model: EncodedModel) -> None:
+            if self._dispatches.get(device) is dispatch:
+                dispatch.model = model
+                self.transport.send(dispatch)
+                if dispatch.cancelled:  # during encoding; the device must still report
+                    self.transport.cancel(device, order.id)
 
         if order.codec == "none":
-            dispatch(wrap())
+            deliver(version.encode_for("none", cached))
         else:
-            self.begin(wrap_first())
+            self._in_background(partial(version.encode_for, order.codec, cached), deliver)
 
-    def _cancel(self, peer: DeviceSession, order: int) -> None:
-        peer.send(SessionResponse(cancel=order))
-        if peer.errand and peer.errand.order.id == order:
-            peer.errand.wanted = False  # it is kept for the report of how far it came
-            peer.errand.stop_transfer()
-            if not peer.outbox:
-                peer.take_errand()
+    def _cancel(self, device: str, order: int) -> None:
+        self._updates.pop(order, None)
+        self.transport.cancel(device, order)
+        if (dispatch := self._dispatches.get(device)) and dispatch.order.id == order:
+            dispatch.cancelled = True
+            if device not in self._coordinator.roster.connected:
+                self._release(device)
 
-    def _free_disk(self, summary: Summary) -> None:
-        for name, task in summary.tasks.items():
-            if task.finished_s is not None:
-                self._updates.pop(name, None)  # of a round that was called off
-                self._files.pop(name, None)
+    def _release(self, device: str) -> Dispatch | None:
+        self.transport.release(device)
+        return self._dispatches.pop(device, None)
 
-    def begin(self, work: Awaitable[None]) -> None:
-        """Do `work` in the background. If it fails, so does the run."""
-        chore = asyncio.ensure_future(work)
-        self._chores.add(chore)
-        chore.add_done_callback(self._settle)
-
-    def _settle(self, chore: asyncio.Future[None]) -> None:
-        self._chores.discard(chore)
-        if not chore.cancelled() and (error := chore.exception()):
-            self.fail(error)
-
-    def _write(self, write: Callable[[], None]) -> None:
-        self._written = self._loop.run_in_executor(self._disk, write)
-        self._written.add_done_callback(self._settle)
-
-    async def _all_written(self) -> None:
-        if self._written:
-            await asyncio.shield(self._written)
-
-    async def _aggregate(
-        self, command: commands.Aggregate, spools: dict[str, UploadBuffer]
-    ) -> None:
+    def _aggregate(self, command: commands.Aggregate) -> None:
         model = self.run.models[command.task]
-        by_order = {part.order: spools[part.device] for part in command.contributions}
+        scored_before = model.samples_scored
+        updates = {part.device: self._updates.pop(part.order) for part in command.contributions}
 
-        def on_averaged() -> None:
-            if not self.ended.done():  # or else the loop may be closed
-                self._loop.call_soon_threadsafe(self.tell, events.Averaged(command.task))
+        def on_aggregated(_: None) -> None:
+            if model.data.validation:
+                self._post(events.Aggregated(command.task))
+            self._in_background(partial(model.evaluate, command, updates), on_evaluated)
 
-        scores = await asyncio.to_thread(
-            model.aggregate, command, lambda id: by_order[id].read(), on_averaged
-        )
-        await self._all_written()  # on a slow disk, rounds wait rather than pile up in memory
-        self.tell(scores)
+        def on_evaluated(scores: events.Evaluated) -> None:
+            delay_s = self.clock.scoring_s(model.samples_scored - scored_before)
+            # On a slow disk, rounds wait here and do not pile up in memory.
+            self._after_writes(partial(self._post, scores, delay_s))
 
-    async def _train_policy(self, problem: Problem) -> None:
-        stored = partial(self.run.stored_policy, problem)
-        policy = await self._loop.run_in_executor(self._disk, stored)
-        if policy is None:
-            self._planner = self._planner or PolicyTrainer(self.run.store.state_folder)
-            policy = await self._planner.train(problem, self.run.workflow.seed)
-            self._write(partial(self.run.store_policy, problem, policy))
-        self.tell(events.PolicyTrained(policy))
+        self._in_background(partial(model.aggregate, command, updates), on_aggregated)
 
-    async def _finish(self, summary: Summary) -> None:
-        await self._all_written()
-        for peer in self.peers.values():
-            peer.send(SessionResponse(finish=Finish(status=summary.status)))
-        self.summary = summary
+    def _commit(self, commit: commands.Commit) -> None:
+        def on_written(_: None) -> None:
+            self._unfinished_writes -= 1
+
+        self._unfinished_writes += 1
+        self._in_background(self.run.prepare_commit(commit), on_written, serial=True)
+        for name, task in commit.summary.tasks.items():
+            if task.finished_s is not None:
+                self.transport.end_task(name)
+
+    def _finish(self, summary: Summary) -> None:
+        self.transport.finish(summary.status)
         self.ended.set_result(summary)
+
+    def _post(self, event: events.Event, delay_s: float = 0.0) -> None:
+        """Tell the coordinator later, after the commands that are being executed now."""
+        self.clock.call_at(self.clock.now() + delay_s, partial(self.tell, event))
+
+    def _after_writes(self, action: Callable[[], None]) -> None:
+        if self._unfinished_writes:
+            self._in_background(lambda: None, lambda _: action(), serial=True)
+        else:
+            action()
+
+    def _in_background(
+        self, work: Callable[[], T], then: Callable[[T], None], serial: bool = False
+    ) -> None:
+        def resume(result: Callable[[], T]) -> None:
+            then(result())
+
+        self.clock.run_in_background(work, partial(self._guard, resume), serial)

@@ -1,6 +1,5 @@
-"""Trains the scheduler's policy in a process of its own, which loads while the devices join."""
+"""Trains the scheduler's policy in a process of its own."""
 
-import asyncio
 import json
 import os
 import subprocess
@@ -17,29 +16,36 @@ from fedflock_server.scheduling import Policy, Problem
 
 
 class PolicyTrainer:
-    """Good for one policy."""
+    """Trains one PPO scheduling policy in a child process, so that the server stays responsive."""
 
     def __init__(self, folder: Path) -> None:
-        self._process = subprocess.Popen(
+        self._folder = folder
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> subprocess.Popen[bytes]:
+        """Calling this early lets the process import its libraries while the devices join."""
+        self._process = self._process or subprocess.Popen(
             [sys.executable, "-m", __name__, str(os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            cwd=folder,  # where no file of the user's can hide a module
+            cwd=self._folder,  # where no file of the user's can hide a module
             start_new_session=True,  # Ctrl-C is for the server, which then ends it
         )
+        return self._process
 
-    async def train(self, problem: Problem, seed: int) -> Policy:
+    def train(self, problem: Problem, seed: int) -> Policy:
         request = json.dumps([problem.parents, problem.seconds.tolist(), problem.layers, seed])
-        policy, errors = await asyncio.to_thread(self._process.communicate, request.encode())
-        if self._process.returncode:
+        policy, errors = (process := self.start()).communicate(request.encode())
+        if process.returncode:
             cause = errors.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
             raise FedflockError(f"training the scheduler failed ({cause}); try scheduler: heft")
         return decode(policy)
 
     def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
 
 
 def _end_with(server: int) -> None:

@@ -1,4 +1,4 @@
-"""Who trains in a round: a file a method. `base` holds the contract."""
+"""Who trains in a round, and how much. Each selector has a file, and `base` the interface."""
 
 from collections.abc import Mapping
 

@@ -19,7 +19,7 @@ from fedflock_common.config.settings import Settings
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
-    """An idle device that holds data for the task, as last measured."""
+    """An idle device that a selector may choose, with its latest measurements."""
 
     id: str
     cluster: int = 0
@@ -54,16 +54,16 @@ class Candidate:
 
 @dataclass(frozen=True, kw_only=True)
 class Round:
-    """The round being planned. Probed devices that missed the report window are left out."""
+    """What a selector sees when it chooses: the round's number, candidates and earlier results."""
 
     number: int
     """From 1."""
     seats: int
-    """The task's `devices_per_round`."""
+    """The same as `cohort_size`."""
     members: Sequence[Candidate]
-    """From the cluster that the task runs on, in order of id. Never empty."""
+    """From the task's cluster, by id, without those that missed a probe's window. Never empty."""
     outsiders: Sequence[Candidate] = ()
-    """From other clusters, and not wanted there just now, in order of id."""
+    """Idle devices that other clusters can spare, in order of id."""
     accuracies: Sequence[float] = ()
     """Validation accuracy after each earlier round."""
     durations_s: Sequence[float] = ()
@@ -71,10 +71,15 @@ class Round:
     rng: np.random.Generator
     """Derived from (seed, task, round, step)."""
 
+    @property
+    def cohort_size(self) -> int:
+        """How many devices to choose: the task's `devices_per_round`."""
+        return self.seats
+
 
 @dataclass(frozen=True)
 class Probe:
-    """Devices that are to score the current model before the choice. It costs each a download."""
+    """A selector's request that some devices report their loss on the model before it chooses."""
 
     devices: Collection[str] = ()
     batches: int = 2
@@ -82,6 +87,8 @@ class Probe:
 
 @dataclass(frozen=True)
 class Choice:
+    """A selector's answer: who trains, and optionally how much, with what weight and momentum."""
+
     reasons: Mapping[str, str]
     """Who trains, by id, each with a short reason that an operator can read. Never empty."""
     enough: int | None = None
@@ -89,18 +96,18 @@ class Choice:
     notes: Mapping[str, float] = field(default_factory=dict)
     """Figures to log with the round."""
     samples: Mapping[str, int] = field(default_factory=dict)
-    """How many a device is to train on. By default it makes `training.epochs` passes."""
+    """How many each trains on, in place of whole epochs. A task's `work_plan` overrides it."""
     weights: Mapping[str, float] = field(default_factory=dict)
     """Each update's weight in the mean. By default, its device's number of samples."""
     momentum: float = 0.0
-    """The model moves on by this share of its last move."""
+    """Server momentum, as in FedAvgM. A task's `server_optimizer` overrides it."""
     overlap: bool = False
     """Start the next round while this one is scored. `learn` then comes before `appraise` has
     answered, and the next round's `accuracies` lack the last."""
 
 
 class Updates(Protocol):
-    """The single updates of a round, for a selector that judges them."""
+    """A round's individual updates, for a selector that scores each device's contribution."""
 
     @property
     def devices(self) -> Sequence[str]: ...
@@ -114,7 +121,7 @@ class Updates(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Participation:
-    """How the round went for one chosen device."""
+    """One chosen device's result in a round: whether its update counted, its time and losses."""
 
     id: str
     counted: bool
@@ -130,11 +137,11 @@ class Participation:
 
 
 class Memory(BaseModel):
-    """What a selector carries from round to round. It must survive a trip through JSON."""
+    """A selector's state between rounds. It is saved as JSON with each commit."""
 
 
 class Selector(Settings):
-    """Picks who trains. Its fields are its options in the workflow file."""
+    """Chooses which devices train in each round. Its fields are its options in the workflow."""
 
     memory: Memory = Field(default_factory=Memory)
     _unlisted: ClassVar[frozenset[str]] = frozenset({"memory"})
@@ -146,7 +153,7 @@ class Selector(Settings):
     def choose(self, round: Round) -> Choice: ...
 
     def appraise(self, updates: Updates, rng: np.random.Generator) -> Mapping[str, Sequence[float]]:
-        """Judge single updates. It may be slow: it runs in a worker, so leave `memory` alone."""
+        """Score single updates. It may be slow: it runs on a thread, with a copy of `memory`."""
         return {}
 
     def learn(self, round: Round, results: Sequence[Participation]) -> None:

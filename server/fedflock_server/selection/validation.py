@@ -1,4 +1,4 @@
-"""A selector may be a user's own code: its mistakes must name it, and not look like ours."""
+"""Checks of what a selector returns. It may be a user's own code, so its errors name it."""
 
 import math
 import operator
@@ -11,7 +11,7 @@ from fedflock_server.selection.base import Choice, Probe
 
 
 @contextmanager
-def guarded(task: str, selector: str) -> Iterator[None]:
+def selector_errors(task: str, selector: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -22,23 +22,23 @@ def guarded(task: str, selector: str) -> Iterator[None]:
         ) from error
 
 
-def checked_probe(probe: object, offered: Collection[str]) -> Probe:
+def checked_probe(probe: object, candidates: Collection[str]) -> Probe:
     if not isinstance(probe, Probe):
         raise TypeError(f"to_probe must return a Probe, not {probe!r:.60}")
     devices = list(probe.devices)
-    _check_offered(devices, offered)
+    _check_candidates(devices, candidates)
     if devices and probe.batches < 1:
         raise ValueError("a probe needs at least one batch")
     return Probe(sorted(set(devices)), operator.index(probe.batches))
 
 
-def checked_choice(choice: object, offered: Collection[str]) -> Choice:
-    """A copy in plain types, so that nothing in it can fail later, outside the guard."""
+def checked_choice(choice: object, candidates: Collection[str]) -> Choice:
+    """Returns a copy in plain types, so that nothing in it can fail outside `selector_errors`."""
     if not isinstance(choice, Choice) or not isinstance(choice.reasons, Mapping):
         raise TypeError(f"choose must return Choice({{id: reason}}), not {choice!r:.60}")
     if not choice.reasons:
         raise ValueError("it chose no device")
-    _check_offered(choice.reasons, offered)
+    _check_candidates(choice.reasons, candidates)
     notes = {str(name): float(value) for name, value in choice.notes.items()}
     samples = {str(id): operator.index(number) for id, number in choice.samples.items()}
     weights = {str(id): float(weight) for id, weight in choice.weights.items()}
@@ -59,8 +59,6 @@ def checked_choice(choice: object, offered: Collection[str]) -> Choice:
     )
 
 
-def _check_offered(named: Collection[str], offered: Collection[str]) -> None:
-    if strangers := [id for id in named if id not in offered]:
-        raise ValueError(
-            f"it named {strangers[0]!r:.60}, which is not among this round's candidates"
-        )
+def _check_candidates(named: Collection[str], candidates: Collection[str]) -> None:
+    if unknown := [id for id in named if id not in candidates]:
+        raise ValueError(f"it named {unknown[0]!r:.60}, which is not among this round's candidates")

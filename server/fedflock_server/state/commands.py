@@ -1,26 +1,30 @@
-"""What the coordinator asks of its driver."""
+"""What the coordinator asks of the runtime. Commands are plain data.
 
-from collections.abc import Callable, Mapping, Sequence
+A model is named by its task and its version: the number of rounds that produced it.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from fedflock_common.models.score import Score
 from fedflock_common.wire.orders import Order
 from fedflock_server.scheduling import Problem
-from fedflock_server.selection.base import Updates
 from fedflock_server.state.records import RoundRecord, Summary
+from fedflock_server.state.run_state import StateChange
 
 
 @dataclass(frozen=True)
 class Send:
-    """With the task's current model. It replaces whatever the device was doing."""
+    """Command: send a device an order with a model version, replacing any earlier order."""
 
     device: str
     order: Order
+    version: int
 
 
 @dataclass(frozen=True)
 class Cancel:
-    """Stop the device if it is still at this order, and drop whatever it has uploaded."""
+    """Command: stop a device's work on an order, and discard any update that it uploaded for it."""
 
     device: str
     order: int
@@ -28,6 +32,8 @@ class Cancel:
 
 @dataclass(frozen=True)
 class Contribution:
+    """One accepted update that is to be aggregated, and its weight."""
+
     device: str
     order: int
     weight: float
@@ -35,38 +41,45 @@ class Contribution:
 
 @dataclass(frozen=True, kw_only=True)
 class Aggregate:
-    """Average these updates into the task's model, score it, and answer with `Evaluated`.
+    """Command: combine a round's updates into a new model version, and score that version.
 
-    If the server does the scoring, `Averaged` comes first.
+    The runtime answers with `Evaluated`. If the server has validation data, `Aggregated` is first.
     """
 
     task: str
-    round: int
+    base: int
+    """The version from which the updates were trained."""
+    version: int
     contributions: Sequence[Contribution]
-    """In order of device, so that the sum does not depend on who was first."""
-    test_if: Callable[[Score], bool]
-    """Whether, given the validation score, test data is scored too."""
-    appraise: Callable[[Updates], Mapping[str, Sequence[float]]]
+    """In order of device, so that the sum does not depend on which update arrived first."""
     momentum: float = 0.0
+    """The selector's server momentum. It applies if the task names no `server_optimizer`."""
+    test: bool = False
+    """Score on test data too, even if the validation score has not reached the target."""
+    selector_memory: Mapping[str, Any] | None = None
+    """If set, the task's selector appraises the updates, with this memory."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Commit:
-    """Store all of this, with the round's model, or none of it. Commits keep their order."""
+    """Command: store a round, its model version and the changes of state, all or nothing."""
 
-    state: bytes
+    changes: Sequence[StateChange]
     summary: Summary
     round: RoundRecord | None
+    """Its number is the version to store. The commit that ends a run has none."""
 
 
 @dataclass(frozen=True)
 class TrainPolicy:
+    """Command: train the PPO policy that schedules tasks on clusters."""
+
     problem: Problem
 
 
 @dataclass(frozen=True)
 class Notice:
-    """Something that the operator should read."""
+    """Command: log a message for the operator."""
 
     text: str
     warning: bool = False
@@ -74,7 +87,7 @@ class Notice:
 
 @dataclass(frozen=True)
 class Finish:
-    """The last command. It follows the last commit."""
+    """Command: end the run and tell the devices. It follows the last commit."""
 
     summary: Summary
 

@@ -1,37 +1,42 @@
-"""What a driver tells the coordinator."""
+"""What the runtime tells the coordinator. Events are plain data."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fedflock_common.models.score import Score
-from fedflock_common.wire.orders import Report, ShardSummary
+from fedflock_common.wire.orders import BASE_FEATURES, Report, ShardSummary
 from fedflock_server.scheduling import Policy
 
 
 @dataclass(frozen=True)
 class Joined:
+    """Event: a device has connected, and has said what data and features it has."""
+
     device: str
     shards: Mapping[str, ShardSummary]
-    """By task. Only tasks for which it has samples."""
+    """By task, for the tasks for which it has samples."""
     order: int | None = None
     """The order that it is still working on, after a reconnect."""
+    features: frozenset[str] = BASE_FEATURES
 
 
 @dataclass(frozen=True)
-class Expected:
-    """The fleet has been gathered already, to agree on its data. These are about to join."""
+class DevicesExpected:
+    """Event: these devices have described their data, so training can start once they join."""
 
     devices: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Left:
+    """Event: a device has disconnected."""
+
     device: str
 
 
 @dataclass(frozen=True)
-class Heard:
-    """A sign of life: a heartbeat, or a piece of a model."""
+class Heartbeat:
+    """Event: a device has shown that it is alive, by a message or by a piece of a transfer."""
 
     device: str
     bytes_up: int = 0
@@ -40,42 +45,41 @@ class Heard:
 
 @dataclass(frozen=True)
 class Reported:
-    """If training is reported done, the driver holds the update and has checked it."""
+    """Event: a device has ended an order. If it trained, the runtime holds its checked update."""
 
     device: str
     report: Report
 
 
 @dataclass(frozen=True)
-class Averaged:
-    """Orders now carry the new model. The server is scoring it, and `Evaluated` will follow."""
+class Aggregated:
+    """Event: a round's new model version exists, and the server has begun to score it."""
 
     task: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluated:
-    """The answer to `Aggregate`."""
+    """Event: the server's scores for a round's new model version."""
 
     task: str
     validation: Score | None
-    """None if the server has no data. If its loss is not finite, the earlier model was kept."""
+    """None if the server has no validation data."""
     test: Score | None = None
     appraisals: Mapping[str, Sequence[float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class PolicyTrained:
-    """The answer to `TrainPolicy`."""
+    """Event: the PPO scheduling policy that `TrainPolicy` asked for is ready."""
 
     policy: Policy
 
 
 @dataclass(frozen=True)
 class TimePassed:
-    """Due at `Coordinator.wake_s`, and harmless at any other time."""
+    """Event: check the deadlines. It is due at `Coordinator.wake_s`, and harmless at any time."""
 
 
-Event = (
-    Expected | Joined | Left | Heard | Reported | Averaged | Evaluated | PolicyTrained | TimePassed
-)
+DeviceEvent = DevicesExpected | Joined | Left | Heartbeat | Reported
+Event = DeviceEvent | Aggregated | Evaluated | PolicyTrained | TimePassed

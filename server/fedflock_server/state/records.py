@@ -10,10 +10,12 @@ RunStatus = Literal["running", "completed", "target_missed", "failed"]
 TaskStatus = Literal["waiting", "running", "completed", "target_missed", "blocked", "failed"]
 Outcome = Literal["accepted", "late", "lost", "failed", "rejected", "declined", "surplus"]
 """Late: alive at its deadline. Lost: silent. Surplus: the round had enough without it."""
-Clock = Literal["wall", "virtual"]
+ClockKind = Literal["wall", "virtual"]
 
 
 class DeviceRecord(BaseModel):
+    """One chosen device's entry in a line of `rounds.jsonl`: its outcome, times and bytes."""
+
     id: str
     outcome: Outcome
     reason: str
@@ -35,7 +37,7 @@ class DeviceRecord(BaseModel):
 
 
 class ModelScores(BaseModel):
-    """A model's scores. Regression has an error (the root mean square) and no accuracy."""
+    """A model's validation and test scores. Regression has an RMS error, and no accuracy."""
 
     validation_accuracy: float | None = None
     validation_balanced_accuracy: float | None = None
@@ -49,7 +51,7 @@ class ModelScores(BaseModel):
     test_samples: int | None = None
 
 
-def figures(validation: Score | None, test: Score | None) -> dict[str, Any]:
+def score_fields(validation: Score | None, test: Score | None) -> dict[str, Any]:
     return {
         f"{part}_{name}": getattr(score, name)
         for part, score in (("validation", validation), ("test", test))
@@ -59,6 +61,8 @@ def figures(validation: Score | None, test: Score | None) -> dict[str, Any]:
 
 
 class RoundRecord(ModelScores):
+    """One committed round, as a line of `rounds.jsonl`: its scores, times and devices."""
+
     task: str
     round: int
     cluster: int
@@ -71,6 +75,8 @@ class RoundRecord(ModelScores):
 
 
 class TaskSummary(ModelScores):
+    """One task's entry in `summary.json`: its status, latest scores and target."""
+
     status: TaskStatus
     rounds: int
     started_s: float | None
@@ -85,7 +91,7 @@ class TaskSummary(ModelScores):
 
     @property
     def standing(self) -> tuple[float | None, float | None, float | None]:
-        """Validation, target and test, each by `metric`."""
+        """The validation score, the target and the test score, each in terms of `metric`."""
         validation, test = (
             getattr(self, f"{part}_{self.metric}") for part in ("validation", "test")
         )
@@ -93,7 +99,7 @@ class TaskSummary(ModelScores):
 
     @property
     def share_done(self) -> float:
-        """Towards its target or its last round, whichever is nearer."""
+        """Progress from 0 to 1 towards its target or its last round, whichever is nearer."""
         reached, target, _ = self.standing
         of_target = reached / target if reached and target else 0
         of_target = 1 / of_target if of_target and self.metric == "error" else of_target
@@ -101,11 +107,14 @@ class TaskSummary(ModelScores):
 
 
 class Summary(BaseModel):
-    """Times count from the first round's planning, and leave out spells with no server running."""
+    """The content of `summary.json`: the run's status, its traffic and a summary of each task.
+
+    Times count from the first round's planning, and leave out periods with no server running.
+    """
 
     format: int = 1
     status: RunStatus
-    clock: Clock
+    clock: ClockKind
     completion_s: float | None
     bytes_up: int
     bytes_down: int

@@ -1,21 +1,36 @@
-"""All that a run must remember to go on after a restart. It is saved with every commit."""
+"""Everything that a run must remember in order to resume after a restart.
 
+A commit stores only the parts that changed. Code that changes a device, a cluster, or a list or
+mapping of a task calls `RunState.mark` with the path of that part.
+"""
+
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Annotated, Any
 
 from pydantic import AliasChoices, Field, TypeAdapter
+from pydantic_core import to_json
 
 from fedflock_common.models.score import Score
-from fedflock_common.wire.orders import ShardSummary, Transfer
-from fedflock_server.rounds.selection_record import SelectionRecord
+from fedflock_common.wire.orders import BASE_FEATURES, ShardSummary, Transfer
 from fedflock_server.state.records import TaskStatus
 
+StatePath = tuple[str | int, ...]
+StateChange = tuple[StatePath, bytes]
+"""A path into the state, and the new value there as JSON."""
+
 _SHARDS_KEY = AliasChoices("shards", "holdings")  # format 1 stored the second
+_RUN_SCALARS = ("clock_s", "origin_s", "cluster_count", "bytes_up", "bytes_down")
+_TASK_SCALARS = ("status", "cluster", "assigned_by", "started_s", "finished_s")
+_DEEPEST_PATH = 5
+"""Deep enough for one device's entry in a field of a selector's memory."""
 
 
 @dataclass
 class LinkMeasurements:
-    """One direction of a device's link."""
+    """The latest and the fastest transfer measured in one direction of a device's link."""
 
     last: Transfer | None = None
     best: Transfer | None = None
@@ -23,18 +38,21 @@ class LinkMeasurements:
 
 @dataclass
 class DeviceProfile:
+    """What the server knows of one device: its data by task, its link speeds and its features."""
+
     shards: Annotated[dict[str, ShardSummary], Field(validation_alias=_SHARDS_KEY)]
     down: LinkMeasurements = field(default_factory=LinkMeasurements)
     up: LinkMeasurements = field(default_factory=LinkMeasurements)
     measurements: int = 0
     times_late: int = 0
-    """In a row. Each doubles its next deadline."""
+    """Deadlines missed in a row. Each doubles its next deadline."""
     connected: bool = False
+    features: frozenset[str] = BASE_FEATURES
 
 
 @dataclass
 class ParticipationHistory:
-    """One device's committed part in one task."""
+    """How often one device was chosen for one task, and its losses when its update last counted."""
 
     times_chosen: int = 0
     last_round: int | None = None
@@ -45,7 +63,7 @@ class ParticipationHistory:
 
 @dataclass
 class TaskProgress:
-    """One task's committed rounds."""
+    """One task's status, and the results of its committed rounds."""
 
     status: TaskStatus = "waiting"
     cluster: int | None = None
@@ -53,7 +71,7 @@ class TaskProgress:
     started_s: float | None = None
     finished_s: float | None = None
     accuracies: list[float] = field(default_factory=list)
-    """`Task.standing` after each round."""
+    """`Task.selection_score` after each round."""
     durations_s: list[float] = field(default_factory=list)
     validation: Score | None = None
     test: Score | None = None
@@ -71,8 +89,10 @@ class TaskProgress:
 
 @dataclass
 class RunState:
+    """The saved state of a run: its clock, devices, clusters and the progress of its tasks."""
+
     clock_s: float = 0.0
-    """The driver's clock goes on from here after a restart."""
+    """The runtime's clock continues from here after a restart."""
     origin_s: float | None = None
     """When planning began, on that clock. Times in records and in `TaskProgress` count from it."""
     devices: dict[str, DeviceProfile] = field(default_factory=dict)
@@ -83,11 +103,59 @@ class RunState:
     bytes_down: int = 0
 
     def __post_init__(self) -> None:
-        self.decisions: dict[str, SelectionRecord] = {}
-        """Each task's last. They are only shown, and so are no field, and are not saved."""
+        # A new run's first commit stores the root, and so everything.
+        self._marked: dict[StatePath, None] = {(): None} if self.origin_s is None else {}
+        self._stored_scalars: dict[StatePath, object] = {}
 
     def elapsed(self, now: float) -> float:
         return round(now - (self.origin_s or 0.0), 6)
 
+    def mark(self, *path: str | int) -> None:
+        """Have the next commit store the value at `path`."""
+        self._marked[path] = None
 
-STATE_JSON = TypeAdapter(RunState)
+    def mark_differences(self, path: StatePath, old: object, new: object) -> None:
+        """Mark the parts of a JSON value that differ from `old`. Keys keep their order."""
+        if len(path) < _DEEPEST_PATH and isinstance(old, dict) and isinstance(new, dict):
+            if list(new)[: len(old)] != list(old):
+                self.mark(*path)
+                return
+            for key, value in new.items():
+                self.mark_differences((*path, key), old.get(key, ...), value)
+        elif old != new:
+            self.mark(*path)
+
+    def take_changes(self, now: float) -> list[StateChange]:
+        """What has changed since the last call."""
+        self.clock_s = now
+        scalars: list[StatePath] = [(name,) for name in _RUN_SCALARS]
+        scalars += [("tasks", task, name) for task in self.tasks for name in _TASK_SCALARS]
+        for path in scalars:
+            value = reduce(_child, path, self)
+            self.mark_differences(path, self._stored_scalars.get(path, ...), value)
+            self._stored_scalars[path] = value
+        marked, self._marked = self._marked, {}
+        return [
+            (path, to_json(reduce(_child, path, self)))
+            for path in marked
+            if not any(path[:depth] in marked for depth in range(len(path)))
+        ]
+
+
+_RUN_STATE = TypeAdapter(RunState)
+
+
+def restore_state(changes: Iterable[StateChange]) -> RunState:
+    """Apply changes in order. Raises ValueError, LookupError or TypeError if they are damaged."""
+    tree: dict[str, Any] = {"root": {}}
+    for path, value in changes:
+        *parents, key = "root", *path
+        parent = reduce(lambda node, name: node[name], parents, tree)
+        if isinstance(parent, list) and key == len(parent):
+            parent.append(None)
+        parent[key] = json.loads(value)  # type: ignore[index]
+    return _RUN_STATE.validate_python(tree["root"])
+
+
+def _child(node: Any, key: Any) -> Any:
+    return node[key] if isinstance(node, dict | list) else getattr(node, key)

@@ -1,4 +1,4 @@
-"""A run as its folder tells it. It takes no lock and writes nothing, so the run may be going on."""
+"""Reading a run's folder. It takes no lock and writes nothing, so the run may be in progress."""
 
 import json
 import os
@@ -9,13 +9,14 @@ from pathlib import Path
 from fedflock_common.errors import InputError
 from fedflock_server.jobs import store
 from fedflock_server.state.records import Summary
-from fedflock_server.state.run_state import STATE_JSON, RunState
-from fedflock_server.web import snapshot as snapshot
+from fedflock_server.web import snapshot
 from fedflock_server.web.history import History
 from fedflock_server.web.view import View, compose
 
 
 class RunFolder:
+    """Read-only access to a run's output folder, for the report and `fedflock status`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.history = History(path)
@@ -36,31 +37,28 @@ class RunFolder:
                 f"{self.path} is no run's folder: cannot read summary.json ({error.strerror})"
             ) from None
         except (ValueError, KeyError, TypeError):
-            raise InputError(f"{path} is damaged; repeat the run's command to mend it") from None
+            raise InputError(f"{path} is damaged; repeat the run's command to rewrite it") from None
 
     def _snapshot(self) -> snapshot.FleetSnapshot:
         path = self.path / "state" / "run.db"
-        if not os.access(path, os.R_OK):  # a run is shared without it
+        if not os.access(path, os.R_OK):  # results are often shared without `state/`
             return snapshot.FleetSnapshot()
+        # With no WAL file nobody is writing, and SQLite must not create one: it may lack the right.
+        mode = "mode=ro" if path.with_name(f"{path.name}-wal").exists() else "immutable=1"
         try:
-            stored = _read(path)
-            if last := stored.get(snapshot.SNAPSHOT_KEY):
-                keys = json.loads(last)
-                _check_format(path, keys["format"], snapshot.FORMAT)
-                return snapshot.FleetSnapshot.model_validate(keys)
-            state = STATE_JSON.validate_json(stored["state"]) if "state" in stored else RunState()
-            return snapshot.snapshot_of(json.loads(stored["settings"]), state, {})
+            with closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True)) as db:
+                _check_format(path, db.execute("PRAGMA user_version").fetchone()[0], store.FORMAT)
+                query = "SELECT key, value FROM run WHERE key IN ('settings', ?)"
+                stored = dict(db.execute(query, (snapshot.SNAPSHOT_KEY,)))
+                if not (last := stored.get(snapshot.SNAPSHOT_KEY)):
+                    return snapshot.snapshot_of(
+                        json.loads(stored["settings"]), store.read_state(db), {}
+                    )
+            keys = json.loads(last)
+            _check_format(path, keys["format"], snapshot.FORMAT)
+            return snapshot.FleetSnapshot.model_validate(keys)
         except (sqlite3.Error, ValueError, KeyError) as error:
             raise InputError(f"{path} is damaged: {str(error).splitlines()[0]}") from None
-
-
-def _read(path: Path) -> dict[str, bytes]:
-    # With no log beside it nobody is writing, and SQLite must not start one: it may lack the right.
-    mode = "mode=ro" if path.with_name(f"{path.name}-wal").exists() else "immutable=1"
-    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True)) as database:
-        _check_format(path, database.execute("PRAGMA user_version").fetchone()[0], store.FORMAT)
-        query = "SELECT key, value FROM run WHERE key IN ('settings', 'state', ?)"
-        return dict(database.execute(query, (snapshot.SNAPSHOT_KEY,)))
 
 
 def _check_format(path: Path, found: int, known: int) -> None:

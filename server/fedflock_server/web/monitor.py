@@ -1,4 +1,4 @@
-"""A live run's view, made off the event loop, and so seldom that watching does not slow the run."""
+"""The live page's data, made off the event loop and cached, so that watching costs little."""
 
 import asyncio
 import time
@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from fedflock_server.jobs.run import Run
+from fedflock_server.runtime.runtime import Runtime
 from fedflock_server.web.history import History, RoundTimeline
+from fedflock_server.web.observer import observe
 from fedflock_server.web.view import LAPS_AT_ONCE, View, compose
 
 T = TypeVar("T")
@@ -18,7 +19,9 @@ _SHORTEST_S = 0.5
 
 
 @dataclass
-class _Shot:
+class _CachedView:
+    """A view of the run, with the CPU time that it took and the forms already rendered from it."""
+
     view: View
     taken_s: float
     cost_s: float
@@ -30,48 +33,52 @@ class _Shot:
 
 
 class Monitor:
-    def __init__(self, run: Run) -> None:
+    """Builds and caches the view of a live run for the page, the metrics and `fedflock status`."""
+
+    def __init__(self, runtime: Runtime) -> None:
         self.page: str | None = None
-        self._run = run
-        self._history = History(run.store.folder)
-        self._shot: _Shot | None = None
-        self._turn = asyncio.Lock()
+        self._runtime = runtime
+        self._history = History(runtime.run.store.folder)
+        self._cached: _CachedView | None = None
+        self._lock = asyncio.Lock()
 
     @property
     def refresh_s(self) -> float:
-        return max(1.0, self._shot.life_s if self._shot else 0)
+        return max(1.0, self._cached.life_s if self._cached else 0)
 
     async def read(self, form: Callable[[View], bytes], keep: bool = True) -> bytes:
         """However many ask, each form of a view is made once, unless it is too large to `keep`."""
-        async with self._turn:
-            shot = self._shot
-            if shot is None or time.monotonic() > shot.taken_s + shot.life_s:
-                shot = self._shot = await _to_the_end(self._shoot)
-            if form in shot.forms:
-                return shot.forms[form]
-            data, cost_s = await _to_the_end(lambda: _timed(lambda: form(shot.view)))
+        async with self._lock:
+            cached = self._cached
+            if cached is None or time.monotonic() > cached.taken_s + cached.life_s:
+                cached = self._cached = await _run_to_completion(self._build_view)
+            if form in cached.forms:
+                return cached.forms[form]
+            data, cost_s = await _run_to_completion(lambda: _timed(lambda: form(cached.view)))
             if keep:
-                shot.forms[form] = data
-                shot.cost_s += cost_s
+                cached.forms[form] = data
+                cached.cost_s += cost_s
             return data
 
     async def laps(self, end: int) -> list[RoundTimeline]:
-        async with self._turn:
-            return await _to_the_end(lambda: self._history.laps(end, LAPS_AT_ONCE))
+        async with self._lock:
+            return await _run_to_completion(lambda: self._history.laps(end, LAPS_AT_ONCE))
 
     def forget(self) -> None:
         """The next reader gets a new view."""
-        self._shot = None
+        self._cached = None
 
-    def _shoot(self) -> _Shot:
-        run, history = self._run, self._history
+    def _build_view(self) -> _CachedView:
+        run, history = self._runtime.run, self._history
         history.catch_up(run.coordinator.summary())  # not timed: each round is read only once
         name, summary = run.store.folder.resolve().name, run.coordinator.summary()
         view, cost_s = _timed(
-            lambda: compose(name, summary, run.snapshot(), history, live=True, page=self.page)
+            lambda: compose(
+                name, summary, observe(self._runtime), history, live=True, page=self.page
+            )
         )
         view.refresh_s = max(1.0, cost_s / CPU_SHARE)
-        return _Shot(view, time.monotonic(), cost_s)
+        return _CachedView(view, time.monotonic(), cost_s)
 
 
 def _timed(work: Callable[[], T]) -> tuple[T, float]:
@@ -79,7 +86,7 @@ def _timed(work: Callable[[], T]) -> tuple[T, float]:
     return work(), time.thread_time() - before
 
 
-async def _to_the_end(work: Callable[[], T]) -> T:
+async def _run_to_completion(work: Callable[[], T]) -> T:
     """On a thread. A caller that hangs up must not free the history while it is being read."""
     future = asyncio.ensure_future(asyncio.to_thread(work))
     try:

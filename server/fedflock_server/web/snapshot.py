@@ -1,6 +1,6 @@
-"""The fleet at one moment: all that is shown which `summary.json` and `rounds.jsonl` do not hold.
+"""What the page shows of the fleet, beyond `summary.json` and `rounds.jsonl`.
 
-A run stores its last scene when it ends, so that its report can be written again.
+A run stores its last snapshot when it ends, so that its report can be written again.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,25 +15,27 @@ from fedflock_server.web.status import DeviceStatus
 
 FORMAT = 1
 SNAPSHOT_KEY = "scene"
-"""In the store."""
+"""The key under which `run.db` holds it."""
 
 
-class Verdict(BaseModel):
+class SelectionReason(BaseModel):
+    """Why one device was or was not chosen in a round, as the page shows it."""
+
     id: str
     verdict: str
     facts: str
 
 
-class Selection(BaseModel):
+class SelectionSummary(BaseModel):
+    """A task's last selection as the page shows it: counts by verdict, and some examples."""
+
     round: int
     cluster: int
     counts: dict[str, int]
-    """Of devices, by verdict."""
-    devices: list[Verdict]
-    """Some of each verdict."""
+    devices: list[SelectionReason]
 
 
-class Awaited(BaseModel):
+class AwaitedDevice(BaseModel):
     """A device that a round is waiting for."""
 
     id: str
@@ -42,28 +44,32 @@ class Awaited(BaseModel):
 
 
 class TaskSnapshot(BaseModel):
+    """One task's live details for the page: its place in the workflow, selection and problems."""
+
     after: list[str] = []
     layer: int = 0
     selector: str | None = None
     classes: list[tuple[str, float]] = []
     """Validation accuracy by class."""
-    selection: Selection | None = None
-    awaited: list[Awaited] = []
+    selection: SelectionSummary | None = None
+    awaited: list[AwaitedDevice] = []
     """The longest wait first."""
     starved: bool = False
-    """No device that has its data is fit to work."""
+    """No device that has its data is available."""
     problem: str | None = None
     """Why it failed, or why devices are failing at its first round."""
 
 
 class FleetSnapshot(BaseModel):
+    """The state of every device and task at one moment, for the page and the report."""
+
     format: int = FORMAT
     elapsed_s: float | None = None
     """None until training starts."""
     stopped: str | None = None
     """Why the run broke off, if the summary says that it is still running."""
     expected: int = 0
-    """Devices."""
+    """How many devices the workflow expects."""
     clusters: int = 1
     layers: bool = False
     tasks: dict[str, TaskSnapshot] = {}
@@ -74,7 +80,7 @@ class FleetSnapshot(BaseModel):
 def snapshot_of(
     settings: Mapping[str, Any], state: RunState, classes: Mapping[str, Sequence[str]]
 ) -> FleetSnapshot:
-    """As far as a commit tells it. `settings` is the workflow as it is stored."""
+    """A snapshot from the saved state alone. `settings` is the workflow as it is stored."""
     tasks: dict[str, TaskSnapshot] = {}
     for name, spec in settings["tasks"].items():  # parents come first
         score = state.tasks[name].validation if name in state.tasks else None

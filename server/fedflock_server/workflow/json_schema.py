@@ -1,18 +1,20 @@
 """The workflow's JSON Schema, for editors.
 
-pydantic describes a key as it is kept. This adds the shorter ways in which it may be typed.
+pydantic describes only a key's validated form. This adds the short forms that a user may write.
 """
 
 from collections.abc import Callable
+from itertools import starmap
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
+from fedflock_common.config.settings import Settings
 from fedflock_common.data.datasets import DATASETS
 from fedflock_common.links import PRESETS
 from fedflock_common.models.names import MODELS
-from fedflock_server.selection import SELECTORS
+from fedflock_server.workflow.methods import METHODS
 from fedflock_server.workflow.schema import Workflow
 
 _TEXT: JsonSchemaValue = {"type": "string"}
@@ -35,24 +37,26 @@ def _either(*forms: JsonSchemaValue) -> JsonSchemaValue:
 
 
 _SHORTHANDS: dict[str, Callable[[JsonSchemaValue], JsonSchemaValue]] = {
-    "as_list": lambda kept: _either(kept, kept["items"], {"type": "null"}),
-    "_one_or_many": lambda kept: _either(kept, kept["items"]),
-    "_or_empty": lambda kept: _either(kept, {"type": "null"}),
-    "_as_fraction": lambda kept: _either(kept, {"type": "string", "pattern": r"^[\d.]+\s*%$"}),
-    "_as_square": lambda kept: _either(kept, {"type": "integer"}),
+    "as_list": lambda full: _either(full, full["items"], {"type": "null"}),
+    "_one_or_many": lambda full: _either(full, full["items"]),
+    "_or_empty": lambda full: _either(full, {"type": "null"}),
+    "_as_fraction": lambda full: _either(full, {"type": "string", "pattern": r"^[\d.]+\s*%$"}),
+    "_as_square": lambda full: _either(full, {"type": "integer"}),
     "_as_names": lambda _: {"type": ["array", "string"]},
-    "_expand_shannon": lambda kept: _either(*kept["oneOf"]),
+    "_expand_shannon": lambda full: _either(*full["oneOf"]),
 }
 """By the name of the validator that expands them."""
 
 
 class _Generator(GenerateJsonSchema):
+    """Generates a JSON Schema that also accepts the short forms of the workflow's keys."""
+
     def function_before_schema(
         self, schema: core_schema.BeforeValidatorFunctionSchema
     ) -> JsonSchemaValue:
-        kept = super().function_before_schema(schema)
+        full = super().function_before_schema(schema)
         shorthand = _SHORTHANDS.get(schema["function"]["function"].__name__)
-        return shorthand(kept) if shorthand else kept
+        return shorthand(full) if shorthand else full
 
     def function_plain_schema(
         self, schema: core_schema.PlainValidatorFunctionSchema
@@ -70,7 +74,7 @@ class _Generator(GenerateJsonSchema):
         )
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
-        """Only plain defaults: the others are not typed as they are kept."""
+        """Give only scalar defaults, since the others are not written in their validated form."""
         described = self.generate_inner(schema["schema"])
         default = schema.get("default")
         return (
@@ -89,12 +93,13 @@ def workflow_schema() -> JsonSchemaValue:
     task = kinds["Task"]["properties"]
     task["dataset"]["anyOf"].insert(0, {"enum": list(DATASETS)})
     task["model"]["examples"] = list(MODELS)
+    for key, methods in METHODS.items():
+        task[key]["anyOf"] = [{"enum": list(methods)}, *starmap(_method, methods.items())]
+        task[key]["anyOf"] += [] if key in ("selector", "aggregation") else [{"type": "null"}]
     own = {"type": "string", "pattern": ":"}
-    task["selector"]["anyOf"] = [
-        {"enum": list(SELECTORS)},
+    task["selector"]["anyOf"] += [
         own,
         {"type": "object", "properties": {"name": own}, "required": ["name"]},
-        *map(_selector, SELECTORS),
     ]
     for name in ("Link", "Change"):
         keys = kinds[name]["properties"]
@@ -105,8 +110,8 @@ def workflow_schema() -> JsonSchemaValue:
     return {"$schema": _Generator.schema_dialect, **schema, "title": "A fedflock workflow"}
 
 
-def _selector(name: str) -> JsonSchemaValue:
-    schema = SELECTORS[name].model_json_schema(schema_generator=_Generator)
+def _method(name: str, kind: type[Settings]) -> JsonSchemaValue:
+    schema = kind.model_json_schema(schema_generator=_Generator)
     options = {key: value for key, value in schema["properties"].items() if key != "memory"}
     return {
         "type": "object",

@@ -7,6 +7,7 @@ from pydantic import (
     Field,
     PlainSerializer,
     PlainValidator,
+    SerializationInfo,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -18,7 +19,15 @@ from fedflock_common.data.own_data import OwnData
 from fedflock_common.models.names import MODELS, check_fit
 from fedflock_common.models.score import REGRESSION_LOSSES, Loss, Score
 from fedflock_common.models.training import Training
-from fedflock_server.workflow.selector import SelectorKey
+from fedflock_server.aggregation.mean import Mean
+from fedflock_server.selection.base import Selector
+from fedflock_server.workflow.methods import (
+    AggregationKey,
+    NamedMethod,
+    SelectorKey,
+    ServerOptimizerKey,
+    WorkPlanKey,
+)
 from fedflock_server.workflow.values import (
     MAX_DEVICES,
     MAX_WAIT_S,
@@ -55,16 +64,22 @@ def _read_dataset(value: Any, info: ValidationInfo) -> str | OwnData:
     raise ValueError(unknown("dataset", name, DATASETS))
 
 
+def _write_dataset(value: str | OwnData, info: SerializationInfo[Any]) -> Any:
+    if isinstance(value, str):
+        return value
+    return value.model_dump(mode="json", exclude_defaults=info.exclude_defaults)
+
+
 DatasetKey = Annotated[
     str | OwnData,
     PlainValidator(_read_dataset, json_schema_input_type=str | OwnData),
-    PlainSerializer(
-        lambda value: value if isinstance(value, str) else value.model_dump(mode="json")
-    ),
+    PlainSerializer(_write_dataset),
 ]
 
 
 class Task(Settings):
+    """One task of a workflow: the data, the model, how it is trained, and when it is done."""
+
     dataset: DatasetKey
     """A built-in dataset, or the user's own data."""
     model: str
@@ -83,6 +98,12 @@ class Task(Settings):
     """Tasks that must complete first."""
     selector: SelectorKey = Field(DEFAULT_SELECTOR, validate_default=True)
     """Who trains in each round."""
+    work_plan: WorkPlanKey | None = None
+    """How much each chosen device trains. By default the selector decides."""
+    aggregation: AggregationKey = Field(NamedMethod("mean", Mean()))
+    """How a round's updates are combined."""
+    server_optimizer: ServerOptimizerKey | None = None
+    """How the aggregate becomes the next model. By default `fedavg` at the selector's momentum."""
     codec: AnyCase[Literal["none", "16bit", "8bit", "topk", "auto"]] = Field(
         None, validate_default=True
     )
@@ -128,7 +149,7 @@ class Task(Settings):
     @field_validator("codec", mode="before")
     @classmethod
     def _default_codec(cls, codec: Any, info: ValidationInfo) -> Any:
-        """The papers' methods stay as published."""
+        """Only `adaptive` compresses by default, so the papers' methods run as published."""
         selector = info.data.get("selector")
         usual = "auto" if selector and selector.name == "adaptive" else "none"
         return usual if codec is None else codec
@@ -175,8 +196,23 @@ class Task(Settings):
     def has_target(self) -> bool:
         return bool(self.target_accuracy or self.target_error)
 
-    def standing(self, score: Score) -> float:
-        """What selectors steer by: `metric` or, in regression, a figure that also rises to 1."""
+    @property
+    def reported_metric(self) -> Literal["accuracy", "balanced_accuracy", "error"]:
+        return "error" if self.regression else self.metric
+
+    @property
+    def required_features(self) -> frozenset[str]:
+        """What a device must support to get this task's orders."""
+        needed = {"train", "sample budget", "check link"}
+        needed |= {"16bit", "8bit", "topk"} if self.codec == "auto" else {self.codec} - {"none"}
+        if type(self.selector.method).to_probe is not Selector.to_probe:
+            needed.add("probe")
+        if self.own_data and not self.own_data.validation:
+            needed |= {"evaluate"} if self.codec == "none" else {"evaluate", "16bit"}
+        return frozenset(needed)
+
+    def selection_score(self, score: Score) -> float:
+        """The score that selectors see: `metric` or, in regression, a figure that rises to 1."""
         if self.regression:
             return 1 / (1 + score.loss)
         return (score.accuracy if self.metric == "accuracy" else score.balanced_accuracy) or 0.0
@@ -184,4 +220,6 @@ class Task(Settings):
     def reached(self, score: Score) -> bool:
         if self.target_error and score.error is not None:
             return score.error <= self.target_error
-        return self.target_accuracy is not None and self.standing(score) >= self.target_accuracy
+        return (
+            self.target_accuracy is not None and self.selection_score(score) >= self.target_accuracy
+        )

@@ -1,15 +1,18 @@
 """What must hold of every command in every history, judged from the events and commands alone."""
 
-import json
+import copy
 import math
 
 from fedflock_server.state import commands, events
+from fedflock_server.state.run_state import restore_state
 
 
 class Audit:
-    """Of one life of the server. `rounds` are those that earlier lives committed."""
+    """Of one life of the server. `commits` are those of its earlier lives."""
 
-    def __init__(self, workflow, rounds):
+    def __init__(self, workflow, commits):
+        rounds = [commit.round for commit in commits if commit.round]
+        self._changes = [change for commit in commits for change in commit.changes]
         self._workflow = workflow
         self._accuracies = {
             name: [r.validation_accuracy for r in rounds if r.task == name]
@@ -25,7 +28,7 @@ class Audit:
         self._finished = False
 
     def event(self, event):
-        if isinstance(event, events.Averaged):
+        if isinstance(event, events.Aggregated):
             self._unscored.add(event.task)
             self._models[event.task] += (object(),)
         if isinstance(event, events.Evaluated):
@@ -82,6 +85,8 @@ class Audit:
         self._bases[order.id] = self._models[order.task]
         due = self._next_round(order.task) + (order.task in self._unscored)
         assert order.round == due <= spec.max_rounds, "the wrong round"
+        assert send.version == order.round - (order.work != "evaluate"), "the wrong version"
+        assert spec.required_features <= state.devices[send.device].features
         assert not self._completed(order.task), "work for a task that is complete"
         assert all(map(self._completed, spec.after)), "a task runs before its parents"
         if self._workflow.layers:
@@ -89,17 +94,19 @@ class Audit:
             assert all(state.tasks[name].ended for name in earlier), "a layer starts early"
 
     def _aggregate(self, command):
-        assert command.round == self._next_round(command.task), "the wrong round"
+        assert command.version == self._next_round(command.task), "the wrong round"
+        assert command.base == command.version - 1
         assert command.contributions, "a round of no updates"
         assert command.task not in self._unscored, "the last round is still being scored"
         for part in command.contributions:
-            assert part.order in self._held, "an update that the driver does not hold"
+            assert part.order in self._held, "an update that the runtime does not hold"
             assert part.order not in self._counted, "an update is counted twice"
             assert self._bases[part.order] == self._models[command.task], "of another model"
             self._counted.add(part.order)
             send = self._sent[part.order]
             assert (send.device, send.order.work) == (part.device, "train")
-            assert (send.order.task, send.order.round) == (command.task, command.round)
+            assert (send.order.task, send.order.round) == (command.task, command.version)
+            assert send.version == command.base, "trained from another version"
         devices = [part.device for part in command.contributions]
         assert devices == sorted(set(devices)), "a device is counted twice"
         self._averaged[command.task] = devices
@@ -111,8 +118,14 @@ class Audit:
             assert accepted == self._averaged.pop(record.task)
             metric = self._workflow.tasks[record.task].metric
             self._accuracies[record.task].append(getattr(record, f"validation_{metric}"))
-        tasks = json.loads(commit.state)["tasks"]
-        saved = {name: task["accuracies"] for name, task in tasks.items()}
-        assert saved == self._accuracies, "the state differs from the committed rounds"
-        clusters = [task["cluster"] for task in tasks.values() if task["status"] == "running"]
+        self._changes += commit.changes
+        saved = restore_state(self._changes)
+        accuracies = {name: task.accuracies for name, task in saved.tasks.items()}
+        assert accuracies == self._accuracies, "the state differs from the committed rounds"
+        clusters = [task.cluster for task in saved.tasks.values() if task.status == "running"]
         assert len(clusters) == len(set(clusters)), "two tasks share a cluster"
+
+    def saved(self, state):
+        """The coordinator may have gone on since its last commit, but only by marked changes."""
+        unsaved = copy.deepcopy(state).take_changes(state.clock_s)
+        assert restore_state([*self._changes, *unsaved]) == state, "a change was not marked"

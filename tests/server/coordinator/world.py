@@ -1,4 +1,4 @@
-"""A driver for tests: scripted devices, a virtual clock, no training, and an audit of each command.
+"""A runtime for tests: scripted devices, a virtual clock, no training, and each command audited.
 
 A device's round takes `samples * sample_s` seconds, 1 by default. A task's accuracy is a tenth of
 its round's number.
@@ -15,6 +15,7 @@ import numpy as np
 from fedflock_common.models.score import Score
 from fedflock_common.models.training import WorkMetrics
 from fedflock_common.wire.orders import (
+    BASE_FEATURES,
     HEARTBEAT_S,
     UPLOADING,
     Order,
@@ -25,7 +26,7 @@ from fedflock_common.wire.orders import (
 from fedflock_server.coordinator import Coordinator
 from fedflock_server.scheduling.episodes import FEATURES
 from fedflock_server.state import commands, events
-from fedflock_server.state.run_state import STATE_JSON, RunState
+from fedflock_server.state.run_state import RunState, restore_state
 from fedflock_server.workflow import Workflow
 from tests.server.coordinator.audit import Audit
 
@@ -37,6 +38,10 @@ def workflow(tasks=None, *, devices=4, folder=None, **keys):
     tasks = {name: TASK | task for name, task in (tasks or {"a": {}}).items()}
     data = {"tasks": tasks, "fleet": {"devices": devices}, "scheduler": "heft", **keys}
     return Workflow.model_validate(data, context={"folder": folder})
+
+
+def saved_state(commits):
+    return restore_state(change for commit in commits for change in commit.changes)
 
 
 def untrained_policy(problem):
@@ -61,6 +66,7 @@ class Device:
     error: str | None = None
     objection: str | None = None
     score: Score = field(default_factory=lambda: Score(10, 1.0, (10,), (5,)))
+    features: frozenset = BASE_FEATURES
     connected: bool = False
     frozen: bool = False
     order: Order | None = None
@@ -87,7 +93,7 @@ class World:
 
     def _boot(self, workflow, state):
         self.workflow, self.summary = workflow, None
-        self.audit = Audit(workflow, self.rounds())
+        self.audit = Audit(workflow, self.commits)
         self.coordinator = Coordinator(
             workflow,
             state,
@@ -113,7 +119,9 @@ class World:
         )
         report = device.unconfirmed
         held = device.order.id if device.order else report.order if report else None
-        self.tell(events.Joined(id, dict.fromkeys(device.tasks, shard_summary), held))
+        self.tell(
+            events.Joined(id, dict.fromkeys(device.tasks, shard_summary), held, device.features)
+        )
         if report and device.unconfirmed is report:
             self.after(0, self._deliver, id, report)
 
@@ -143,8 +151,7 @@ class World:
         del self.commits[max(0, len(self.commits) - unwritten) :]
         for device in self.devices.values():
             device.connected, device.inbox = False, []
-        state = STATE_JSON.validate_json(self.commits[-1].state) if self.commits else RunState()
-        self._boot(workflow or self.workflow, state)
+        self._boot(workflow or self.workflow, saved_state(self.commits))
         return self
 
     def run(self, until=math.inf):
@@ -204,20 +211,23 @@ class World:
 
     def tell(self, event, at_least=0.0):
         self.audit.event(event)
+        commits = len(self.commits)
         for command in self.coordinator.handle(event, max(self.now - self._downtime_s, at_least)):
             self.log.append((self.now, command))
             self.audit.command(command, self.coordinator)
             self._obey(command)
+        if len(self.commits) > commits:
+            self.audit.saved(self.coordinator.state)
 
     def _obey(self, command):
         match command:
             case commands.Send(id) | commands.Cancel(id) if self.devices[id].connected:
                 self._receive(self.devices[id], command)
-            case commands.Aggregate(task=task, round=round):
+            case commands.Aggregate(task=task, version=round):
                 loss = math.inf if self.overflowing else 1.0
                 score = None if self.polling else Score(10, 10 * loss, (10,), (round,))
                 scores = events.Evaluated(task=task, validation=score)
-                self._answer(*([scores] if self.polling else [events.Averaged(task), scores]))
+                self._answer(*([scores] if self.polling else [events.Aggregated(task), scores]))
             case commands.TrainPolicy(problem):
                 self._answer(events.PolicyTrained(untrained_policy(problem)))
             case commands.Commit():
@@ -266,7 +276,7 @@ class World:
             self._report(device, report)
             return
         if self.now > began_s and device.connected:
-            self.tell(events.Heard(device.id))
+            self.tell(events.Heartbeat(device.id))
         step_s = min(left_s, HEARTBEAT_S)
         self.after(step_s, self._work, device, order, began_s, left_s - step_s, report)
 

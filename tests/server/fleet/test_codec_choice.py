@@ -1,7 +1,7 @@
 import pytest
 
 from fedflock_common.wire.orders import Transfer
-from fedflock_server.fleet.measurements import lightest_codec
+from fedflock_server.fleet.measurements import choose_codec
 from fedflock_server.state.run_state import DeviceProfile, LinkMeasurements
 
 
@@ -13,4 +13,4 @@ def test_auto_compresses_no_more_than_the_link_and_the_work_call_for(
     megabytes_a_second, compute_s, codec
 ):
     link = LinkMeasurements(last=Transfer(megabytes_a_second * 10**6, 1.0))
-    assert lightest_codec(DeviceProfile({}, link, link), 10**6, compute_s) == codec
+    assert choose_codec(DeviceProfile({}, link, link), 10**6, compute_s) == codec

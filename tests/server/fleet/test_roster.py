@@ -93,14 +93,14 @@ def test_a_task_that_no_device_has_data_for_says_so_and_holds_up_no_other():
     assert WAITING in world.notices()
 
 
-def test_a_device_that_keeps_failing_rests_visibly_and_ever_longer():
+def test_a_device_that_keeps_failing_is_backed_off_visibly_and_ever_longer():
     world = World(workflow({"a": {"max_rounds": 150}}))
     world.devices["d1"].error = "out of\nmemory"
     world.start().run(until=50)
-    rests = [text for text in world.notices() if "rests" in text]
+    rests = [text for text in world.notices() if "no work" in text]
     assert rests == [
-        "a: d1 failed: out of\\nmemory; after 3 failures in a row it rests for 30 s",
-        "a: d1 failed: out of\\nmemory; after 4 failures in a row it rests for 60 s",
+        "a: d1 failed: out of\\nmemory; after 3 failures in a row it gets no work for 30 s",
+        "a: d1 failed: out of\\nmemory; after 4 failures in a row it gets no work for 60 s",
     ]
     assert world.orders("d1") == approx([0, 1.02, 2.04, 33.66])
     assert world.rounds()[0].devices[1].problem == "out of\\nmemory"
@@ -127,3 +127,23 @@ def test_a_task_that_fails_on_every_device_ends_with_the_reason():
     for device in world.devices.values():
         device.error = None
     assert world.restart().start().run().summary.status == "completed"
+
+
+@pytest.mark.parametrize(
+    ("needs", "task"),
+    [
+        ("train", {}),
+        ("probe", {"selector": "powd"}),
+        ("8bit", {"codec": "auto"}),
+        ("evaluate", {"dataset": {"path": "rows.csv"}}),
+    ],
+)
+def test_a_device_gets_only_the_tasks_whose_features_it_has(needs, task):
+    world = World(workflow({"a": task, "b": {"after": ["a"]}}, devices=2))
+    world.devices["d1"].features -= {needs}
+    world.start().run()
+    served = {send.order.task for send in world.issued(Send) if send.device == "d1"}
+    assert served == (set() if needs == "train" else {"b"})
+    assert any(
+        f"d1 gets no work, because it does not support {needs}" in n for n in world.notices()
+    )

@@ -17,11 +17,11 @@ from fedflock_common.errors import FedflockError
 from fedflock_common.io import files
 from fedflock_common.tensors.weights import encode
 from fedflock_server.jobs import store as store_module
-from fedflock_server.jobs.store import Store
+from fedflock_server.jobs.store import Checkpoint, Store
 from tests.server.coordinator.world import World, workflow
 
 ROUNDS = 2
-_READERS = {"_first", "get", "settings", "state", "_checkpoint_path", "_writing"}
+_READERS = {"_first", "get", "settings", "state", "read_state", "_checkpoint_paths", "_writing"}
 """These change no file, so a kill in them is like one just before."""
 
 
@@ -35,6 +35,10 @@ def model(round):
     return encode({"weight": np.full(5000, round, np.float32)})
 
 
+def checkpoint(round):
+    return Checkpoint(round, model(round), {"velocity": np.array(round)})
+
+
 def write(folder, rounds=ROUNDS, committed=lambda round: None):
     """Goes on from whatever the folder holds, as a run does."""
     with closing(Store(folder)) as store:
@@ -43,7 +47,7 @@ def write(folder, rounds=ROUNDS, committed=lambda round: None):
         if done:
             store.republish(commits(rounds)[done - 1].summary)
         for commit in commits(rounds)[done:]:
-            store.commit(commit, model(commit.round.round))
+            store.commit(commit, checkpoint(commit.round.round))
             committed(commit.round.round)
 
 

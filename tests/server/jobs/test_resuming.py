@@ -6,7 +6,7 @@ from fedflock_common.errors import InputError
 from fedflock_server.jobs.resuming import differences
 from fedflock_server.jobs.run import open_store
 from fedflock_server.workflow import load_workflow
-from tests.server.jobs.store_writer import commits, model
+from tests.server.jobs.store_writer import checkpoint, commits
 
 WORKFLOW = """
 tasks:
@@ -14,6 +14,11 @@ tasks:
   b: {dataset: iris, model: mlp}
   quorum: {dataset: iris, model: mlp, after: [a, b]}
 """
+
+
+def changes(stored, workflow):
+    dumps = [workflow.model_dump(mode="json", exclude_defaults=each) for each in (False, True)]
+    return list(differences(stored, *dumps))
 
 
 @pytest.fixture
@@ -39,6 +44,7 @@ def load(tmp_path):
         ("seed", 1, "seed was 0, and is now 1"),
         ("tasks.quorum.dataset", "wine", "tasks.quorum.dataset was iris, and is now wine"),
         ("tasks.quorum.after", "a", "tasks.quorum.after was ['a', 'b'], and is now ['a']"),
+        ("tasks.a.work_plan", "fitted", "tasks.a.work_plan was unset, and is now fitted"),
         ("tasks.a.selector", "oort", "tasks.a.selector was fedcs, and is now oort"),
         ("tasks.a.selector.deadline_s", 2, "tasks.a.selector.deadline_s was unset, and is now 2.0"),
         ("tasks.a.training.epochs", 2, "tasks.a.training.epochs was 1, and is now 2"),
@@ -50,14 +56,37 @@ def load(tmp_path):
     ],
 )
 def test_which_changes_still_fit(load, key, value, change):
-    old, new = (flow.model_dump(mode="json") for flow in (load(), load({key: value})))
-    assert list(differences(old, new)) == ([change] if change else [])
+    assert changes(load().model_dump(mode="json"), load({key: value})) == (
+        [change] if change else []
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("seed", 1),
+        ("tasks.a.server_optimizer", "fedavg"),
+        ("tasks.a.work_plan", "equal"),
+        ("tasks.a.selector.deadline_s", 2),
+        ("tasks.a.training.proximal_mu", 0.1),
+        ("simulation.step_overhead", 3),
+    ],
+)
+def test_a_key_that_the_stored_workflow_lacks_counts_unless_it_has_its_default(load, path, value):
+    stored = section = load().model_dump(mode="json")
+    *parents, key = path.split(".")
+    for name in parents:
+        section = section[name][0] if name == "training" else section[name]
+    del section[key], stored["tasks"]["a"]["aggregation"]
+    assert changes(stored, load({"tasks.a.aggregation": "mean"})) == []
+    (change,) = changes(stored, load({path: value}))
+    assert change.startswith(f"{path} was unset, and is now {value}")
 
 
 def test_a_folder_refuses_a_changed_workflow_once_it_holds_a_round(load, tmp_path):
     open_store(load({"seed": 5}), tmp_path, "wall").close()
     with closing(open_store(load(), tmp_path, "wall")) as store:
-        store.commit(commits()[0], model(1))
+        store.commit(commits()[0], checkpoint(1))
     with pytest.raises(InputError, match="different workflow: seed was 0, and is now 5"):
         open_store(load({"seed": 5}), tmp_path, "wall")
     with pytest.raises(InputError, match="clock was wall, and is now virtual"):

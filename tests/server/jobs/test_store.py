@@ -1,17 +1,20 @@
 import json
+import random
 import resource
 import shutil
 import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from fedflock_common.errors import FedflockError, InputError
 from fedflock_server.jobs.store import FORMAT, Store
-from tests.server.jobs.store_writer import ROUNDS, commits, model, write
+from fedflock_server.state.run_state import RunState, TaskProgress
+from tests.server.jobs.store_writer import ROUNDS, checkpoint, commits, model, write
 
 WRITER = [sys.executable, "-m", "tests.server.jobs.store_writer"]
 
@@ -24,7 +27,7 @@ def execute(*command, **options):
 def rounds_held(folder):
     with closing(Store(folder)) as store:
         rounds = sum(task.rounds for task in store.state().tasks.values())
-        assert store.checkpoint("a", rounds) == (model(rounds) if rounds else None)
+        assert store.checkpoint("a", rounds) == (checkpoint(rounds) if rounds else None)
     return rounds
 
 
@@ -33,7 +36,7 @@ def assert_complete(folder, rounds=ROUNDS):
     assert [json.loads(line)["round"] for line in lines] == list(range(1, rounds + 1))
     assert json.loads((folder / "summary.json").read_text())["status"] == "completed"
     assert (folder / "models" / "a.safetensors").read_bytes() == model(rounds)
-    assert len(list((folder / "state" / "checkpoints").iterdir())) == 1
+    assert len(list((folder / "state" / "checkpoints").iterdir())) == 2  # the model and optimizer
     assert list(folder.rglob("*.draft")) == []
 
 
@@ -50,6 +53,28 @@ def test_the_users_files_come_back_from_the_database(tmp_path):
     (tmp_path / "rounds.jsonl").write_text('{"task": "a", "rou')
     write(tmp_path)
     assert_complete(tmp_path)
+
+
+def test_the_state_read_back_is_the_coordinators_whatever_the_order_of_its_changes(tmp_path):
+    rng = random.Random(0)
+
+    def value(depth):
+        keys = rng.sample(["a", "ab", 'a",', "é", "0"], rng.randint(0, 4))
+        return {key: value(depth - 1) for key in keys} if depth else rng.choice([1, None, [2], "x"])
+
+    state, first = RunState(tasks={"a": TaskProgress()}), commits()[0]
+    with closing(Store(tmp_path)) as store:
+        store.put("settings", b'{"seed": 0}')
+        store.commit(first, checkpoint(1))
+        for _ in range(100):
+            task = state.tasks["a"]
+            old = task.selector_memory
+            task.selector_memory = rng.choice([{}, old or {}]) | value(rng.randint(1, 3))
+            state.mark_differences(("tasks", "a", "selector_memory"), old, task.selector_memory)
+            store.commit(replace(first, changes=state.take_changes(0), round=None), None)
+            restored = store.state().tasks["a"].selector_memory
+            assert restored == task.selector_memory
+            assert list(restored) == list(task.selector_memory)
 
 
 def test_a_second_opener_is_refused_until_the_first_closes(tmp_path):
@@ -73,7 +98,12 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
 
 def _garble_state(state):
     with closing(sqlite3.connect(state / "run.db")) as db, db:
-        db.execute("UPDATE run SET value = '[' WHERE key = 'state'")
+        db.execute("UPDATE state SET value = '['")
+
+
+def _lose_the_root_of_the_state(state):
+    with closing(sqlite3.connect(state / "run.db")) as db, db:
+        db.execute("DELETE FROM state WHERE path = ''")
 
 
 def _garble_tables(state):
@@ -87,8 +117,13 @@ def _garble_tables(state):
         (lambda state: (state / "run.db").write_text("x" * 999), "not a database"),
         (_garble_state, r"run\.db is damaged"),
         (_garble_tables, r"run\.db is damaged"),
-        (lambda state: next(state.glob("*/*")).unlink(), "cannot resume without .*safetensors"),
-        (lambda state: next(state.glob("*/*")).write_text("x"), "cannot resume without"),
+        (_lose_the_root_of_the_state, r"run\.db is damaged"),
+        (lambda state: next(state.glob("*/*2.safetensors")).unlink(), "cannot resume without"),
+        (
+            lambda state: next(state.glob("*/*2.safetensors")).write_text("x"),
+            "cannot resume without",
+        ),
+        (lambda state: next(state.glob("*/*.optimizer.*")).unlink(), "without .*optimizer"),
     ],
 )
 def test_damage_is_named(tmp_path, damage, message):
@@ -110,10 +145,10 @@ def test_after_a_failed_commit_no_later_one_is_taken(tmp_path):
         store.put("settings", b'{"seed": 0}')
         (tmp_path / "state" / "checkpoints").rmdir()
         with pytest.raises(FedflockError, match="No such file"):
-            store.commit(first, model(1))
+            store.commit(first, checkpoint(1))
         (tmp_path / "state" / "checkpoints").mkdir()
         with pytest.raises(FedflockError, match="No such file"):
-            store.commit(second, model(2))
+            store.commit(second, checkpoint(2))
     assert rounds_held(tmp_path) == 0
 
 

@@ -1,11 +1,9 @@
 """The next round trains while the server scores the last."""
 
-import json
-
 import pytest
 
 from fedflock_server.state.commands import Aggregate, Cancel, Send
-from tests.server.coordinator.world import World, workflow
+from tests.server.coordinator.world import World, saved_state, workflow
 
 
 def slow_scorer(scoring_s=0.5, overlap=True, **task):
@@ -35,7 +33,9 @@ def test_reaching_the_target_calls_the_next_round_off():
     ahead = {send.order.id for send in world.issued(Send) if send.order.round == 3}
     assert len(ahead) == 2
     assert {cancel.order for cancel in world.issued(Cancel)} == ahead
-    assert world.summary.tasks["a"].rounds == world.coordinator.state.decisions["a"].number == 2
+    assert (
+        world.summary.tasks["a"].rounds == world.coordinator.tasks["a"].last_selection.number == 2
+    )
 
 
 def test_work_on_a_model_that_overflows_is_dropped():
@@ -44,7 +44,7 @@ def test_work_on_a_model_that_overflows_is_dropped():
     world.run(until=2)
     world.overflowing = False
     world.run()
-    assert [command.round for command in world.issued(Aggregate)] == [1, 1, 2, 3]
+    assert [command.version for command in world.issued(Aggregate)] == [1, 1, 2, 3]
     assert len(world.issued(Cancel)) == 2
 
 
@@ -52,10 +52,12 @@ def test_a_commit_holds_nothing_of_an_unscored_round():
     tasks = {name: {"selector": "adaptive", "max_rounds": 4} for name in "ab"}
     world = World(workflow(tasks, devices=4))
     world.scoring_s = 0.4
-    for commit in world.start().run().commits:
-        for task in json.loads(commit.state)["tasks"].values():
-            last = max((past["last_round"] for past in task["history"].values()), default=0)
-            assert last == len(task["accuracies"])
+    commits = world.start().run().commits
+    for count in range(1, len(commits) + 1):
+        for task in saved_state(commits[:count]).tasks.values():
+            assert (
+                max((past.last_round for past in task.history.values()), default=0) == task.rounds
+            )
 
 
 def test_a_device_that_declines_the_next_round_rests_though_the_last_one_counts():

@@ -77,19 +77,19 @@ async def until(condition):
 class ScriptedWorker:
     """Its training adds `step` to every weight, or is `script(order, weights)`."""
 
-    def __init__(self, step=0.01, samples=100, script=None, free_rounds=float("inf")):
+    def __init__(self, step=0.01, samples=100, script=None, free_rounds=float("inf"), features=()):
         self.free_rounds = free_rounds
         """In any later round it goes on training until this is raised."""
         self.received = []
         """The model of each training order."""
         self._script = script or (lambda _, weights: shifted(weights, step))
-        self._samples = samples
+        self._samples, self._features = samples, features
 
     def release(self):
         self.free_rounds = float("inf")
 
     def capabilities(self):
-        return Capabilities(machine="scripted", cores=1, compute="cpu")
+        return Capabilities(machine="scripted", cores=1, compute="cpu", features=self._features)
 
     def prepare(self, tasks):
         return {
@@ -131,8 +131,8 @@ class Field:
     async def serve(self, settings, **endpoint):
         (path := self.folder / "workflow.yaml").write_text(yaml.safe_dump(settings))
         data, where = write_blood(self.folder / "data"), Endpoint(**endpoint)
-        run = self.stack.enter_context(open_run(load_workflow(path), self.out, data))
-        self.server = await self.stack.enter_async_context(serving(run, where))
+        self.run = self.stack.enter_context(open_run(load_workflow(path), self.out, data))
+        self.server = await self.stack.enter_async_context(serving(self.run, where))
         self.address, self.keepalive_s = f"127.0.0.1:{self.server.port}", where.keepalive_s
         self.invite = self.server.invite(100, 3600)
 
@@ -154,11 +154,11 @@ class Field:
         return Device(worker, relay, task)
 
     def connected(self, name):
-        return name in self.server.driver.run.coordinator.roster.connected
+        return name in self.run.coordinator.roster.connected
 
     async def finish(self):
         """The rounds of a run that has completed."""
-        summary = await asyncio.wait_for(asyncio.shield(self.server.driver.ended), PATIENCE_S)
+        summary = await asyncio.wait_for(asyncio.shield(self.server.ended), PATIENCE_S)
         assert summary.status == "completed"
         return self.rounds
 
@@ -172,7 +172,7 @@ class Field:
 
     @property
     def model_bytes(self):
-        return len(self.server.driver.run.models["task"].version.part.data)
+        return self.run.coordinator.tasks["task"].model_bytes
 
     async def close(self):
         for task in self._devices:

@@ -1,4 +1,4 @@
-"""Scenario 10, and who is let in."""
+"""TLS, wrong clocks, and who is let in."""
 
 import asyncio
 import socket
@@ -53,20 +53,20 @@ def device_calls(puppet, metadata):
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
-async def test_10_tls_works_by_ip_address_and_by_name(field, host):
+async def test_tls_works_by_ip_address_and_by_name(field, host):
     await field.serve(workflow(), advertise=(host,))
     assert field.invite.addresses == [f"{host}:{field.server.port}"]
     assert await field.device("pi").task == "completed"
 
 
 @pytest.mark.parametrize("days", [-1, 1, 500])
-async def test_10_a_board_whose_clock_is_off_joins(field, monkeypatch, days):
+async def test_a_board_whose_clock_is_off_joins(field, monkeypatch, days):
     set_server_clock(monkeypatch, days)
     await field.serve(workflow())
     assert await field.device("pi").task == "completed"
 
 
-async def test_10_a_clock_that_steps_in_mid_round_changes_nothing(field, monkeypatch):
+async def test_a_clock_that_steps_in_mid_round_changes_nothing(field, monkeypatch):
     await field.serve(workflow(max_rounds=2))
     device = field.device("pi", ScriptedWorker(free_rounds=0))
     await until(lambda: device.worker.received)
@@ -79,7 +79,7 @@ async def test_10_a_clock_that_steps_in_mid_round_changes_nothing(field, monkeyp
 
 
 @pytest.mark.parametrize("days", [1000, -500], ids=["not yet valid", "expired"])
-async def test_10_a_certificate_out_of_date_gets_a_message_about_the_clock(
+async def test_a_certificate_out_of_date_gets_a_message_about_the_clock(
     field, caplog, monkeypatch, days
 ):
     await field.serve(workflow())

@@ -42,7 +42,7 @@ async def test_an_update_finished_while_the_link_is_down_arrives_without_trainin
 
     (round,) = await field.finish()
     assert_moved(*device.worker.received, field.model, 0.01)
-    (part,), summary = round["devices"], field.server.driver.summary
+    (part,), summary = round["devices"], field.server.ended.result()
     assert (part["bytes_down"], part["bytes_up"]) == (summary.bytes_down, summary.bytes_up)
     assert part["bytes_down"] == field.model_bytes and part["upload_s"] > 0
 

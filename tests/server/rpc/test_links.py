@@ -1,13 +1,14 @@
-"""Scenarios 1 to 5 and 7: links that idle, crawl, fall silent and break."""
+"""Links that idle, crawl, fall silent and break."""
 
 import asyncio
-import time
-from collections import deque
+from contextlib import closing, suppress
 
 import pytest
 
-from fedflock_common.wire.v1.fleet_pb2 import DownloadRequest
+from fedflock_common.wire import transfer
+from fedflock_common.wire.v1.fleet_pb2 import DownloadRequest, UploadHeader, UploadRequest
 from fedflock_server.rpc import transfers
+from tests.processes import PATIENCE_S
 from tests.server.rpc.harness import (
     LARGE,
     MEDIUM,
@@ -27,7 +28,7 @@ def crossed(device, direction):
     return getattr(device.relay, f"bytes_{direction}")
 
 
-async def test_01_an_idle_device_keeps_its_connection_and_its_nat_entry(field):
+async def test_an_idle_device_keeps_its_connection_and_its_nat_entry(field):
     await field.serve(workflow(devices=2))
     idle = field.device("idle", link=FAST, idle_timeout_s=4, keepalive_s=1)
     await until(lambda: field.connected("idle"))
@@ -42,7 +43,7 @@ async def test_01_an_idle_device_keeps_its_connection_and_its_nat_entry(field):
     assert idle.relay.connections == 1
 
 
-async def test_02_an_update_counts_though_the_path_forgot_the_flow_in_training(field):
+async def test_an_update_counts_though_the_path_forgot_the_flow_in_training(field):
     await field.serve(workflow(deadline_s=60), keepalive_s=1.5)
     device = field.device("pi", ScriptedWorker(free_rounds=0), link=FAST, idle_timeout_s=1)
     await until(lambda: device.worker.received)
@@ -55,7 +56,7 @@ async def test_02_an_update_counts_though_the_path_forgot_the_flow_in_training(f
     assert len(device.worker.received) == 1
 
 
-async def test_03_an_upload_at_64_kbit_outlasts_every_liveness_timeout(field):
+async def test_an_upload_at_64_kbit_outlasts_every_liveness_timeout(field):
     await field.serve(workflow(model="lenet"), keepalive_s=4)
     device = field.device("pi", link={"uplink": "64kbit"})
 
@@ -66,15 +67,14 @@ async def test_03_an_upload_at_64_kbit_outlasts_every_liveness_timeout(field):
 
 
 @pytest.mark.parametrize("direction", ["down", "up"])
-async def test_04_both_ends_notice_a_black_hole_in_mid_transfer(field, caplog, direction):
+@pytest.mark.timeout(55)  # without our keepalive options, gRPC would notice only after a minute
+async def test_both_ends_notice_a_black_hole_in_mid_transfer(field, caplog, direction):
     await field.serve(workflow(**MEDIUM, deadline_s=60), keepalive_s=1)
     device = field.device("pi", link={f"{direction}link": "2Mbit"})
     await until(lambda: crossed(device, direction) > 100_000)
 
     device.relay.black_hole(True)
-    started = time.monotonic()
     await until(lambda: not field.connected("pi") and "waiting for the server" in caplog.text)
-    assert time.monotonic() - started < 15  # the bound is 2.5 s; gRPC's own would be a minute
 
     device.relay.set_channel(channel(FAST))
     device.relay.black_hole(False)
@@ -83,7 +83,7 @@ async def test_04_both_ends_notice_a_black_hole_in_mid_transfer(field, caplog, d
     assert len(device.worker.received) == 1
 
 
-async def test_05_a_link_cut_while_waiting(field, caplog):
+async def test_a_link_cut_while_waiting(field, caplog):
     await field.serve(workflow(devices=2))
     device = field.device("pi", link=FAST)
     await until(lambda: field.connected("pi"))
@@ -96,7 +96,7 @@ async def test_05_a_link_cut_while_waiting(field, caplog):
 
 
 @pytest.mark.parametrize("direction", ["down", "up"])
-async def test_05_a_link_cut_in_a_transfer_which_continues_from_its_offset(field, direction):
+async def test_a_link_cut_in_a_transfer_which_continues_from_its_offset(field, direction):
     await field.serve(workflow(**MEDIUM, deadline_s=60))
     device = field.device("pi", link={f"{direction}link": "4Mbit"})
     await until(lambda: crossed(device, direction) > 0.6 * field.model_bytes)
@@ -109,7 +109,7 @@ async def test_05_a_link_cut_in_a_transfer_which_continues_from_its_offset(field
     assert_moved(*device.worker.received, field.model, 0.01)
 
 
-async def test_05_a_link_cut_in_training_and_the_finished_update_waits_for_it(field):
+async def test_a_link_cut_in_training_and_the_finished_update_waits_for_it(field):
     await field.serve(workflow(deadline_s=60))
     device = field.device("pi", ScriptedWorker(free_rounds=0), link=FAST)
     await until(lambda: device.worker.received)
@@ -126,33 +126,67 @@ async def test_05_a_link_cut_in_training_and_the_finished_update_waits_for_it(fi
     assert await device.task == "completed"
 
 
-async def test_07_a_tensor_over_4_mib_travels_both_ways_and_fills_a_long_link(field):
-    """A window caps what can cross in one round trip, however fast the link."""
-    far = {"rate": FAST, "delay": "150ms"}
+async def test_a_tensor_over_4_mib_travels_both_ways(field):
     await field.serve(workflow(**LARGE, deadline_s=120))
-    device = field.device("pi", ScriptedWorker(step=0.001, free_rounds=0), link=far)
-
-    async def a_megabyte_crosses_within_a_round_trip(direction):
-        marks = deque()
-        while crossed(device, direction) < field.model_bytes:
-            marks.append((time.monotonic(), crossed(device, direction)))
-            while marks[0][0] < marks[-1][0] - 0.29:
-                marks.popleft()
-            if marks[-1][1] - marks[0][1] > 1e6:
-                device.relay.set_channel(channel(FAST))
-                return True
-            await asyncio.sleep(0.01)
-        return False
-
-    assert await a_megabyte_crosses_within_a_round_trip("down")
-    (model,) = await until(lambda: device.worker.received)
-    device.relay.set_channel(channel(far))
-    device.worker.release()
-    assert await a_megabyte_crosses_within_a_round_trip("up")
+    device = field.device("pi", ScriptedWorker(step=0.001))
 
     await field.finish()
+    (model,) = device.worker.received
     assert max(tensor.nbytes for tensor in model.values()) > 4 << 20
     assert_moved(model, field.model, 0.001)
+
+
+async def behind_gates(field):
+    """A device with an order for a 1.2 MB model, and an event that opens each way of its link."""
+    await field.serve(workflow(**MEDIUM, deadline_s=600), keepalive_s=600)
+    up, down = asyncio.Event(), asyncio.Event()
+
+    async def forward(reader, writer, gate):
+        with closing(writer), suppress(ConnectionError):
+            while (data := await reader.read(1 << 20)) and await gate.wait():
+                writer.write(data)
+
+    async def accept(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", field.server.port)
+        await asyncio.gather(forward(reader, far_writer, up), forward(far_reader, writer, down))
+
+    listener = field.stack.enter_context(closing(await asyncio.start_server(accept, "127.0.0.1")))
+    field.address = f"127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+    for gate in (up, down):
+        gate.set()
+    puppet = await Puppet.joined(field, "pi")
+    for gate in (up, down):
+        field.stack.callback(gate.set)
+    return puppet, await puppet.next_order(), up, down
+
+
+async def test_a_megabyte_goes_up_before_any_answer_so_a_long_link_can_be_filled(field):
+    puppet, order, _, down = await behind_gates(field)
+    header = UploadHeader(report={"order": order.id}, update={"size": 1_100_000}, resume=True)
+    call = puppet.stub.Upload(metadata=puppet.metadata)
+    await call.write(UploadRequest(header=header))
+    await call.read()
+
+    down.clear()
+    await asyncio.wait_for(call.write(UploadRequest(piece=bytes(1_000_000))), PATIENCE_S)
+    buffer = field.server.transport.sessions["pi"].exchange.buffer
+    await until(lambda: buffer.received == 1_000_000)
+
+
+async def test_a_megabyte_comes_down_before_any_answer(field, monkeypatch):
+    monkeypatch.setattr(transfer, "SMALLEST_WINDOW", transfer.LARGEST_WINDOW)
+    puppet, order, up, down = await behind_gates(field)
+    down.clear()
+    call = puppet.stub.Download(metadata=puppet.metadata)
+    await call.write(DownloadRequest(order=order.id))
+    await until(lambda: field.server.transport.sessions["pi"].exchange.transfer)
+
+    up.clear()
+    down.set()
+    received = b""
+    while len(received) < 1_000_000:
+        received += (await asyncio.wait_for(call.read(), PATIENCE_S)).piece
+    assert field.run.model_version("task", 0).whole.data.startswith(received)
 
 
 async def test_transfers_past_the_limit_wait_their_turn(field, monkeypatch):

@@ -1,4 +1,4 @@
-"""Scenarios 8, 9 and 11 to 13, and a full disk: faults that live in processes."""
+"""Faults that need real processes: kills, freezes, leaks, a second server and a full disk."""
 
 import asyncio
 import signal
@@ -28,7 +28,7 @@ from tests.server.rpc.manual_device import Puppet
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs prlimit and /proc")
 
 
-def test_08_a_second_server_on_the_same_port_or_folder_exits_and_names_the_cause(terminals):
+def test_a_second_server_on_the_same_port_or_folder_exits_and_names_the_cause(terminals):
     terminals.workflow(workflow())
     first = terminals.server()
     first.says("listening on")
@@ -43,7 +43,7 @@ def test_08_a_second_server_on_the_same_port_or_folder_exits_and_names_the_cause
     assert (terminals.client("pi").wait(), first.wait()) == (0, 0)
 
 
-def test_09_a_web_proxy_in_the_environment_is_not_used(terminals):
+def test_a_web_proxy_in_the_environment_is_not_used(terminals):
     terminals.workflow(workflow())
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
@@ -56,13 +56,13 @@ def test_09_a_web_proxy_in_the_environment_is_not_used(terminals):
             proxy.accept()
 
 
-def test_09_dialling_0_0_0_0_gets_a_plain_explanation(terminals):
+def test_dialling_0_0_0_0_gets_a_plain_explanation(terminals):
     client = terminals.client("pi", "--server", f"0.0.0.0:{free_port()}")
     assert client.wait() == 2
     assert "0.0.0.0 is for a server to listen on, and cannot be dialled" in client.output
 
 
-def test_09_a_client_that_starts_first_waits_and_joins(terminals):
+def test_a_client_that_starts_first_waits_and_joins(terminals):
     terminals.workflow(workflow(devices=2))
     before_the_invite = terminals.client("first")
     before_the_invite.says("waiting for the invite's file")
@@ -76,7 +76,7 @@ def test_09_a_client_that_starts_first_waits_and_joins(terminals):
     assert [each.wait() for each in (server, before_the_invite, before_the_server)] == [0, 0, 0]
 
 
-def test_11_one_device_is_killed_one_frozen_then_all_die_and_return(terminals):
+def test_one_device_is_killed_one_frozen_then_all_die_and_return(terminals):
     terminals.workflow(workflow(devices=3, max_rounds=10_000, deadline_s=2, quorum=0.3))
     server = terminals.server()
     clients = {name: terminals.client(name, "--speed", 2000) for name in "abc"}
@@ -103,7 +103,7 @@ def test_11_one_device_is_killed_one_frozen_then_all_die_and_return(terminals):
     a_round_of("a", "b", "c")
 
 
-def test_12_a_server_killed_in_mid_round_and_mid_commit_ends_with_the_same_model(terminals):
+def test_a_server_killed_in_mid_round_and_mid_commit_ends_with_the_same_model(terminals):
     terminals.workflow(workflow(devices=3, devices_per_round=2, max_rounds=6, deadline_s=60))
 
     def start_clients():
@@ -132,7 +132,7 @@ def test_12_a_server_killed_in_mid_round_and_mid_commit_ends_with_the_same_model
 
 
 @linux_only
-async def test_13_memory_descriptors_threads_and_disk_stay_flat(field, terminals):
+async def test_memory_descriptors_threads_and_disk_stay_flat(field, terminals):
     terminals.workflow(workflow(devices=2, max_rounds=1000, deadline_s=600))
     server = terminals.server()
     server.says("listening on")

@@ -37,7 +37,7 @@ async def test_a_slowed_device_is_measured_as_slow_and_chosen_less(field, select
         field.device(name, real=True, shard=number, speed=40 if name == "slow" else None)
 
     parts = [each for round in await field.finish() for each in round["devices"]]
-    known = field.server.driver.run.coordinator.state.devices
+    known = field.run.coordinator.state.devices
     pace = {id: device.shards["task"].seconds_per_sample[0] for id, device in known.items()}
     assert pace.pop("slow") >= 1 / 40 > 3 * median(pace.values())
     chosen = Counter(each["id"] for each in parts)

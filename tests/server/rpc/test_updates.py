@@ -1,4 +1,4 @@
-"""Scenarios 6 and 14 to 18: what devices send, and how often it counts."""
+"""What devices send, and how often it counts."""
 
 import asyncio
 import math
@@ -15,6 +15,7 @@ from fedflock_common.tensors.weights import encode
 from fedflock_common.wire.transfer import describe
 from fedflock_common.wire.v1.fleet_pb2 import Holding, SessionRequest, UploadRequest
 from fedflock_common.wire.v1.work_pb2 import STATUS_DONE, WORK_PROBE, Blob, Effort, Report, Transfer
+from fedflock_server.rpc.transfers import ModelTransfers
 from tests.server.rpc.harness import (
     ScriptedWorker,
     assert_moved,
@@ -32,18 +33,26 @@ def problem(round, id):
     return next(device["problem"] for device in round["devices"] if device["id"] == id)
 
 
-async def test_06_an_update_whose_reply_is_lost_counts_once(field, caplog):
+async def test_an_update_whose_reply_is_lost_is_sent_again_and_counts_once(field, monkeypatch):
+    attempts, upload = [], ModelTransfers.upload
+
+    async def counted(self, device, context):
+        try:
+            await upload(self, device, context)
+        finally:
+            attempts.append(device)
+
+    monkeypatch.setattr(ModelTransfers, "upload", counted)
     await field.serve(workflow(devices=2, deadline_s=60))
     unlucky = field.device("unlucky", ScriptedWorker(0.01, free_rounds=0), link="1Gbit")
     other = field.device("other", ScriptedWorker(0.03, free_rounds=0))
     await until(lambda: unlucky.worker.received)
     unlucky.relay.set_channel(channel({"downlink": "1kbit"}))
     unlucky.worker.release()
-    await until(lambda: field.server.driver.peers["unlucky"].errand is None)
+    await until(lambda: attempts == ["unlucky"])
     unlucky.relay.cut()
     unlucky.relay.set_channel(channel("1Gbit"))
-    await until(lambda: caplog.text.count("unlucky joined") == 2)
-    await asyncio.sleep(0.5)  # it sends the update again
+    await until(lambda: attempts == ["unlucky", "unlucky"])
     other.worker.release()
 
     (round,) = await field.finish()
@@ -60,7 +69,7 @@ async def test_an_upload_without_a_header_is_refused_and_the_order_stands(field)
     assert await puppet.upload(order, await puppet.download(order)) == "OK"
 
 
-async def test_06_duplicate_simultaneous_and_last_round_uploads_count_once_or_never(field):
+async def test_duplicate_simultaneous_and_last_round_uploads_count_once_or_never(field):
     await field.serve(workflow(devices=2, max_rounds=2, deadline_s=60))
     other = field.device("other", ScriptedWorker(0.03, free_rounds=0))
     puppet = await Puppet.joined(field, "puppet")
@@ -81,7 +90,7 @@ async def test_06_duplicate_simultaneous_and_last_round_uploads_count_once_or_ne
     assert_moved(start, field.model, 0.04)
 
 
-async def test_14_batch_norm_statistics_are_averaged_and_its_counter_keeps_its_form(field):
+async def test_batch_norm_statistics_are_averaged_and_its_counter_keeps_its_form(field):
     def statistics(value):
         def script(_, weights):
             buffers = [name for name in weights if "running" in name or "tracked" in name]
@@ -101,7 +110,7 @@ async def test_14_batch_norm_statistics_are_averaged_and_its_counter_keeps_its_f
     assert (counter.shape, counter.dtype, counter) == ((), np.int64, 3)
 
 
-async def test_15_shards_of_one_sample_and_one_off_a_batch(field):
+async def test_shards_of_one_sample_and_one_off_a_batch(field):
     sizes, top = (1, 7, 9), {"min_devices": 3}
     await field.serve(workflow(top=top, dataset="blood", max_rounds=2, training={"batch_size": 8}))
     for size in sizes:
@@ -115,13 +124,13 @@ async def test_15_shards_of_one_sample_and_one_off_a_batch(field):
 
 
 @pytest.mark.parametrize("selector", ["fedmix", "fedcsga"])
-async def test_15_dirichlet_0_01_leaves_devices_without_a_sample(field, selector):
+async def test_dirichlet_0_01_leaves_devices_without_a_sample(field, selector):
     top = {"fleet": {"devices": 8, "partition": {"dirichlet": 0.01}}}
     await field.serve(workflow(8, top, dataset="iris", selector=selector, max_rounds=3))
     devices = [field.device(f"pi-{n}", real=True) for n in range(8)]
 
     rounds = await field.finish()
-    known = field.server.driver.run.coordinator.state.devices
+    known = field.run.coordinator.state.devices
     empty = {id for id, device in known.items() if not device.shards}
     assert empty and not any(empty & outcomes(round).keys() for round in rounds)
     assert {await device.task for device in devices} == {"completed"}
@@ -136,7 +145,7 @@ async def test_15_dirichlet_0_01_leaves_devices_without_a_sample(field, selector
     ],
     ids=["nan", "wrong shape", "broadcasts"],
 )
-async def test_16_a_bad_update_is_rejected_with_a_reason(field, caplog, bias, reason):
+async def test_a_bad_update_is_rejected_with_a_reason(field, caplog, bias, reason):
     await field.serve(workflow(devices=2))
     good = field.device("good")
     field.device("bad", ScriptedWorker(script=lambda _, weights: weights | {"output.bias": bias}))
@@ -158,7 +167,7 @@ async def test_16_a_bad_update_is_rejected_with_a_reason(field, caplog, bias, re
     ],
     ids=["digest", "garbage", "nothing", "huge", "longer than announced"],
 )
-async def test_16_a_damaged_upload_is_rejected_with_a_reason(field, forge, reason):
+async def test_a_damaged_upload_is_rejected_with_a_reason(field, forge, reason):
     await field.serve(workflow(devices=2))
     field.device("good")
     puppet = await Puppet.joined(field, "bad")
@@ -171,7 +180,7 @@ async def test_16_a_damaged_upload_is_rejected_with_a_reason(field, forge, reaso
     assert reason in problem(round, "bad")
 
 
-async def test_17_a_device_whose_training_raises_reports_it_and_serves_the_next_round(field):
+async def test_a_device_whose_training_raises_reports_it_and_serves_the_next_round(field):
     def out_of_memory_once(order, weights):
         if order.round == 1:
             raise RuntimeError("NVML_SUCCESS == r INTERNAL ASSERT FAILED")
@@ -186,7 +195,7 @@ async def test_17_a_device_whose_training_raises_reports_it_and_serves_the_next_
     assert problem(first, "jetson") == "RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED"
 
 
-async def test_18_reports_go_on_without_a_temperature(field, monkeypatch):
+async def test_reports_go_on_without_a_temperature(field, monkeypatch):
     for number in range(2):
         (zone := field.folder / f"sys/class/thermal/thermal_zone{number}").mkdir(parents=True)
         (zone / "type").write_text("cpu-thermal")
@@ -196,7 +205,7 @@ async def test_18_reports_go_on_without_a_temperature(field, monkeypatch):
     field.device("orin")
 
     await field.finish()
-    readings = await until(lambda: field.server.driver.peers["orin"].readings)
+    readings = await until(lambda: field.server.transport.sessions["orin"].readings)
     assert readings.memory_used_bytes > 0 and not readings.HasField("temperature_c")
 
 

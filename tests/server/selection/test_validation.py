@@ -67,5 +67,5 @@ def test_memory_survives_a_restart_and_keeps_no_trace_of_an_uncommitted_round(tm
     world.overflowing = True
     world.run(until=3)
     world.overflowing = False
-    memory = world.run().coordinator.tasks["a"].recall_selector().memory
+    memory = world.run().coordinator.tasks["a"].load_selector().memory
     assert (memory.best, memory.choices) == (math.inf, 3)

@@ -144,7 +144,8 @@ def test_each_device_left_out_gets_its_own_reason():
     offered = [candidate("in", 1, loss=2), candidate("out", 9, probe_loss=0.5, times_chosen=4)]
     decision = SelectionRecord(
         **{"task": "a", "number": 1, "cluster": 0, "started_s": 0, "made_s": 0, "assignments": []},
-        offered={each.id: each for each in [*offered, candidate("free", 1, cluster=1)]},
+        features=frozenset({"train"}),
+        candidates={each.id: each for each in [*offered, candidate("free", 1, cluster=1)]},
         reasons={"in": "the best"},
         connected={"in", "out", "free", "mute", "ill", "kept", "empty"},
         silent={"mute"},
@@ -163,3 +164,5 @@ def test_each_device_left_out_gets_its_own_reason():
     verdicts = [decision.explain(id, holder)[0] for id in ("free", "kept", "mute", "gone")]
     assert verdicts == ["in another cluster", "in another cluster", "too slow to answer", "away"]
     assert decision.explain("empty", DeviceProfile({}))[0] == "without data"
+    too_old = DeviceProfile({}, features=frozenset())
+    assert decision.explain("empty", too_old) == ("unsupported", "it does not support train")

@@ -138,10 +138,10 @@ def test_a_task_that_fails_on_every_device_is_reported_with_the_cause(tmp_path):
 def test_a_devices_temperature_reaches_the_metrics_unless_it_is_no_number(tmp_path):
     async def check():
         async with served(tmp_path, LOOPBACK, workflow(3)) as field:
-            driver = field.server.driver
+            transport = field.server.transport
             for name, degrees in {"hot": 81.5, "odd": float("nan")}.items():
-                driver.peers[name] = DeviceSession(readings=Readings(temperature_c=degrees))
-                driver.tell(Joined(name, {}))
+                transport.sessions[name] = DeviceSession(readings=Readings(temperature_c=degrees))
+                transport.runtime.tell(Joined(name, {}))
             return (await ask(field, "/metrics"))[1]
 
     found = re.findall("^fedflock_device_temperature_celsius(.*)", asyncio.run(check()), re.M)

@@ -146,18 +146,20 @@ class Holding(_message.Message):
     def __init__(self, samples: _Optional[int] = ..., labels: _Optional[_Iterable[int]] = ..., seconds_per_sample: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Capabilities(_message.Message):
-    __slots__ = ("machine", "cores", "compute", "fedflock_version", "torch_version")
+    __slots__ = ("machine", "cores", "compute", "fedflock_version", "torch_version", "features")
     MACHINE_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
     FEDFLOCK_VERSION_FIELD_NUMBER: _ClassVar[int]
     TORCH_VERSION_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     machine: str
     cores: int
     compute: str
     fedflock_version: str
     torch_version: str
-    def __init__(self, machine: _Optional[str] = ..., cores: _Optional[int] = ..., compute: _Optional[str] = ..., fedflock_version: _Optional[str] = ..., torch_version: _Optional[str] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, machine: _Optional[str] = ..., cores: _Optional[int] = ..., compute: _Optional[str] = ..., fedflock_version: _Optional[str] = ..., torch_version: _Optional[str] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SessionResponse(_message.Message):
     __slots__ = ("welcome", "order", "cancel", "finish")

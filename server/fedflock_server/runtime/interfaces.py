@@ -1,0 +1,87 @@
+"""What the gRPC server and the simulator each supply to the runtime: a clock and a transport."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol, TypeVar
+
+from fedflock_common.errors import PeerError
+from fedflock_common.wire.orders import INLINE_BYTES, Order, Report
+from fedflock_server.jobs.model_version import EncodedModel, ModelVersion
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Dispatch:
+    """An order that is out with a device, and the model version that was sent with it."""
+
+    device: str
+    order: Order
+    version: ModelVersion
+    model: EncodedModel
+    """The version as it is encoded for this device."""
+    cancelled: bool = False
+    """A cancelled dispatch is kept until the device reports how far it came."""
+
+    @property
+    def inline(self) -> bool:
+        """Whether the model travels inside the order, and the update inside the report."""
+        return self.order.codec == "none" and len(self.model.data) <= INLINE_BYTES
+
+
+def rejected(report: Report, error: PeerError) -> Report:
+    return replace(report, status="rejected", reason=f"its update was refused: {error}")
+
+
+@dataclass(frozen=True)
+class DeviceActivity:
+    """What the transport sees of one device right now, for the live page."""
+
+    phase: Literal["downloading", "computing", "uploading"]
+    silent_s: float
+    temperature_c: float | None
+
+
+class Clock(Protocol):
+    """The runtime's source of time and of background work, real or simulated."""
+
+    def now(self) -> float:
+        """Seconds, continuing from the run's last commit."""
+
+    def call_at(self, time_s: float, callback: Callable[[], None]) -> None: ...
+
+    def run_in_background(
+        self, work: Callable[[], T], then: Callable[[Callable[[], T]], None], serial: bool
+    ) -> None:
+        """Pass `then` a function that returns the result of `work`, or raises its error.
+
+        `serial` work runs one piece at a time, in the order in which it was submitted.
+        """
+
+    def scoring_s(self, samples: int) -> float:
+        """The time to add for scoring samples on the server, beyond what has passed in doing it."""
+
+
+class Transport(Protocol):
+    """Carries the runtime's orders to devices, over gRPC or in a simulation.
+
+    It calls the runtime's `join`, `leave`, `report` and `tell` with what devices do in return.
+    """
+
+    def send(self, dispatch: Dispatch) -> None:
+        """If the device is disconnected, the order is lost. It is sent again when it rejoins."""
+
+    def cancel(self, device: str, order: int) -> None:
+        """Have the device stop and report, if it is working on this order."""
+
+    def release(self, device: str) -> None:
+        """The device's dispatch has ended, so free whatever is held for it."""
+
+    def end_task(self, task: str) -> None:
+        """Free whatever is held for the task."""
+
+    def finish(self, status: str) -> None:
+        """Tell the devices that the run is over."""
+
+    def activity(self, device: str) -> DeviceActivity | None:
+        """It may be called from any thread."""
