@@ -1,4 +1,4 @@
-"""Which ready task starts on which idle cluster. Only `training` needs more than numpy."""
+"""Decides which ready task starts on which idle cluster. Only training needs more than numpy."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ __all__ = ["Placement", "Policy", "Problem", "Running", "Situation", "assign", "
 
 
 def assign(problem: Problem, situation: Situation, policy: Policy | None) -> list[Placement]:
-    """What to start right now. It is empty only if a task runs or none can start."""
+    """Return the tasks to start now. The list is empty only if a task runs or none can start."""
     plan, by = plan_heft(problem, situation), "heft"
     if policy is not None:
         learned = plan_policy(problem, situation, policy)
@@ -24,5 +24,5 @@ def assign(problem: Problem, situation: Situation, policy: Policy | None) -> lis
 
 
 def has_choice(problem: Problem) -> bool:
-    """False if at most one cluster can run anything: then every order takes equally long."""
+    """Whether two or more clusters can run tasks. Otherwise every order takes equally long."""
     return bool(np.isfinite(problem.seconds).any(axis=0).sum() > 1)

@@ -1,65 +1,65 @@
-"""`Episodes` as a Stable-Baselines3 vector environment with Gymnasium spaces."""
+"""`EpisodeBatch` as a Stable-Baselines3 vector environment with Gymnasium spaces."""
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvStepReturn
 
-from fedflock_server.scheduling.episodes import Episodes, View
+from fedflock_server.scheduling.episodes import EpisodeBatch, Observation
 from fedflock_server.scheduling.heft import plan_heft
 from fedflock_server.scheduling.problem import Flags, Problem, Situation, makespan
 
 # The largest sigma of the log-normal errors that the policy trains under.
-REFIT_SIGMA = 0.3  # a refitted matrix against the first: the policy sees this error
-ENDING_SIGMA = 0.2  # a real duration against its prediction: the policy does not
+REFIT_SIGMA = 0.3  # of a refitted time matrix against the first; the policy observes it
+DURATION_SIGMA = 0.2  # of an actual duration against its prediction; the policy cannot observe it
 
 
 class SchedulingEnv(VecEnv):
-    """One numpy call steps every episode. Errors grow with the row, and row 0 has none."""
+    """The vectorised reinforcement-learning environment in which PPO learns to schedule tasks."""
 
     def __init__(self, problem: Problem, count: int, rng: np.random.Generator) -> None:
         self._rng = rng
-        self._spread = np.linspace(-0.5, 1, count).clip(0)[:, None, None]
-        error = rng.lognormal(0, REFIT_SIGMA * self._spread, (count, *problem.seconds.shape))
-        self.episodes = Episodes(problem, Situation(), problem.seconds * error)
+        # Prediction errors grow with the episode's index, and episode 0 has none.
+        self._noise_scale = np.linspace(-0.5, 1, count).clip(0)[:, None, None]
+        error = rng.lognormal(0, REFIT_SIGMA * self._noise_scale, (count, *problem.seconds.shape))
+        self.episodes = EpisodeBatch(problem, Situation(), problem.seconds * error)
         self._heft_s = makespan(plan_heft(problem, Situation())) or 1.0
         self.render_mode = None
         size = self.reset().shape[1]
-        super().__init__(
-            count, spaces.Box(-np.inf, np.inf, (size,)), spaces.Discrete(self.view.legal.shape[1])
-        )
+        action_space = spaces.Discrete(self.observed.mask.shape[1])
+        super().__init__(count, spaces.Box(-np.inf, np.inf, (size,)), action_space)
 
     def reset(self) -> NDArray[np.float32]:
-        return self._restart(np.ones(len(self._spread), dtype=np.bool_))
+        return self._restart(np.ones(len(self._noise_scale), dtype=np.bool_))
 
     def _restart(self, rows: Flags) -> NDArray[np.float32]:
         predicted = self.episodes.predicted[rows]
-        error = self._rng.lognormal(0, ENDING_SIGMA * self._spread[rows], predicted.shape)
+        error = self._rng.lognormal(0, DURATION_SIGMA * self._noise_scale[rows], predicted.shape)
         self.episodes.actual[rows] = predicted * error
         self.episodes.restart(rows)
-        self.view = self.episodes.view()
-        return flatten(self.view)
+        self.observed = self.episodes.observe()
+        return flatten(self.observed)
 
     def step_async(self, actions: NDArray[np.intp]) -> None:
-        self._moves = self.view.moves[np.arange(self.num_envs), actions]
+        self._actions = self.observed.actions[np.arange(self.num_envs), actions]
 
     def step_wait(self) -> VecEnvStepReturn:
-        """The reward is minus the growth of time passed + a bound on the time still needed.
+        """Step every episode. The reward is minus the growth of (elapsed time + `bound_s`).
 
         Over an episode that is minus the makespan, plus a constant, in tenths of HEFT's. Unlike
-        the time passed alone, it charges for a bad move at once.
+        elapsed time alone, it penalises a bad action at once.
         """
-        before = self.episodes.now + self.view.bound_s
-        self.episodes.play(self._moves)
-        now, over = self.episodes.now.copy(), self.episodes.over
-        observation = self._restart(over)
-        reward = 10 * (before - now - self.view.bound_s * ~over) / self._heft_s
-        return observation, reward, over, [{}] * self.num_envs
+        before = self.episodes.now + self.observed.bound_s
+        self.episodes.step(self._actions)
+        now, done = self.episodes.now.copy(), self.episodes.done
+        observation = self._restart(done)
+        reward = 10 * (before - now - self.observed.bound_s * ~done) / self._heft_s
+        return observation, reward, done, [{}] * self.num_envs
 
     def action_masks(self) -> Flags:
-        return self.view.legal
+        return self.observed.mask
 
-    # The rest is what VecEnv asks of a wrapper around separate environments.
+    # VecEnv requires the methods below, which are meant for a wrapper of separate environments.
 
     def env_method(
         self, method_name: str, *args: object, indices: VecEnvIndices = None, **kwargs: object
@@ -79,7 +79,8 @@ class SchedulingEnv(VecEnv):
         """There is nothing to release."""
 
 
-def flatten(view: View) -> NDArray[np.float32]:
-    """Each offer's pair (-1 if there is none), then the offers' features, then the context."""
-    pairs = np.where(view.legal, view.moves, -1)[:, :-1]
-    return np.hstack([pairs, view.features.reshape(len(pairs), -1), view.context], dtype=np.float32)
+def flatten(observed: Observation) -> NDArray[np.float32]:
+    """Concatenate the candidates' actions (-1 where masked), their features and the context."""
+    pairs = np.where(observed.mask, observed.actions, -1)[:, :-1]
+    features = observed.features.reshape(len(pairs), -1)
+    return np.hstack([pairs, features, observed.context], dtype=np.float32)

@@ -1,7 +1,7 @@
-"""The game that the policy plays, many copies at once, and what the policy sees of it.
+"""Simulates many scheduling episodes at once, and builds the policy's observations.
 
-A move starts a ready task on an idle cluster, or waits for the next task to end. Training and
-real assignments both go through this module, so the policy sees the same features in each.
+An action starts a ready task on an idle cluster, or waits for the next task to end. Training and
+real scheduling both use this module, so the policy sees the same features in each.
 """
 
 from dataclasses import dataclass
@@ -22,105 +22,106 @@ from fedflock_server.scheduling.problem import (
     waiting_tasks,
 )
 
-# The most (task, cluster) pairs on offer in a move, so that its cost is bounded on wide problems.
-OFFERS = 24
+# A step considers at most this many (task, cluster) pairs, which bounds its cost on wide problems.
+MAX_CANDIDATES = 24
 FEATURES = 14
 WAIT = -1
 
 
 @dataclass(frozen=True)
-class View:
-    """A row for each episode. The last column of `moves` and `legal` is WAIT."""
+class Observation:
+    """What the scheduling policy sees at one step, with a row for each episode."""
 
-    moves: Indices  # task * clusters + cluster
-    legal: Flags
-    features: NDArray[np.float32]  # episodes x offers x FEATURES
+    actions: Indices  # task * clusters + cluster; the last column, here and in `mask`, is WAIT
+    mask: Flags
+    features: NDArray[np.float32]  # episodes x candidates x FEATURES
     context: NDArray[np.float32]
     bound_s: Floats  # a lower bound on the predicted time still needed
 
 
-class Episodes:
-    """Runs of `problem` from `situation`, one for each matrix in `predicted`.
+class EpisodeBatch:
+    """Simulated executions of a scheduling problem, stepped together for the PPO policy.
 
-    The policy sees `predicted`; tasks really take `actual`, which starts as a copy of it.
+    Each has a matrix in `predicted`, which the policy sees. Tasks take `actual`, at first a copy.
     """
 
     def __init__(self, problem: Problem, situation: Situation, predicted: Floats) -> None:
         count, tasks, self.clusters = predicted.shape
         self._situation = situation
-        self._to_do = waiting_tasks(problem, situation)
+        self._unstarted = waiting_tasks(problem, situation)
         self._needs = precedence(problem)[0].T.astype(np.float32)
         self.predicted = np.maximum(predicted, SHORTEST_S)
         self.actual = self.predicted.copy()
 
-        self._best = np.where(self._to_do, self.predicted.min(axis=2), 0)
+        self._best = np.where(self._unstarted, self.predicted.min(axis=2), 0)
         self._path = upward_ranks(problem, self._best)
-        self._rank = upward_ranks(problem, mean_seconds(self.predicted) * self._to_do)
+        self._rank = upward_ranks(problem, mean_seconds(self.predicted) * self._unstarted)
         self._regret = self.predicted - self._best[..., None]
-        # Each task's work, shared among the clusters that are about its fastest.
+        # Each task's work is divided among the clusters on which it runs about fastest.
         share = (self._best[..., None] / self.predicted) ** 6
         self._work = self._best[..., None] * share / np.maximum(share.sum(2, keepdims=True), 1)
 
         self.now = np.zeros(count)
         self.waiting = np.zeros((count, tasks), dtype=np.bool_)
         self._unfinished = np.zeros((count, tasks), dtype=np.bool_)
-        # By cluster: its task (-1 if idle), when that is predicted to end, and when it will.
+        # These three are indexed by episode and cluster. An idle cluster's task is -1.
         self._task = np.zeros((count, self.clusters), dtype=np.intp)
-        self._due = np.zeros((count, self.clusters))
-        self._ends = np.zeros((count, self.clusters))
+        self._predicted_end = np.zeros((count, self.clusters))
+        self._actual_end = np.zeros((count, self.clusters))
         self.restart(np.ones(count, dtype=np.bool_))
 
     @property
-    def over(self) -> Flags:
+    def done(self) -> Flags:
         return np.asarray(~self._unfinished.any(axis=1))
 
     def restart(self, rows: Flags) -> None:
-        self.now[rows] = self._due[rows] = 0
-        self.waiting[rows] = self._unfinished[rows] = self._to_do
-        self._task[rows], self._ends[rows] = -1, np.inf
+        self.now[rows] = self._predicted_end[rows] = 0
+        self.waiting[rows] = self._unfinished[rows] = self._unstarted
+        self._task[rows], self._actual_end[rows] = -1, np.inf
         for task, running in self._situation.running.items():
             where = rows, running.cluster
             self._unfinished[rows, task] = True
             self._task[where] = task
-            self._due[where] = self._ends[where] = running.planned_s
+            self._predicted_end[where] = self._actual_end[where] = running.planned_s
         if self._situation.running:
             self._skip_forced_waits()
 
-    def play(self, moves: Indices) -> None:
-        """Make a move in each episode, and go on to its next choice or its end."""
-        rows = np.flatnonzero(moves != WAIT)
-        task, cluster = np.divmod(moves[rows], self.clusters)
+    def step(self, actions: Indices) -> None:
+        """Take one action in each episode, and advance it to its next decision or its end."""
+        rows = np.flatnonzero(actions != WAIT)
+        task, cluster = np.divmod(actions[rows], self.clusters)
         self.waiting[rows, task] = False
         self._task[rows, cluster] = task
-        self._due[rows, cluster] = self.now[rows] + self.predicted[rows, task, cluster]
-        self._ends[rows, cluster] = self.now[rows] + self.actual[rows, task, cluster]
-        self._wait((moves == WAIT) & ~self.over)
+        self._predicted_end[rows, cluster] = self.now[rows] + self.predicted[rows, task, cluster]
+        self._actual_end[rows, cluster] = self.now[rows] + self.actual[rows, task, cluster]
+        self._wait((actions == WAIT) & ~self.done)
         self._skip_forced_waits()
 
     def _wait(self, rows: Flags) -> None:
-        self.now[rows] = self._ends[rows].min(axis=1)
-        row, cluster = np.nonzero(self._ends <= self.now[:, None])
+        self.now[rows] = self._actual_end[rows].min(axis=1)
+        row, cluster = np.nonzero(self._actual_end <= self.now[:, None])
         self._unfinished[row, self._task[row, cluster]] = False
-        self._task[row, cluster], self._due[row, cluster], self._ends[row, cluster] = -1, 0, np.inf
+        self._task[row, cluster] = -1
+        self._predicted_end[row, cluster], self._actual_end[row, cluster] = 0, np.inf
 
     def _skip_forced_waits(self) -> None:
-        while (forced := ~self._startable().any(axis=(1, 2)) & ~self.over).any():
+        while (forced := ~self._startable().any(axis=(1, 2)) & ~self.done).any():
             self._wait(forced)
 
-    def _clear_of(self, others: Flags) -> Flags:
-        """The waiting tasks that need none of `others`."""
+    def _independent_of(self, others: Flags) -> Flags:
+        """Return a mask of the waiting tasks that depend on none of `others`."""
         return np.asarray(self.waiting & (others.astype(np.float32) @ self._needs == 0))
 
     def _startable(self) -> Flags:
-        ready, idle = self._clear_of(self._unfinished), self._task < 0
+        ready, idle = self._independent_of(self._unfinished), self._task < 0
         return np.asarray(ready[..., None] & idle[:, None] & np.isfinite(self.predicted))
 
-    def view(self) -> View:
-        """Times are in units of a waiting task's mean best time: a common factor cancels."""
+    def observe(self) -> Observation:
+        """Build the features. Times are relative to the waiting tasks' mean best time."""
         count, clusters = self._task.shape
         every = np.arange(count)[:, None]
-        ready, idle = self._clear_of(self._unfinished), self._task < 0
-        left = np.maximum(self._due - self.now[:, None], 0)
+        ready, idle = self._independent_of(self._unfinished), self._task < 0
+        left = np.maximum(self._predicted_end - self.now[:, None], 0)
         work = (self._best * self.waiting).sum(axis=1)
         unit = np.maximum(work / np.maximum(self.waiting.sum(axis=1), 1), SHORTEST_S)
 
@@ -132,21 +133,21 @@ class Episodes:
         demand = left + (self.waiting[:, None] @ self._work)[:, 0]
         next_end = np.where(idle, left.max(axis=1, keepdims=True), left).min(axis=1)
 
-        promise = np.where(self._startable(), self._rank[..., None] - self._regret, -np.inf)
-        promise = promise.reshape(count, -1)
-        offers = np.argsort(-promise, axis=1, kind="stable")[:, :OFFERS]
-        offered = np.isfinite(promise[every, offers])
-        row = np.nonzero(offered)[0]
-        task, cluster = np.divmod(offers[offered], clusters)
+        priority = np.where(self._startable(), self._rank[..., None] - self._regret, -np.inf)
+        priority = priority.reshape(count, -1)
+        candidates = np.argsort(-priority, axis=1, kind="stable")[:, :MAX_CANDIDATES]
+        valid = np.isfinite(priority[every, candidates])
+        row = np.nonzero(valid)[0]
+        task, cluster = np.divmod(candidates[valid], clusters)
         each = np.arange(len(row))
 
         seconds = self.predicted[row, task, cluster]
         elsewhere = left[row] + self.predicted[row, task]
         elsewhere[each, cluster] = np.inf
         # The longest path through another task that wants this cluster and would be held up.
-        rivals = self._path[row] - 2 * self._regret[row, :, cluster]
-        rivals[each, task] = -np.inf
-        upcoming = self._clear_of(self.waiting) & ~ready
+        competing = self._path[row] - 2 * self._regret[row, :, cluster]
+        competing[each, task] = -np.inf
+        upcoming = self._independent_of(self.waiting) & ~ready
         times = [
             seconds,
             self._regret[row, task, cluster],
@@ -156,19 +157,19 @@ class Episodes:
             self._path[row, task] - path[row],
             self._rank[row, task] - (self._rank * ready).max(axis=1)[row],
             demand[row, cluster] - self._work[row, task, cluster] + seconds - bound[row],
-            seconds + np.where(ready[row], rivals, -np.inf).max(axis=1) - bound[row],
-            seconds + np.where(upcoming[row], rivals, -np.inf).max(axis=1) - bound[row],
+            seconds + np.where(ready[row], competing, -np.inf).max(axis=1) - bound[row],
+            seconds + np.where(upcoming[row], competing, -np.inf).max(axis=1) - bound[row],
             (path - load)[row],
             next_end[row],
         ]
         counts = [ready.sum(axis=1)[row] / clusters, idle.sum(axis=1)[row] / clusters]
-        features = np.zeros((*offers.shape, FEATURES), dtype=np.float32)
-        features[offered] = _squash(np.vstack([2 * np.array(times) / unit[row], *counts]).T)
+        features = np.zeros((*candidates.shape, FEATURES), dtype=np.float32)
+        features[valid] = _squash(np.vstack([2 * np.array(times) / unit[row], *counts]).T)
 
         spans = np.column_stack([left, demand - bound[:, None], path - load]) / unit[:, None]
-        return View(
-            moves=np.column_stack([offers, np.full(count, WAIT)]),
-            legal=np.column_stack([offered, ~idle.all(axis=1) | self.over]),
+        return Observation(
+            actions=np.column_stack([candidates, np.full(count, WAIT)]),
+            mask=np.column_stack([valid, ~idle.all(axis=1) | self.done]),
             features=features,
             context=np.hstack([self.waiting, ready, _squash(spans)], dtype=np.float32),
             bound_s=bound,
@@ -176,5 +177,5 @@ class Episodes:
 
 
 def _squash(values: Floats) -> Floats:
-    """Linear near 0, logarithmic beyond, and finite even for "no cluster" or "no rival"."""
+    """Compress values: linear near 0, logarithmic beyond, and finite even for infinite input."""
     return np.arcsinh(np.clip(values, -20, 20))

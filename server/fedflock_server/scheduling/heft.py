@@ -17,7 +17,7 @@ from fedflock_server.scheduling.problem import (
 
 
 def plan_heft(problem: Problem, situation: Situation) -> list[Slot]:
-    """By falling upward rank, put each waiting task where it would end first."""
+    """Place each waiting task, by falling upward rank, on the cluster where it would end first."""
     seconds = np.maximum(problem.seconds, SHORTEST_S)
     waiting = waiting_tasks(problem, situation)
     needs, _ = precedence(problem)

@@ -1,48 +1,48 @@
-"""The trained actor in numpy, so that making an assignment needs no torch."""
+"""Runs the trained actor network in numpy, so that scheduling needs no torch."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock_server.scheduling.episodes import WAIT, Episodes, View
+from fedflock_server.scheduling.episodes import WAIT, EpisodeBatch, Observation
 from fedflock_server.scheduling.problem import Indices, Problem, Situation, Slot
 
 Policy = dict[str, NDArray[np.float32]]
 
 
-def scores(policy: Policy, view: View) -> NDArray[np.float32]:
-    """The logits of `training.Networks.forward_actor`, with -inf for an illegal move."""
+def action_logits(policy: Policy, observed: Observation) -> NDArray[np.float32]:
+    """Return the logits of `ActorCriticNetworks.forward_actor`, with -inf for a masked action."""
 
     def layer(name: str, values: NDArray[np.float32]) -> NDArray[np.float32]:
         return values @ policy[f"{name}.weight"].T + policy[f"{name}.bias"]
 
-    row, offer = np.nonzero(view.legal[:, :-1])
+    row, candidate = np.nonzero(observed.mask[:, :-1])
     hidden = np.tanh(
-        layer("features", view.features[row, offer])
-        + layer("context", view.context)[row]
-        + policy["pair.weight"][view.moves[row, offer]]
+        layer("features", observed.features[row, candidate])
+        + layer("context", observed.context)[row]
+        + policy["pair.weight"][observed.actions[row, candidate]]
     )
-    logits = np.where(view.legal, 0, -np.inf).astype(np.float32)
-    logits[row, offer] = layer("score", np.tanh(layer("hidden", hidden)))[:, 0]
+    logits = np.where(observed.mask, 0, -np.inf).astype(np.float32)
+    logits[row, candidate] = layer("score", np.tanh(layer("hidden", hidden)))[:, 0]
     return logits
 
 
-def best_moves(policy: Policy, episodes: Episodes) -> Indices:
-    view = episodes.view()
-    moves: Indices = view.moves[np.arange(len(view.moves)), scores(policy, view).argmax(axis=1)]
-    return moves
+def greedy_actions(policy: Policy, episodes: EpisodeBatch) -> Indices:
+    observed = episodes.observe()
+    columns = action_logits(policy, observed).argmax(axis=1)
+    return np.asarray(observed.actions[np.arange(len(columns)), columns])
 
 
 def plan_policy(problem: Problem, situation: Situation, policy: Policy) -> list[Slot]:
-    """What the policy would do from here to the end, if every prediction came true."""
+    """Return the schedule that the policy would follow from now if every prediction were exact."""
     if len(policy["pair.weight"]) != problem.seconds.size:
         raise ValueError("the policy was trained for another number of tasks or clusters")
-    episode = Episodes(problem, situation, problem.seconds[None])
+    episode = EpisodeBatch(problem, situation, problem.seconds[None])
     plan = []
     while episode.waiting.any():
-        moves = best_moves(policy, episode)
-        if moves[0] != WAIT:
-            task, cluster = divmod(int(moves[0]), episode.clusters)
+        actions = greedy_actions(policy, episode)
+        if actions[0] != WAIT:
+            task, cluster = divmod(int(actions[0]), episode.clusters)
             now = float(episode.now[0])
             plan.append(Slot(task, cluster, now, now + float(episode.predicted[0, task, cluster])))
-        episode.play(moves)
+        episode.step(actions)
     return plan

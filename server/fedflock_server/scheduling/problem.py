@@ -1,4 +1,4 @@
-"""The scheduler's vocabulary: what is to be done, how far it has got, and what to start."""
+"""The scheduler's inputs and outputs, and the task-graph functions that HEFT and PPO share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,16 +14,16 @@ Indices = NDArray[np.intp]
 
 MAX_TASKS = 64
 MAX_CLUSTERS = 64
-# Nothing is planned to take less, so a plan's "at time 0" always means "right now".
+# No task is planned to take less than this, so a plan's "at time 0" always means "right now".
 SHORTEST_S = 1e-6
 LONGEST_S = 1e8
 
 
 @dataclass(frozen=True)
 class Problem:
-    """Tasks are indices in a topological order. A cluster runs one task at a time."""
+    """A scheduling problem: a task graph, and each task's predicted time on each cluster."""
 
-    parents: tuple[tuple[int, ...], ...]
+    parents: tuple[tuple[int, ...], ...]  # tasks are numbered in a topological order
     seconds: Floats  # tasks x clusters; inf where the cluster cannot run the task
     layers: bool = False  # A-CoDa Eq. 52: a task also waits for every shallower task
 
@@ -45,23 +45,29 @@ class Problem:
 
 @dataclass(frozen=True)
 class Running:
+    """The cluster that a running task has to itself, and the task's predicted remaining time."""
+
     cluster: int
     remaining_s: float  # predicted; zero or less for a task that is overdue
 
     @property
     def planned_s(self) -> float:
-        """`remaining_s`, made positive and finite: the task has not ended, and it will."""
+        """`remaining_s`, clamped to be positive and finite because the task is still running."""
         return min(max(self.remaining_s, SHORTEST_S), LONGEST_S)
 
 
 @dataclass(frozen=True)
 class Situation:
+    """The progress that the scheduler plans from: which tasks have ended and which are running."""
+
     done: frozenset[int] = frozenset()  # ended in any way
     running: Mapping[int, Running] = field(default_factory=dict)  # by task
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The scheduler's decision to start a task on a cluster now, and the method that made it."""
+
     task: int
     cluster: int
     by: str
@@ -69,7 +75,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Slot:
-    """A task's place in a plan, in seconds from now."""
+    """One entry of a schedule: a task, its cluster, and its start and end in seconds from now."""
 
     task: int
     cluster: int
@@ -82,7 +88,7 @@ def makespan(plan: list[Slot]) -> float:
 
 
 def waiting_tasks(problem: Problem, situation: Situation) -> Flags:
-    """The tasks yet to start, less those that no cluster can run and their descendants."""
+    """Return a mask of the unstarted tasks, except unrunnable ones and their descendants."""
     waiting = np.zeros(len(problem.parents), dtype=np.bool_)
     begun = situation.done | situation.running.keys()
     for task, parents in enumerate(problem.parents):
@@ -92,7 +98,7 @@ def waiting_tasks(problem: Problem, situation: Situation) -> Flags:
 
 
 def precedence(problem: Problem) -> tuple[Flags, list[int]]:
-    """`needs[task, other]`, true if `task` waits for `other`, and an order that respects it."""
+    """Return `needs[task, other]`, true if `task` waits for `other`, and a topological order."""
     needs = np.zeros((len(problem.parents),) * 2, dtype=np.bool_)
     depth = np.zeros(len(needs), dtype=np.intp)
     for task, parents in enumerate(problem.parents):
@@ -104,14 +110,14 @@ def precedence(problem: Problem) -> tuple[Flags, list[int]]:
 
 
 def mean_seconds(seconds: Floats) -> Floats:
-    """Each task's mean time over the clusters that can run it; 0 if there are none."""
+    """Return each task's mean time over the clusters that can run it, or 0 if there are none."""
     finite = np.isfinite(seconds)
     mean: Floats = np.where(finite, seconds, 0).sum(axis=-1) / np.maximum(finite.sum(axis=-1), 1)
     return mean
 
 
 def upward_ranks(problem: Problem, cost: Floats) -> Floats:
-    """The costliest path from each task, itself included. The last axis of `cost` is the task."""
+    """Return the cost of the longest path that starts at each task, the last axis of `cost`."""
     needs, order = precedence(problem)
     rank = cost.copy()
     for task in reversed(order):

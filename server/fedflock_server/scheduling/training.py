@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fedflock_common.config.seeds import derive_rng, derive_seed
 from fedflock_server.scheduling.environment import SchedulingEnv
 from fedflock_server.scheduling.episodes import FEATURES
-from fedflock_server.scheduling.policy import Policy, best_moves
+from fedflock_server.scheduling.policy import Policy, greedy_actions
 from fedflock_server.scheduling.problem import Problem
 
 EPISODES = 128
@@ -25,9 +25,9 @@ ENTROPY_WEIGHT = 0.05
 
 
 def train_policy(problem: Problem, seed: int, steps: int | None = None) -> Policy:
-    """The best actor seen in `steps` moves, rounded up to whole updates. 0 leaves it untrained."""
+    """Return the best actor seen in `steps` steps, rounded up to whole updates (0: untrained)."""
     if steps is None:
-        steps = default_steps(problem)
+        steps = 3 * STEPS_PER_UPDATE * min(max(len(problem.parents), 4), 20)
     updates = -(-steps // STEPS_PER_UPDATE)
     with _seeded_on_one_thread(seed):
         model = build_model(problem, seed)
@@ -37,18 +37,14 @@ def train_policy(problem: Problem, seed: int, steps: int | None = None) -> Polic
             model.ent_coef = ENTROPY_WEIGHT * (1 - update / updates)
             model.learn(STEPS_PER_UPDATE, reset_num_timesteps=False)
             policy = actor_weights(model)
-            if (seconds := _trial_seconds(problem, policy, seed)) <= best_s:
+            if (seconds := _mean_makespan(problem, policy, seed)) <= best_s:
                 best, best_s = policy, seconds
     return best
 
 
-def default_steps(problem: Problem) -> int:
-    return 3 * STEPS_PER_UPDATE * min(max(len(problem.parents), 4), 20)
-
-
 def build_model(problem: Problem, seed: int) -> MaskablePPO:
     env = SchedulingEnv(problem, EPISODES, derive_rng(seed, "scheduler episodes"))
-    offers, context = env.view.features.shape[1], env.view.context.shape[1]
+    sizes = [problem.seconds.size, env.observed.features.shape[1], env.observed.context.shape[1]]
     model = MaskablePPO(
         _ActorCritic,
         env,
@@ -58,7 +54,7 @@ def build_model(problem: Problem, seed: int) -> MaskablePPO:
         n_epochs=3,
         gamma=1.0,
         gae_lambda=0.9,
-        policy_kwargs={"net_arch": [problem.seconds.size, offers, context], "ortho_init": False},
+        policy_kwargs={"net_arch": sizes, "ortho_init": False},
         device="cpu",
     )
     model.set_logger(Logger(None, []))  # The default one leaves a temporary folder behind.
@@ -71,21 +67,21 @@ def actor_weights(model: MaskablePPO) -> Policy:
     return {name: weight.numpy().copy() for name, weight in actor.state_dict().items()}
 
 
-def _trial_seconds(problem: Problem, policy: Policy, seed: int) -> float:
-    """The greedy policy's mean makespan on fixed episodes, a third of them free of error."""
+def _mean_makespan(problem: Problem, policy: Policy, seed: int) -> float:
+    """Evaluate the greedy policy on fixed episodes, a third of which have no prediction error."""
     episodes = SchedulingEnv(problem, 32, derive_rng(seed, "scheduler trial")).episodes
-    while not episodes.over.all():
-        episodes.play(best_moves(policy, episodes))
+    while not episodes.done.all():
+        episodes.step(greedy_actions(policy, episodes))
     return float(episodes.now.mean())
 
 
-class Networks(nn.Module):
-    """The actor scores each offer with the same weights, against a score of 0 for waiting."""
+class ActorCriticNetworks(nn.Module):
+    """PPO's networks: a critic, and an actor that scores each action against 0 for waiting."""
 
-    def __init__(self, pairs: int, offers: int, context: int) -> None:
+    def __init__(self, pairs: int, candidates: int, context: int) -> None:
         super().__init__()
-        self.latent_dim_pi, self.latent_dim_vf = offers + 1, 2 * WIDTH
-        self._sizes = [offers, offers * FEATURES, context]
+        self.latent_dim_pi, self.latent_dim_vf = candidates + 1, 2 * WIDTH
+        self._sizes = [candidates, candidates * FEATURES, context]
         self.actor = nn.ModuleDict(
             {
                 "features": nn.Linear(FEATURES, WIDTH),
@@ -104,14 +100,14 @@ class Networks(nn.Module):
 
     def forward_actor(self, observation: Tensor) -> Tensor:
         pairs, features, context = observation.split(self._sizes, dim=1)
-        row, offer = torch.nonzero(pairs >= 0, as_tuple=True)
+        row, candidate = torch.nonzero(pairs >= 0, as_tuple=True)
         hidden = torch.tanh(
-            self.actor["features"](features.unflatten(1, (-1, FEATURES))[row, offer])
+            self.actor["features"](features.unflatten(1, (-1, FEATURES))[row, candidate])
             + self.actor["context"](context).index_select(0, row)
-            + self.actor["pair"](pairs[row, offer].long())
+            + self.actor["pair"](pairs[row, candidate].long())
         )
         score = self.actor["score"](torch.tanh(self.actor["hidden"](hidden)))[:, 0]
-        return torch.zeros(len(pairs), self.latent_dim_pi).index_put((row, offer), score)
+        return torch.zeros(len(pairs), self.latent_dim_pi).index_put((row, candidate), score)
 
     def forward_critic(self, observation: Tensor) -> Tensor:
         latent: Tensor = self.critic(observation[:, -self._sizes[-1] :])
@@ -119,13 +115,15 @@ class Networks(nn.Module):
 
 
 class _ActorCritic(MaskableActorCriticPolicy):
+    """The Stable-Baselines3 policy class that uses `ActorCriticNetworks` as its extractor."""
+
     def _build_mlp_extractor(self) -> None:
-        self.add_module("mlp_extractor", Networks(*self.net_arch))
+        self.add_module("mlp_extractor", ActorCriticNetworks(*self.net_arch))
 
 
 @contextmanager
 def _seeded_on_one_thread(seed: int) -> Iterator[None]:
-    """SB3 draws from torch's and numpy's global generators: put both back afterwards."""
+    """Seed torch's and numpy's global generators, which SB3 uses, and restore them afterwards."""
     threads, numpy_state = torch.get_num_threads(), np.random.get_state()
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.set_num_threads(1)

@@ -6,29 +6,34 @@ import numpy as np
 from pydantic import Field
 
 from fedflock_server.selection.base import Choice, Round, Selector
-from fedflock_server.selection.ranking import best, ceil_share, draw, draw_weighted, round_by_lot
+from fedflock_server.selection.ranking import (
+    best,
+    ceil_fraction,
+    sample,
+    sample_weighted,
+    stochastic_round,
+)
 
 
 class Afl(Selector):
-    """Draws most seats from the devices of highest value, and the rest from everyone."""
+    """AFL: samples mostly from devices of high value, sqrt(samples) x loss, and a few uniformly."""
 
     drop_fraction: float = Field(0.75, ge=0, le=1)
-    """The share of the members, lowest values first, left out of the weighted draw (alpha_1)."""
+    """The fraction of members, lowest values first, left out of the weighted sample (alpha_1)."""
     sharpness: float = Field(0.01, ge=0, le=100)
     """A device's weight is exp(sharpness x value) (alpha_2)."""
     uniform_fraction: float = Field(0.1, ge=0, le=1)
-    """The share of the seats that is drawn uniformly (alpha_3)."""
+    """The fraction of the cohort that is sampled uniformly (alpha_3)."""
 
     def choose(self, round: Round) -> Choice:
         members, rng = round.members, round.rng
         valued = [(c.id, math.sqrt(c.samples) * c.loss) for c in members if c.loss is not None]
         values = np.array([value for _, value in valued])
-        kept = best(values, ceil_share(1 - self.drop_fraction, len(members)), rng)
-        by_value = round_by_lot((1 - self.uniform_fraction) * round.seats, rng)
-        drawn = draw_weighted(
-            [valued[i] for i in kept], self.sharpness * values[kept], by_value, rng
-        )
+        kept = best(values, ceil_fraction(1 - self.drop_fraction, len(members)), rng)
+        by_value = stochastic_round((1 - self.uniform_fraction) * round.cohort_size, rng)
+        pool = [valued[i] for i in kept]
+        drawn = sample_weighted(pool, self.sharpness * values[kept], by_value, rng)
         reasons = {device: f"value {value:.1f}" for device, value in drawn}
         rest = [c.id for c in members if c.id not in reasons]
-        uniform = draw(rest, round.seats - len(reasons), rng)
+        uniform = sample(rest, round.cohort_size - len(reasons), rng)
         return Choice(reasons | dict.fromkeys(uniform, "at random"))

@@ -5,14 +5,14 @@ import statistics
 from pydantic import Field
 
 from fedflock_server.selection.base import Choice, Round, Selector
-from fedflock_server.selection.ranking import draw
+from fedflock_server.selection.ranking import sample
 
 
 class FedCs(Selector):
-    """Draws from the members that are predicted to finish by a deadline."""
+    """FedCS: samples uniformly from the members that are predicted to finish by a deadline."""
 
     deadline_s: float | None = Field(None, gt=0, le=86_400)
-    """By default, the median of the members' latencies in that round."""
+    """The deadline in seconds. By default it is the median of the members' latencies that round."""
 
     def choose(self, round: Round) -> Choice:
         deadline_s = self.deadline_s or statistics.median(c.latency_s for c in round.members)
@@ -21,7 +21,7 @@ class FedCs(Selector):
         return Choice(
             {
                 c.id: f"needs {c.latency_s:.2f} s of {deadline_s:.2f} s"
-                for c in draw(in_time, round.seats, round.rng) or [fastest]
+                for c in sample(in_time, round.cohort_size, round.rng) or [fastest]
             },
             notes={"deadline_s": deadline_s},
         )

@@ -1,4 +1,4 @@
-"""FedCSGA (Haider et al., arXiv 2611.04667)."""
+"""FedCSGA (Haider et al., arXiv 2611.04667, Algorithm 1 and Eqs. 5 to 10)."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -7,68 +7,68 @@ import numpy as np
 from pydantic import Field
 
 from fedflock_server.selection.base import Candidate, Choice, Memory, Round
-from fedflock_server.selection.ranking import Floats, nearest
+from fedflock_server.selection.ranking import Floats, round_half_up
 from fedflock_server.selection.resources import ResourceSelector
-from fedflock_server.selection.subsets import evolve, fitness, sweep
+from fedflock_server.selection.subsets import fitness, genetic_search, sweep
 
 
 class FedCsgaMemory(Memory):
+    """FedCSGA's saved state: offsets that start a late joiner at the median selection count."""
+
     head_starts: dict[str, float] = Field(default_factory=dict)
-    """Added to a device's count, so that a late joiner does not look neglected."""
 
 
 class FedCsga(ResourceSelector):
-    """Searches for the subset that is rich in resources and has not been chosen too often."""
+    """FedCSGA: a genetic search for a cohort of fast, high-loss, seldom chosen devices (Eq. 7)."""
 
     solver: Literal["ga", "sweep"] = "ga"
     """The published genetic algorithm, or a bisection that comes closer to the best fitness."""
     decay: float = Field(0.03, ge=0, le=10)
     """How fast a device's weight falls each time that it is chosen (gamma, Eq. 5)."""
     population: int = Field(30, ge=2, le=200)
-    """Subsets in each generation (P)."""
+    """The number of candidate cohorts in each generation (P)."""
     generations: int = Field(30, ge=1, le=200)
-    """Rounds of breeding (G)."""
+    """The number of generations to breed (G)."""
     parent_fraction: float = Field(0.5, gt=0, le=1)
-    """The share of a generation that survives (rho_p)."""
+    """The fraction of a generation that survives as parents (rho_p)."""
     child_fraction: float = Field(0.5, gt=0, le=1)
-    """The size of a tournament, as a share of the population (rho_c)."""
+    """The size of a tournament, as a fraction of the population (rho_c)."""
     memory: FedCsgaMemory = Field(default_factory=FedCsgaMemory)
 
     def choose(self, round: Round) -> Choice:
         members = round.members
         resources = self.resources(members)
-        counts = self._counts(members)
+        counts = self._selection_counts(members)
         # Eq. 5. Subtracting the least count keeps the same best subset and cannot underflow.
         weights = np.exp(-self.decay * (counts - counts.min()))
         notes = {}
-        if len(members) <= round.seats:
+        if len(members) <= round.cohort_size:
             chosen = list(range(len(members)))
         elif self.solver == "sweep":
-            chosen, notes["fitness_bound"] = sweep(resources.total, weights, round.seats, round.rng)
+            chosen, notes["fitness_bound"] = sweep(
+                resources.total, weights, round.cohort_size, round.rng
+            )
         else:
-            chosen = self._evolve(resources.total, weights, round)
+            chosen = genetic_search(
+                resources.total,
+                weights,
+                round.cohort_size,
+                round.rng,
+                population=self.population,
+                generations=self.generations,
+                parents=max(1, round_half_up(self.parent_fraction * self.population)),
+                tournament=max(2, round_half_up(self.child_fraction * self.population)),
+            )
         notes["fitness"] = fitness(resources.total, weights, chosen)
         return Choice(
             {members[i].id: f"{resources.explain(i)}; history {weights[i]:.2f}" for i in chosen},
             notes=notes,
         )
 
-    def _counts(self, members: Sequence[Candidate]) -> Floats:
-        starts = self.memory.head_starts
-        if newcomers := [c for c in members if c.id not in starts]:
-            known = [c.times_chosen + starts[c.id] for c in members if c.id in starts]
+    def _selection_counts(self, members: Sequence[Candidate]) -> Floats:
+        offsets = self.memory.head_starts
+        if newcomers := [c for c in members if c.id not in offsets]:
+            known = [c.times_chosen + offsets[c.id] for c in members if c.id in offsets]
             median = float(np.median(known)) if known else 0.0
-            starts.update({c.id: max(0.0, median - c.times_chosen) for c in newcomers})
-        return np.array([c.times_chosen + starts[c.id] for c in members])
-
-    def _evolve(self, resources: Floats, weights: Floats, round: Round) -> list[int]:
-        return evolve(
-            resources,
-            weights,
-            round.seats,
-            round.rng,
-            population=self.population,
-            generations=self.generations,
-            parents=max(1, nearest(self.parent_fraction * self.population)),
-            tournament=max(2, nearest(self.child_fraction * self.population)),
-        )
+            offsets.update({c.id: max(0.0, median - c.times_chosen) for c in newcomers})
+        return np.array([c.times_chosen + offsets[c.id] for c in members])

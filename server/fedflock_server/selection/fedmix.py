@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pydantic import Field, model_validator
 
 from fedflock_server.selection.base import Candidate, Choice, Participation, Round
-from fedflock_server.selection.estimates import Estimates
-from fedflock_server.selection.intra import Evidence, Intra, bonus
+from fedflock_server.selection.estimates import EstimatesMemory
+from fedflock_server.selection.intra import Intra, UtilityInputs, ucb_bonus
 
 
 def congested(durations_s: Sequence[float]) -> bool:
@@ -18,43 +18,42 @@ def congested(durations_s: Sequence[float]) -> bool:
 
 
 @dataclass(frozen=True)
-class Vacancies:
-    """What a round has to offer to outsiders."""
+class RecruitmentPlan:
+    """Which recruits FedMIX keeps this round, how many it may add, and who is eligible."""
 
-    carried: list[Candidate]
-    """Recruits that stay on."""
-    seats: int
-    """For new recruits."""
-    applicants: list[Candidate]
-    """The outsiders that could take one."""
+    retained: list[Candidate]
+    openings: int
+    eligible: list[Candidate]
     notes: dict[str, float]
 
 
-class FedMixMemory(Estimates):
+class FedMixMemory(EstimatesMemory):
+    """FedMIX's saved state: device estimates, each cluster's average loss, and current recruits."""
+
     cluster_losses: dict[int, float] = Field(default_factory=dict)
     recruitments: dict[int, int] = Field(default_factory=dict)
     """How often each cluster has been recruited from (N^probe)."""
     rounds_left: dict[str, int] = Field(default_factory=dict)
-    """For each recruit of the last round (Xi). At 0 it must rest."""
+    """The remaining lifetime of each of the last round's recruits (Xi). At 0 it skips a round."""
 
 
 class FedMix(Intra):
-    """Takes the cluster's most useful members, and borrows a few devices from other clusters."""
+    """FedMIX: selects the cluster's members of highest utility, and a few from other clusters."""
 
     min_budget: int = Field(0, ge=0, le=1000)
-    """The least that the budget of recruits can fall to (B_min, Eq. 47)."""
+    """The lower limit on the budget, which is the number of recruits allowed (B_min, Eq. 47)."""
     base_budget: int = Field(1, ge=0, le=1000)
     """The budget without stagnation, uncertainty or congestion (B_0)."""
     max_budget: int = Field(3, ge=0, le=1000)
-    """The most recruits in a round (B_max)."""
+    """The upper limit on the number of recruits in a round (B_max)."""
     lifetime: int = Field(3, ge=1, le=1000)
-    """The most rounds in a row that a recruit serves (H, Eq. 50)."""
+    """The maximum number of consecutive rounds in which a recruit trains (H, Eq. 50)."""
     progress_window: int = Field(5, ge=1, le=1000)
-    """The rounds over which progress is judged (H_p, Eq. 45)."""
+    """The number of rounds over which the gain in accuracy is measured (H_p, Eq. 45)."""
     stagnation_threshold: float = Field(0.005, ge=0, le=1)
     """A smaller gain in accuracy over that window is stagnation (delta)."""
     loss_threshold: float = Field(0.0, ge=0, le=10)
-    """Recruit only where the loss is this many deviations above the mean (kappa). 0: anywhere."""
+    """Recruit only from clusters whose loss is kappa deviations above the mean. 0 allows all."""
     memory: FedMixMemory = Field(default_factory=FedMixMemory)
 
     @model_validator(mode="after")
@@ -64,22 +63,22 @@ class FedMix(Intra):
         return self
 
     def choose(self, round: Round) -> Choice:
-        collapsed = self._refresh(round)
-        vacancies = self._vacancies(round, collapsed)
-        left = {c.id: self.memory.rounds_left[c.id] - 1 for c in vacancies.carried}
+        collapsed = self._update_estimates(round)
+        plan = self._plan_recruitment(round, collapsed)
+        rounds_left = {c.id: self.memory.rounds_left[c.id] - 1 for c in plan.retained}
         recruits = {
             c.id: f"recruit from cluster {c.cluster}, "
-            f"round {self.lifetime - left[c.id]} of {self.lifetime}"
-            for c in vacancies.carried
+            f"round {self.lifetime - rounds_left[c.id]} of {self.lifetime}"
+            for c in plan.retained
         }
-        for c, reason in self._rank_clusters(round, vacancies.applicants)[: vacancies.seats]:
+        for c, reason in self._rank_clusters(round, plan.eligible)[: plan.openings]:
             recruits[c.id] = f"recruit from cluster {c.cluster}, {reason}"
-            left[c.id] = self.lifetime - 1
+            rounds_left[c.id] = self.lifetime - 1
             self.memory.recruitments[c.cluster] = self.memory.recruitments.get(c.cluster, 0) + 1
-        self.memory.rounds_left = left
-        members = self._members(round, round.seats - len(recruits), collapsed)
+        self.memory.rounds_left = rounds_left
+        members = self._choose_members(round, round.cohort_size - len(recruits), collapsed)
         counts = {"recruits": len(recruits), "collapsed": len(collapsed)}
-        return Choice(members | recruits, notes=vacancies.notes | counts)
+        return Choice(members | recruits, notes=plan.notes | counts)
 
     def learn(self, round: Round, results: Sequence[Participation]) -> None:
         super().learn(round, results)
@@ -92,20 +91,20 @@ class FedMix(Intra):
             if self.probe == "reported" and result.loss_before is not None:
                 self._observe_cluster(clusters[result.id], result.loss_before)
 
-    def _askable(self, round: Round, collapsed: Collection[str]) -> list[Candidate]:
-        vacancies = self._vacancies(round, collapsed)
-        outsiders = self._representatives(vacancies.applicants) if vacancies.seats else []
-        return super()._askable(round, collapsed) + outsiders
+    def _probe_targets(self, round: Round, collapsed: Collection[str]) -> list[Candidate]:
+        plan = self._plan_recruitment(round, collapsed)
+        outsiders = self._representatives(plan.eligible) if plan.openings else []
+        return super()._probe_targets(round, collapsed) + outsiders
 
     def _budget(self, round: Round) -> tuple[int, dict[str, float]]:
-        """Eq. 47, and the signals behind it."""
+        """Return the number of recruits allowed (Eq. 47), and the signals behind it for the log."""
         accuracies, window = round.accuracies, self.progress_window
         stagnation = (
             len(accuracies) > window
             and accuracies[-1] - accuracies[-1 - window] < self.stagnation_threshold
         )
         bonuses = [
-            bonus(round.number, self.memory.recruitments.get(cluster, 0))
+            ucb_bonus(round.number, self.memory.recruitments.get(cluster, 0))
             for cluster in {c.cluster for c in round.outsiders}
         ]
         uncertainty = bool(bonuses) and statistics.fmean(bonuses) > 1
@@ -118,43 +117,44 @@ class FedMix(Intra):
             "uncertainty": float(uncertainty),
             "congestion": float(congestion),
         }
-        if target := round.target_accuracy:  # Eqs. 44 and 46, on which nothing depends.
+        if target := round.target_accuracy:  # Eqs. 44 and 46 are only logged.
             notes["demand"] = max(0, target - accuracies[-1]) / target if stagnation else 0.0
         return budget, notes
 
-    def _vacancies(self, round: Round, collapsed: Collection[str]) -> Vacancies:
+    def _plan_recruitment(self, round: Round, collapsed: Collection[str]) -> RecruitmentPlan:
         budget, notes = self._budget(round)
-        # Members leave room for the largest budget, or a big cluster would take every seat.
-        room = min(budget, round.seats - self._quota(round, round.seats - self.max_budget))
+        # Members leave room for the largest budget, or a big cluster would fill the cohort.
+        members = self._quota(round, round.cohort_size - self.max_budget)
+        limit = min(budget, round.cohort_size - members)
         left = self.memory.rounds_left
-        fit = [c for c in round.outsiders if c.id not in collapsed and left.get(c.id) != 0]
-        # When the budget shrinks, those nearest their end go first.
-        carried = sorted((c for c in fit if c.id in left), key=lambda c: -left[c.id])[:room]
-        taken = {c.cluster for c in carried}
-        applicants = [c for c in fit if c.cluster not in taken]
-        return Vacancies(carried, room - len(carried), applicants, notes)
+        available = [c for c in round.outsiders if c.id not in collapsed and left.get(c.id) != 0]
+        # When the budget shrinks, the recruits with the fewest rounds left are dropped first.
+        retained = sorted((c for c in available if c.id in left), key=lambda c: -left[c.id])[:limit]
+        taken = {c.cluster for c in retained}
+        eligible = [c for c in available if c.cluster not in taken]
+        return RecruitmentPlan(retained, limit - len(retained), eligible, notes)
 
-    def _representatives(self, applicants: Sequence[Candidate]) -> list[Candidate]:
-        """Of each cluster, the device with the most samples, and of those the fastest (line 4)."""
+    def _representatives(self, eligible: Sequence[Candidate]) -> list[Candidate]:
+        """Return each cluster's device with most samples, the fastest on a tie (Alg. 3, line 4)."""
         by_cluster: dict[int, Candidate] = {}
         estimates = self.memory.devices
-        for c in sorted(applicants, key=lambda c: (-c.samples, estimates[c.id].latency_s)):
+        for c in sorted(eligible, key=lambda c: (-c.samples, estimates[c.id].latency_s)):
             by_cluster.setdefault(c.cluster, c)
         return list(by_cluster.values())
 
     def _rank_clusters(
-        self, round: Round, applicants: Sequence[Candidate]
+        self, round: Round, eligible: Sequence[Candidate]
     ) -> list[tuple[Candidate, str]]:
-        """Lines 3 to 13 and 16. A cluster whose representative did not answer sits out."""
+        """Rank the clusters that answered the probe by utility (Alg. 3, lines 3 to 13 and 16)."""
         if self.probe == "fresh":
-            applicants = [c for c in applicants if c.probe_loss is not None]
+            eligible = [c for c in eligible if c.probe_loss is not None]
         pool = []
-        for c in self._representatives(applicants):
+        for c in self._representatives(eligible):
             if c.probe_loss is not None:
                 self._observe_cluster(c.cluster, c.probe_loss)
             loss = self.memory.cluster_losses.get(c.cluster)
             times = self.memory.recruitments.get(c.cluster, 0)
-            pool.append(Evidence(c, loss, self.memory.devices[c.id].latency_s, times))
+            pool.append(UtilityInputs(c, loss, self.memory.devices[c.id].latency_s, times))
         ranked = self._rank(pool, round.number)
         losses = {e.device.id: e.loss for e in pool if e.loss is not None}
         if self.loss_threshold == 0 or len(losses) < 2:
@@ -165,4 +165,4 @@ class FedMix(Intra):
 
     def _observe_cluster(self, cluster: int, loss: float) -> None:
         losses = self.memory.cluster_losses
-        losses[cluster] = self._average(losses.get(cluster), loss)
+        losses[cluster] = self._ema(losses.get(cluster), loss)

@@ -12,19 +12,20 @@ from fedflock_server.selection.ranking import best
 
 
 class GreedyFedMemory(Memory):
+    """GreedyFed's saved state: the sum and the count of each device's Shapley values."""
+
     values: dict[str, tuple[float, int]] = Field(default_factory=dict)
-    """The sum and the number of each device's Shapley values."""
 
 
 class GreedyFed(Selector):
-    """Tries everyone once, then takes those whose updates have lowered validation loss most."""
+    """GreedyFed: tries every device once, then selects those of highest mean Shapley value."""
 
     permutations: int = Field(50, ge=1, le=1000)
-    """The most permutations that a round samples, for each update."""
+    """The maximum number of permutations sampled in a round, for each update."""
     tolerance: float = Field(1e-4, ge=0, le=1)
-    """A permutation is cut short once its loss is this near that of all the updates together."""
+    """A permutation is truncated once its loss is this close to the loss with all the updates."""
     convergence: float = Field(0.05, ge=0, le=1)
-    """Stop sampling when a pass moves the values by less than this share. 0 never stops early."""
+    """Stop sampling when a pass moves the values by less than this fraction. 0 disables this."""
     memory: GreedyFedMemory = Field(default_factory=GreedyFedMemory)
 
     def choose(self, round: Round) -> Choice:
@@ -32,20 +33,15 @@ class GreedyFed(Selector):
         for c in round.members:
             total, count = self.memory.values.get(c.id, (0.0, 0))
             scores.append(total / max(count, 1) if c.times_chosen else math.inf)
-        return Choice(
-            {
-                round.members[i].id: (
-                    "first turn" if scores[i] == math.inf else f"Shapley value {scores[i]:.4f}"
-                )
-                for i in best(scores, round.seats, round.rng)
-            }
-        )
+        reasons = ["first turn" if s == math.inf else f"Shapley value {s:.4f}" for s in scores]
+        chosen = best(scores, round.cohort_size, round.rng)
+        return Choice({round.members[i].id: reasons[i] for i in chosen})
 
     def appraise(self, updates: Updates, rng: np.random.Generator) -> Mapping[str, Sequence[float]]:
-        """Shapley values by truncated Monte Carlo. In a pass each device leads one permutation."""
+        """Estimate Shapley values by truncated Monte Carlo. Each device is first once a pass."""
         devices = sorted(updates.devices)
 
-        @cache  # A call evaluates a model.
+        @cache  # Each call evaluates a model on the validation data.
         def loss(subset: frozenset[int]) -> float:
             return updates.validation_loss([devices[i] for i in sorted(subset)])
 

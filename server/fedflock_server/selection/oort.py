@@ -8,40 +8,47 @@ import numpy as np
 from pydantic import Field
 
 from fedflock_server.selection.base import Candidate, Choice, Memory, Participation, Round, Selector
-from fedflock_server.selection.ranking import Floats, draw_weighted, min_max, nearest, round_by_lot
+from fedflock_server.selection.ranking import (
+    Floats,
+    min_max,
+    round_half_up,
+    sample_weighted,
+    stochastic_round,
+)
 
 
 class OortMemory(Memory):
+    """Oort's saved state: each tried device's utility, and the state of the pacer."""
+
     tried: dict[str, tuple[float, int]] = Field(default_factory=dict)
-    """Each device's statistical utility, and the round that it dates from."""
+    """Each device's statistical utility, and the round in which it was measured."""
     round_utilities: list[float] = Field(default_factory=list)
-    """The mean utility of recent rounds, for the pacer."""
     relaxations: int = 0
 
 
 class Oort(Selector):
-    """Favours high loss, penalises stragglers, and explores less as the task goes on."""
+    """Oort: favours devices with high loss, penalises stragglers, and explores less over time."""
 
     exploration: float = Field(0.9, ge=0, le=1)
-    """The share of the first round's seats that goes to untried devices."""
+    """The fraction of the first round's cohort that is given to untried devices."""
     exploration_decay: float = Field(0.95, ge=0, le=1)
-    """That share is multiplied by this each round."""
+    """The exploration fraction is multiplied by this each round."""
     min_exploration: float = Field(0.2, ge=0, le=1)
-    """It decays no further than this."""
+    """The exploration fraction never decays below this."""
     percentile: float = Field(10, ge=0, le=100)
-    """The preferred duration of a round (T), at first, among the members' latencies."""
+    """The percentile of the members' latencies that is the initial preferred round duration (T)."""
     penalty: float = Field(2, ge=0, le=10)
     """The score of a slower device is multiplied by (T / latency) to this power."""
     pacer_window: int = Field(20, ge=1, le=1000)
-    """The pacer compares the utility of this many rounds with that of those before."""
+    """The pacer compares the utility of this many rounds with that of as many rounds before."""
     pacer_step: float = Field(5, ge=0, le=100)
-    """What it adds to the percentile when they are within 10%."""
+    """The pacer adds this to `percentile` when the two windows' utilities are within 10%."""
     clip: float = Field(0.98, gt=0, le=1)
     """The quantile at which utilities are clipped."""
     cutoff: float = Field(0.7, ge=0, le=1)
-    """The draw is among scores of at least this share of the last one to earn a seat."""
+    """Sample only devices that score at least this fraction of the lowest of the top scores."""
     overselect: float = Field(1.1, ge=1, le=3)
-    """Chooses this many times the seats, and closes the round when the seats are filled."""
+    """Choose this multiple of the cohort size, and close the round once a full cohort reports."""
     memory: OortMemory = Field(default_factory=OortMemory)
 
     def choose(self, round: Round) -> Choice:
@@ -49,23 +56,22 @@ class Oort(Selector):
         preferred_s = float(np.percentile([c.latency_s for c in round.members], percentile))
         tried = [c for c in round.members if c.id in self.memory.tried]
         untried = [c for c in round.members if c.id not in self.memory.tried]
-        wanted = min(nearest(self.overselect * round.seats), len(round.members))
+        wanted = min(round_half_up(self.overselect * round.cohort_size), len(round.members))
         share = max(
             self.exploration * self.exploration_decay ** (round.number - 1),
             min(self.min_exploration, self.exploration),
         )
-        explore = max(
-            min(round_by_lot(share * wanted, round.rng), len(untried)), wanted - len(tried)
-        )
-        # Before its first turn, all that is known of a device is its size and its speed.
-        promise = np.array([c.samples for c in untried]) * self._penalties(untried, preferred_s)
-        drawn = draw_weighted(untried, _log(promise), explore, round.rng)
+        explore = stochastic_round(share * wanted, round.rng)
+        explore = max(min(explore, len(untried)), wanted - len(tried))
+        # Only the number of samples and the speed of an untried device are known.
+        prior = np.array([c.samples for c in untried]) * self._penalties(untried, preferred_s)
+        drawn = sample_weighted(untried, _log(prior), explore, round.rng)
         reasons = {c.id: "untried" for c in drawn}
         if wanted > explore:
             reasons |= self._exploit(tried, wanted - explore, preferred_s, round)
         return Choice(
             reasons,
-            enough=round.seats if wanted > round.seats else None,
+            enough=round.cohort_size if wanted > round.cohort_size else None,
             notes={"preferred_s": preferred_s, "exploration": share},
         )
 
@@ -77,7 +83,7 @@ class Oort(Selector):
         }
         mean = statistics.fmean(utilities.values() or [0.0])
         for result in results:
-            # One that was cut off gets the mean. Left untried, it would be explored for ever.
+            # A device that did not finish gets the mean, or it would be explored for ever.
             self.memory.tried[result.id] = (utilities.get(result.id, mean), round.number)
         window = self.pacer_window
         recent = self.memory.round_utilities = [*self.memory.round_utilities, mean][-2 * window :]
@@ -102,7 +108,7 @@ class Oort(Selector):
         return {
             tried[i].id: f"score {scores[i]:.2f}: utility {utility[i]:.2f}, "
             f"staleness {staleness[i]:.2f}, speed {speed[i]:.2f}"
-            for i in draw_weighted(pool.tolist(), _log(scores[pool]), count, round.rng)
+            for i in sample_weighted(pool.tolist(), _log(scores[pool]), count, round.rng)
         }
 
 

@@ -5,29 +5,25 @@ import math
 from pydantic import Field
 
 from fedflock_server.selection.base import Choice, Probe, Round, Selector
-from fedflock_server.selection.ranking import best, draw
+from fedflock_server.selection.ranking import best, sample
 
 
 class PowD(Selector):
-    """Has a random few score the current model, and takes those on whom it does worst."""
+    """Power-of-Choice: probes d random devices, and selects those with the highest loss."""
 
     candidates: int | None = Field(None, ge=1, le=100_000)
-    """How many are probed (d), at least the seats. By default 20, or twice the seats if more."""
+    """The number probed (d), at least the cohort size. By default max(20, 2 x cohort size)."""
     probe_batches: int = Field(16, ge=1, le=1000)
-    """How many batches each of them scores."""
+    """How many batches each probed device scores."""
 
     def to_probe(self, round: Round) -> Probe:
-        if len(round.members) <= round.seats:
+        if len(round.members) <= round.cohort_size:
             return Probe()
-        count = max(self.candidates or max(20, 2 * round.seats), round.seats)
-        return Probe([c.id for c in draw(round.members, count, round.rng)], self.probe_batches)
+        count = max(self.candidates or max(20, 2 * round.cohort_size), round.cohort_size)
+        return Probe([c.id for c in sample(round.members, count, round.rng)], self.probe_batches)
 
     def choose(self, round: Round) -> Choice:
         losses = [-math.inf if c.probe_loss is None else c.probe_loss for c in round.members]
-        chosen = [round.members[i] for i in best(losses, round.seats, round.rng)]
-        return Choice(
-            {
-                c.id: "fills a seat" if c.probe_loss is None else f"loss {c.probe_loss:.2f}"
-                for c in chosen
-            }
-        )
+        chosen = [round.members[i] for i in best(losses, round.cohort_size, round.rng)]
+        probed = {c.id: f"loss {c.probe_loss:.2f}" for c in chosen if c.probe_loss is not None}
+        return Choice({c.id: probed.get(c.id, "fills the cohort") for c in chosen})

@@ -1,11 +1,11 @@
-"""FedAvg's selection."""
-
 from fedflock_server.selection.base import Choice, Round, Selector
-from fedflock_server.selection.ranking import draw
+from fedflock_server.selection.ranking import sample
 
 
 class Random(Selector):
-    """Draws members uniformly."""
+    """FedAvg's selection: samples the cohort uniformly at random from the cluster's members."""
 
     def choose(self, round: Round) -> Choice:
-        return Choice({c.id: "at random" for c in draw(round.members, round.seats, round.rng)})
+        return Choice(
+            {c.id: "at random" for c in sample(round.members, round.cohort_size, round.rng)}
+        )

@@ -1,4 +1,4 @@
-"""The scaling, ranking and drawing that several selectors share."""
+"""Scaling, ranking, sampling and rounding functions that several selectors share."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ Indices = NDArray[np.intp]
 def min_max(values: Sequence[float | None] | Floats, low: float = 0, constant: float = 0) -> Floats:
     """Scale the known values into [low, 1], or to `constant` if they are all the same.
 
-    An unknown value (None) becomes 1, so that whoever has not been tried gets tried.
+    An unknown value (None) becomes 1, so that untried devices are favoured.
     """
     column = np.array(values, dtype=np.float64)
     known = ~np.isnan(column)
@@ -29,34 +29,33 @@ def min_max(values: Sequence[float | None] | Floats, low: float = 0, constant: f
 
 
 def best(scores: ArrayLike, count: int, rng: np.random.Generator) -> Indices:
-    """Where the `count` highest scores are, best first. Ties go by lot, so no id is favoured."""
+    """Return the indices of the `count` highest scores, highest first. Ties break at random."""
     column = np.asarray(scores, dtype=np.float64)
     shuffled = rng.permutation(len(column))
     return shuffled[np.argsort(-column[shuffled], kind="stable")[:count]]
 
 
-def draw(items: Sequence[T], count: int, rng: np.random.Generator) -> list[T]:
-    """Up to `count` of the items, uniformly and without replacement."""
+def sample(items: Sequence[T], count: int, rng: np.random.Generator) -> list[T]:
+    """Return up to `count` of the items, sampled uniformly without replacement."""
     return [items[i] for i in rng.permutation(len(items))[:count]]
 
 
-def draw_weighted(
+def sample_weighted(
     items: Sequence[T], log_weights: Floats, count: int, rng: np.random.Generator
 ) -> list[T]:
-    """Like `draw`, in proportion to weights. Gumbel noise on their logarithms cannot overflow."""
+    """Sample by weight without replacement, with the Gumbel top-k trick, which cannot overflow."""
     return [items[i] for i in best(log_weights + rng.gumbel(size=len(items)), count, rng)]
 
 
-def nearest(value: float) -> int:
-    """Round halves up."""
+def round_half_up(value: float) -> int:
     return math.floor(value + 0.5)
 
 
-def round_by_lot(value: float, rng: np.random.Generator) -> int:
-    """Round up or down, right on average: a tenth of four seats must not always be none."""
+def stochastic_round(value: float, rng: np.random.Generator) -> int:
+    """Round up or down at random and without bias, so that 0.4 is not always 0."""
     return math.floor(value + rng.random())
 
 
-def ceil_share(share: float, total: int) -> int:
-    """The ceiling of share x total, as on paper: in floating point 0.28 x 25 exceeds 7."""
-    return math.ceil(round(share * total, 9))
+def ceil_fraction(fraction: float, total: int) -> int:
+    """Return ceil(fraction x total), ignoring float error such as 0.28 x 25 exceeding 7."""
+    return math.ceil(round(fraction * total, 9))

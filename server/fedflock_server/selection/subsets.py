@@ -1,6 +1,6 @@
 """Two searches for the subset with the highest FedCSGA fitness (Haider et al., Eq. 7).
 
-Both need more candidates than seats, resources above 0, and weights whose largest is 1.
+Both need more candidates than the cohort `size`, resources above 0, and a largest weight of 1.
 """
 
 import math
@@ -15,12 +15,12 @@ _LOG_SLOPE_LIMIT = 20.0
 
 
 def fitness(resources: Floats, weights: Floats, subset: Sequence[int] | Indices) -> float:
-    """Eq. 7: the sum of the resources times the mean of the weights."""
+    """Return the sum of the subset's resources times the mean of its weights (Eq. 7)."""
     return float(resources[subset].sum() * weights[subset].mean())
 
 
-def cross(first: Sequence[int], second: Sequence[int], cut: int) -> list[int]:
-    """The first `cut` genes of one parent, then the other's in order, without repeats."""
+def crossover(first: Sequence[int], second: Sequence[int], cut: int) -> list[int]:
+    """Join the first `cut` genes of one parent and the other's genes in order, without repeats."""
     return list(dict.fromkeys([*first[:cut], *second]))[: len(first)]
 
 
@@ -34,10 +34,10 @@ def mutate(genes: list[int], candidates: int, rng: np.random.Generator) -> list[
     return genes
 
 
-def evolve(
+def genetic_search(
     resources: Floats,
     weights: Floats,
-    seats: int,
+    size: int,
     rng: np.random.Generator,
     *,
     population: int,
@@ -45,7 +45,7 @@ def evolve(
     parents: int,
     tournament: int,
 ) -> list[int]:
-    """The genetic algorithm of Algorithm 1, lines 15 to 31."""
+    """Return the fittest subset that the genetic algorithm finds (Algorithm 1, lines 15 to 31)."""
 
     def fittest_first(chromosomes: list[list[int]]) -> list[list[int]]:
         genes = np.array(chromosomes)
@@ -54,7 +54,7 @@ def evolve(
 
     candidates = len(resources)
     ranked = fittest_first(
-        [rng.choice(candidates, seats, replace=False).tolist() for _ in range(population)]
+        [rng.choice(candidates, size, replace=False).tolist() for _ in range(population)]
     )
     mates = parents if parents >= 2 else population
     for _ in range(generations):
@@ -62,23 +62,23 @@ def evolve(
         while parents + len(children) < population:
             # The population is ranked, so a tournament's winners are its two lowest places.
             one, two = (ranked[i] for i in np.sort(rng.permutation(mates)[:tournament])[:2])
-            cut = int(rng.integers(1, seats + 1))
-            children.append(mutate(cross(one, two, cut), candidates, rng))
-            children.append(mutate(cross(two, one, cut), candidates, rng))
+            cut = int(rng.integers(1, size + 1))
+            children.append(mutate(crossover(one, two, cut), candidates, rng))
+            children.append(mutate(crossover(two, one, cut), candidates, rng))
         ranked = fittest_first((ranked[:parents] + children)[:population])
     return ranked[0]
 
 
 def sweep(
-    resources: Floats, weights: Floats, seats: int, rng: np.random.Generator
+    resources: Floats, weights: Floats, size: int, rng: np.random.Generator
 ) -> tuple[list[int], float]:
-    """A subset, and a fitness that no subset exceeds.
+    """Return a near-optimal subset, and an upper bound on the fitness of any subset.
 
-    Fitness is A x B / seats, with A and B sums over the subset. For any t > 0, A x B is at most
+    Fitness is A x B / size, with A and B sums over the subset. For any t > 0, A x B is at most
     (tA + B/t)^2 / 4, and the top scores by t x resource + weight / t maximise that sum. The bound
     is tight where tA = B/t, so bisect on t.
     """
-    shuffled = rng.permutation(len(resources))  # Ties go by lot.
+    shuffled = rng.permutation(len(resources))  # This breaks ties at random.
     resources, weights = resources[shuffled], weights[shuffled]
     low, high = -_LOG_SLOPE_LIMIT, _LOG_SLOPE_LIMIT
     bound = math.inf
@@ -86,9 +86,9 @@ def sweep(
     for _ in range(_HALVINGS):
         middle = (low + high) / 2
         t = math.exp(middle)
-        top = np.argpartition(t * resources + weights / t, -seats)[-seats:]
+        top = np.argpartition(t * resources + weights / t, -size)[-size:]
         a, b = t * resources[top].sum(), weights[top].sum() / t
-        bound = min(bound, float(a + b) ** 2 / (4 * seats))
+        bound = min(bound, float(a + b) ** 2 / (4 * size))
         sides[bool(a > b)] = top
         low, high = (low, middle) if a > b else (middle, high)
     ends = list(sides.values())
@@ -96,7 +96,7 @@ def sweep(
 
 
 def _best_blend(resources: Floats, weights: Floats, start: Indices, end: Indices) -> Indices:
-    """The fittest subset on the way from `start` to `end`, one swap at a time.
+    """Return the fittest subset met while changing `start` into `end` one swap at a time.
 
     Where many devices are alike, the top scores jump from one kind to another as t crosses its
     best value, and a mixture beats both.

@@ -1,4 +1,4 @@
-"""Our own reading of TDCFL (Ren et al., 2025), from the A-CoDa paper's summary of it."""
+"""An approximation of TDCFL (Ren et al., 2025), based on the A-CoDa paper's summary of it."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedflock_common.config.seeds import derive_rng
-from fedflock_server.fleet.clustering import agglomerate, shares, stack
+from fedflock_server.fleet.clustering import agglomerate, normalise, stack_histograms
 from fedflock_server.selection.base import (
     Candidate,
     Choice,
@@ -17,15 +17,15 @@ from fedflock_server.selection.base import (
     Selector,
     Updates,
 )
-from fedflock_server.selection.ranking import Floats, draw
+from fedflock_server.selection.ranking import Floats, sample
 
 SKETCH_SIZE = 64
-# Grouping holds several distances for every pair. Any further devices stay ungrouped.
+# Grouping stores several distances for every pair, so devices beyond this number stay ungrouped.
 MAX_GROUPED = 2000
 
 
 def sketch(delta: NDArray[np.float32]) -> list[float]:
-    """A short unit vector that keeps the cosines between updates, give or take 1/8."""
+    """Project an update to a short unit vector that preserves cosines to within about 1/8."""
     # Sketches of different rounds are compared, so the signs must never change.
     signs = derive_rng("sketch").integers(0, 2, len(delta), dtype=np.int8) * 2 - 1
     signed = np.pad(delta * signs, (0, -len(delta) % SKETCH_SIZE))
@@ -35,44 +35,45 @@ def sketch(delta: NDArray[np.float32]) -> list[float]:
 
 
 class TdcflMemory(Memory):
+    """The TDCFL-like selector's saved state: each device's last update sketch and its group."""
+
     sketches: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     groups: dict[str, int] = Field(default_factory=dict)
 
 
 class TdcflLike(Selector):
-    """Groups the devices of all clusters by labels and updates, and samples across the groups."""
+    """Groups the devices of all clusters by labels and updates, and samples from every group."""
 
     groups: int = Field(4, ge=1, le=1000)
-    """How many groups it forms."""
+    """The number of groups to form."""
     regroup_every: int = Field(5, ge=1, le=10_000)
-    """In rounds."""
+    """The number of rounds after which the groups are formed again."""
     label_decay: float = Field(0.9, ge=0, le=1)
-    """In round r labels weigh this to the power r, and updates the rest."""
+    """In round r, label distance has the weight label_decay^r, and update distance has the rest."""
     min_label_weight: float = Field(0.2, ge=0, le=1)
-    """Labels never weigh less."""
+    """The weight of label distance never falls below this."""
     memory: TdcflMemory = Field(default_factory=TdcflMemory)
 
     def choose(self, round: Round) -> Choice:
         offered = [*round.members, *round.outsiders]
-        shuffled = draw(offered, len(offered), round.rng)
+        shuffled = sample(offered, len(offered), round.rng)
         if (round.number - 1) % self.regroup_every == 0:
             grouped = sorted(shuffled[:MAX_GROUPED], key=lambda c: c.id)
-            homes = agglomerate(self.distances(grouped, round.number), self.groups).tolist()
-            self.memory.groups = {c.id: home for c, home in zip(grouped, homes, strict=True)}
+            cluster_of = agglomerate(self.distances(grouped, round.number), self.groups).tolist()
+            self.memory.groups = {c.id: group for c, group in zip(grouped, cluster_of, strict=True)}
         groups = self.memory.groups
-        # Even steps along the groups give each its share of seats, and each device equal odds.
-        line = sorted((c.id for c in shuffled), key=lambda device: groups.get(device, -1))
-        seats, start = min(round.seats, len(line)), int(round.rng.integers(len(line)))
-        chosen = [line[(start + seat * len(line)) // seats] for seat in range(seats)]
-        return Choice(
-            {d: f"from group {groups[d]}" if d in groups else "ungrouped" for d in chosen}
-        )
+        # Systematic sampling represents each group in proportion, and gives devices equal odds.
+        ordered = sorted((c.id for c in shuffled), key=lambda device: groups.get(device, -1))
+        size, start = min(round.cohort_size, len(ordered)), int(round.rng.integers(len(ordered)))
+        chosen = [ordered[(start + n * len(ordered)) // size] for n in range(size)]
+        reasons = {d: f"from group {groups[d]}" if d in groups else "ungrouped" for d in chosen}
+        return Choice(reasons)
 
     def distances(self, devices: Sequence[Candidate], number: int) -> Floats:
-        """From 0 to 1, for each pair. Where one of the two parts is unknown, the other decides."""
+        """Return pairwise distances in [0, 1], from labels, updates or both, as they are known."""
         from scipy.spatial.distance import cdist
 
-        labels = shares(stack([c.labels for c in devices]))
+        labels = normalise(stack_histograms([c.labels for c in devices]))
         sketches = np.array([self.memory.sketches.get(c.id, [0] * SKETCH_SIZE) for c in devices])
         labelled, trained = labels.any(axis=1), sketches.any(axis=1)
         by_labels = cdist(labels, labels, "cityblock") / 2

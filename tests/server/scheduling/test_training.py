@@ -10,7 +10,7 @@ from benchmarks.scheduler import random_problem
 from fedflock_server.scheduling import Placement, Problem, Situation, assign
 from fedflock_server.scheduling.environment import SchedulingEnv
 from fedflock_server.scheduling.heft import plan_heft
-from fedflock_server.scheduling.policy import plan_policy, scores
+from fedflock_server.scheduling.policy import action_logits, plan_policy
 from fedflock_server.scheduling.problem import makespan
 from fedflock_server.scheduling.training import actor_weights, build_model, train_policy
 
@@ -61,7 +61,7 @@ def test_the_numpy_actor_agrees_with_stable_baselines():
     for _ in range(15):
         masks = env.action_masks()
         theirs = model.policy.get_distribution(torch.from_numpy(observation), masks)
-        ours = torch.from_numpy(scores(policy, env.view)).softmax(dim=1)
+        ours = torch.from_numpy(action_logits(policy, env.observed)).softmax(dim=1)
         torch.testing.assert_close(ours, theirs.distribution.probs, atol=1e-5, rtol=0)
         observation, *_ = env.step(ours.multinomial(1, generator=generator)[:, 0].numpy())
 
@@ -71,11 +71,11 @@ def test_an_episodes_rewards_add_up_to_minus_its_makespan():
     env = SchedulingEnv(TRAP, 2, np.random.default_rng(0))
     total = 0
     # Task 0 on cluster 0, wait, task 1 on cluster 0, task 2 on cluster 0 (after a wait): 3 + 4 + 9.
-    for move, last in ((0, False), (-1, False), (2, False), (-1, False), (4, True)):
-        action = np.flatnonzero((env.view.moves[0] == move) & env.view.legal[0]).item()
-        _, rewards, over, _ = env.step(np.array([action, env.view.legal[1].argmax()]))
+    for choice, last in ((0, False), (-1, False), (2, False), (-1, False), (4, True)):
+        action = np.flatnonzero((env.observed.actions[0] == choice) & env.observed.mask[0]).item()
+        _, rewards, done, _ = env.step(np.array([action, env.observed.mask[1].argmax()]))
         total += rewards[0]
-        assert over[0] == last
+        assert done[0] == last
     assert total == pytest.approx(-10 * (16 - 4) / 7)
 
 

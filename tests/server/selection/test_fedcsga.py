@@ -5,7 +5,7 @@ import pytest
 from pydantic import ValidationError
 
 from fedflock_server.selection.fedcsga import FedCsga
-from fedflock_server.selection.subsets import cross, evolve, fitness, mutate, sweep
+from fedflock_server.selection.subsets import crossover, fitness, genetic_search, mutate, sweep
 from tests.server.selection.driver import a_round, device, frequencies
 
 # Samples x loss is 100, 200, 300 and unknown. Speed is 100, 50, 25 and 25 samples a second.
@@ -90,9 +90,9 @@ def test_equals_are_chosen_equally_often(solver):
 
 
 def test_crossover_keeps_a_prefix_and_the_other_parents_order():
-    assert cross([4, 1, 7, 2], [9, 4, 3, 1], 2) == [4, 1, 9, 3]
-    assert cross([9, 4, 3, 1], [4, 1, 7, 2], 2) == [9, 4, 1, 7]
-    assert cross([4, 1, 7, 2], [9, 4, 3, 1], 4) == [4, 1, 7, 2]
+    assert crossover([4, 1, 7, 2], [9, 4, 3, 1], 2) == [4, 1, 9, 3]
+    assert crossover([9, 4, 3, 1], [4, 1, 7, 2], 2) == [9, 4, 1, 7]
+    assert crossover([4, 1, 7, 2], [9, 4, 3, 1], 4) == [4, 1, 7, 2]
 
 
 def test_mutation_replaces_one_gene_on_average_and_never_repeats():
@@ -107,7 +107,7 @@ def test_the_ga_finds_the_brute_force_optimum_on_small_instances():
     shares = []
     for seed in range(20):
         resources, weights, rng = instance(14, seed)
-        subset = evolve(resources, weights, 4, rng, **PUBLISHED)
+        subset = genetic_search(resources, weights, 4, rng, **PUBLISHED)
         assert len(set(subset)) == 4
         shares.append(fitness(resources, weights, subset) / optimum(resources, weights, 4))
     assert min(shares) > 0.95
@@ -117,7 +117,9 @@ def test_the_ga_finds_the_brute_force_optimum_on_small_instances():
 def test_generations_improve_on_the_first_population():
     resources, weights, _ = instance(100, 0)
     first, last = (
-        evolve(resources, weights, 10, np.random.default_rng(0), **PUBLISHED | {"generations": g})
+        genetic_search(
+            resources, weights, 10, np.random.default_rng(0), **PUBLISHED | {"generations": g}
+        )
         for g in (0, 30)
     )
     assert fitness(resources, weights, last) > 1.3 * fitness(resources, weights, first)

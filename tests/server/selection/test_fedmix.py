@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from fedflock_server.selection.fedmix import FedMix, congested
 from fedflock_server.selection.inter import Inter
-from fedflock_server.selection.intra import Intra, bonus
+from fedflock_server.selection.intra import Intra, ucb_bonus
 from tests.server.selection.driver import (
     Fleet,
     a_round,
@@ -43,8 +43,8 @@ def fixed(budget, **options):
 
 
 def test_the_bonus_follows_eq_41():
-    assert bonus(1, 0) == pytest.approx(0.832555, abs=1e-6)  # sqrt(ln 2)
-    assert bonus(9, 3) == pytest.approx(0.758714, abs=1e-6)  # sqrt(ln 10 / 4)
+    assert ucb_bonus(1, 0) == pytest.approx(0.832555, abs=1e-6)  # sqrt(ln 2)
+    assert ucb_bonus(9, 3) == pytest.approx(0.758714, abs=1e-6)  # sqrt(ln 10 / 4)
 
 
 def test_utility_follows_eqs_42_and_43():

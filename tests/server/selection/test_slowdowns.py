@@ -72,9 +72,9 @@ def test_fedmix_neither_probes_nor_recruits_a_collapsed_device(cluster):
 
 def test_a_collapsed_member_does_not_flatten_the_others_latencies():
     selector = FedMix(ratio=1)
-    sound = [device("a", 1, probe_loss=1.0), device("b", 2, probe_loss=1.0)]
-    selector.choose(a_round([*sound, device("c", 1)], 3))
-    reasons = selector.choose(a_round([*sound, device("c", 100, measurements=1)], 3, 2)).reasons
+    healthy = [device("a", 1, probe_loss=1.0), device("b", 2, probe_loss=1.0)]
+    selector.choose(a_round([*healthy, device("c", 1)], 3))
+    reasons = selector.choose(a_round([*healthy, device("c", 100, measurements=1)], 3, 2)).reasons
     assert "latency 1.00" in reasons["b"]
     assert reasons["c"] == "collapsed, but needed"
 
