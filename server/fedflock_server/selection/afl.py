@@ -1,5 +1,3 @@
-"""Active Federated Learning (Goetz et al., 2019)."""
-
 import math
 
 import numpy as np
@@ -16,12 +14,12 @@ from fedflock_server.selection.ranking import (
 
 
 class Afl(Selector):
-    """AFL: samples mostly from devices of high value, sqrt(samples) x loss, and a few uniformly."""
+    """Active Federated Learning (Goetz et al., 2019): favours a high sqrt(samples) x loss."""
 
     drop_fraction: float = Field(0.75, ge=0, le=1)
     """The fraction of members, lowest values first, left out of the weighted sample (alpha_1)."""
     sharpness: float = Field(0.01, ge=0, le=100)
-    """A device's weight is exp(sharpness x value) (alpha_2)."""
+    """A device's weight is exp(sharpness x value), where value = sqrt(samples) x loss (alpha_2)."""
     uniform_fraction: float = Field(0.1, ge=0, le=1)
     """The fraction of the cohort that is sampled uniformly (alpha_3)."""
 

@@ -79,9 +79,8 @@ class EstimatingSelector(Selector):
                 self.memory.devices[c.id] = estimate
             worse = self._much_slower(c.latency_s, estimate.latency_s)
             # `learn` already applied the last training round, unless the device has slowed since.
-            if c.measurements != estimate.measurements and (
-                estimate.measurements is not None or worse
-            ):
+            just_trained = estimate.measurements is None
+            if c.measurements != estimate.measurements and (worse or not just_trained):
                 self._observe_latency(estimate, c.latency_s)
                 # A probe times neither training nor the upload, so it confirms no old slowdown.
                 if worse or c.probe_loss is None:

@@ -1,5 +1,3 @@
-"""FedCS (Nishio and Yonetani, 2019), for devices that do not share one channel."""
-
 import statistics
 
 from pydantic import Field
@@ -9,7 +7,10 @@ from fedflock_server.selection.ranking import sample
 
 
 class FedCs(Selector):
-    """FedCS: samples uniformly from the members that are predicted to finish by a deadline."""
+    """FedCS (Nishio and Yonetani, 2019): samples from members predicted to meet a deadline.
+
+    Unlike in the paper, the devices do not share one channel.
+    """
 
     deadline_s: float | None = Field(None, gt=0, le=86_400)
     """The deadline in seconds. By default it is the median of the members' latencies that round."""
@@ -18,10 +19,6 @@ class FedCs(Selector):
         deadline_s = self.deadline_s or statistics.median(c.latency_s for c in round.members)
         in_time = [c for c in round.members if c.latency_s <= deadline_s]
         fastest = min(round.members, key=lambda c: c.latency_s)
-        return Choice(
-            {
-                c.id: f"needs {c.latency_s:.2f} s of {deadline_s:.2f} s"
-                for c in sample(in_time, round.cohort_size, round.rng) or [fastest]
-            },
-            notes={"deadline_s": deadline_s},
-        )
+        chosen = sample(in_time, round.cohort_size, round.rng) or [fastest]
+        reasons = {c.id: f"needs {c.latency_s:.2f} s of {deadline_s:.2f} s" for c in chosen}
+        return Choice(reasons, notes={"deadline_s": deadline_s})

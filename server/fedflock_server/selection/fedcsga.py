@@ -60,10 +60,8 @@ class FedCsga(ResourceSelector):
                 tournament=max(2, round_half_up(self.child_fraction * self.population)),
             )
         notes["fitness"] = fitness(resources.total, weights, chosen)
-        return Choice(
-            {members[i].id: f"{resources.explain(i)}; history {weights[i]:.2f}" for i in chosen},
-            notes=notes,
-        )
+        why = {members[i].id: f"{resources.explain(i)}; history {weights[i]:.2f}" for i in chosen}
+        return Choice(why, notes=notes)
 
     def _selection_counts(self, members: Sequence[Candidate]) -> Floats:
         offsets = self.memory.head_starts

@@ -99,24 +99,16 @@ class FedMix(Intra):
     def _budget(self, round: Round) -> tuple[int, dict[str, float]]:
         """Return the number of recruits allowed (Eq. 47), and the signals behind it for the log."""
         accuracies, window = round.accuracies, self.progress_window
-        stagnation = (
-            len(accuracies) > window
-            and accuracies[-1] - accuracies[-1 - window] < self.stagnation_threshold
-        )
-        bonuses = [
-            ucb_bonus(round.number, self.memory.recruitments.get(cluster, 0))
-            for cluster in {c.cluster for c in round.outsiders}
-        ]
+        gain = accuracies[-1] - accuracies[-1 - window] if len(accuracies) > window else None
+        stagnation = gain is not None and gain < self.stagnation_threshold
+        clusters = {c.cluster for c in round.outsiders}
+        bonuses = [ucb_bonus(round.number, self.memory.recruitments.get(k, 0)) for k in clusters]
         uncertainty = bool(bonuses) and statistics.fmean(bonuses) > 1
         congestion = congested(round.durations_s)
         wanted = self.base_budget + int(stagnation) + int(uncertainty) - int(congestion)
         budget = min(max(wanted, self.min_budget), self.max_budget)
-        notes = {
-            "budget": budget,
-            "stagnation": float(stagnation),
-            "uncertainty": float(uncertainty),
-            "congestion": float(congestion),
-        }
+        signals = {"stagnation": stagnation, "uncertainty": uncertainty, "congestion": congestion}
+        notes = {"budget": budget, **{name: float(on) for name, on in signals.items()}}
         if target := round.target_accuracy:  # Eqs. 44 and 46 are only logged.
             notes["demand"] = max(0, target - accuracies[-1]) / target if stagnation else 0.0
         return budget, notes

@@ -1,5 +1,3 @@
-"""GreedyFed (Singhal, Pandey and Popovski, 2024)."""
-
 import math
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -18,7 +16,7 @@ class GreedyFedMemory(Memory):
 
 
 class GreedyFed(Selector):
-    """GreedyFed: tries every device once, then selects those of highest mean Shapley value."""
+    """GreedyFed (Singhal et al., 2024): tries every device, then selects by mean Shapley value."""
 
     permutations: int = Field(50, ge=1, le=1000)
     """The maximum number of permutations sampled in a round, for each update."""

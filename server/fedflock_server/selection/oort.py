@@ -1,5 +1,3 @@
-"""Oort (Lai et al., OSDI 2021)."""
-
 import math
 import statistics
 from collections.abc import Sequence
@@ -27,7 +25,7 @@ class OortMemory(Memory):
 
 
 class Oort(Selector):
-    """Oort: favours devices with high loss, penalises stragglers, and explores less over time."""
+    """Oort (Lai et al., OSDI 2021): favours high loss, penalises stragglers, and explores."""
 
     exploration: float = Field(0.9, ge=0, le=1)
     """The fraction of the first round's cohort that is given to untried devices."""
@@ -69,18 +67,12 @@ class Oort(Selector):
         reasons = {c.id: "untried" for c in drawn}
         if wanted > explore:
             reasons |= self._exploit(tried, wanted - explore, preferred_s, round)
-        return Choice(
-            reasons,
-            enough=round.cohort_size if wanted > round.cohort_size else None,
-            notes={"preferred_s": preferred_s, "exploration": share},
-        )
+        enough = round.cohort_size if wanted > round.cohort_size else None
+        return Choice(reasons, enough, notes={"preferred_s": preferred_s, "exploration": share})
 
     def learn(self, round: Round, results: Sequence[Participation]) -> None:
-        utilities = {
-            r.id: r.samples_seen * r.rms_loss
-            for r in results
-            if r.counted and r.rms_loss is not None
-        }
+        counted = [r for r in results if r.counted]
+        utilities = {r.id: r.samples_seen * r.rms_loss for r in counted if r.rms_loss is not None}
         mean = statistics.fmean(utilities.values() or [0.0])
         for result in results:
             # A device that did not finish gets the mean, or it would be explored for ever.

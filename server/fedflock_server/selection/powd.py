@@ -1,5 +1,3 @@
-"""Power-of-Choice (Cho, Wang and Joshi, 2022)."""
-
 import math
 
 from pydantic import Field
@@ -9,7 +7,7 @@ from fedflock_server.selection.ranking import best, sample
 
 
 class PowD(Selector):
-    """Power-of-Choice: probes d random devices, and selects those with the highest loss."""
+    """Power-of-Choice (Cho et al., 2022): probes d random devices, selects the highest losses."""
 
     candidates: int | None = Field(None, ge=1, le=100_000)
     """The number probed (d), at least the cohort size. By default max(20, 2 x cohort size)."""

@@ -19,10 +19,8 @@ class ResourceScores:
     total: Floats
 
     def explain(self, index: int) -> str:
-        return (
-            f"resource {self.total[index]:.2f}: "
-            f"data {self.statistical[index]:.2f}, speed {self.system[index]:.2f}"
-        )
+        total, data, speed = self.total[index], self.statistical[index], self.system[index]
+        return f"resource {total:.2f}: data {data:.2f}, speed {speed:.2f}"
 
 
 class ResourceSelector(Selector):

@@ -73,25 +73,25 @@ def test_balancing_makes_the_cheapest_move():
     assert groups(form_clusters(labels, 2, "similar")) == ["abc", "def"]
 
 
-def test_the_largest_cluster_keeps_the_spare_device():
+def test_the_largest_cluster_keeps_the_extra_device():
     labels = on_a_line(a=100, b=0, c=10, d=20, e=30)
     assert form_clusters(labels, 2, "similar") == {"a": 1, "b": 0, "c": 0, "d": 0, "e": 1}
 
 
-def balance_slowly(points, homes, targets):
+def balance_slowly(points, cluster_of, targets):
     """Lines 6 to 15 of Algorithm 1, with nothing kept from one move to the next."""
     distances = np.abs(points[:, None] - points).sum(axis=2)
-    while (sizes := np.bincount(homes)).tolist() != targets:
-        rows = [np.flatnonzero(homes == k) for k in range(len(targets))]
+    while (sizes := np.bincount(cluster_of)).tolist() != targets:
+        rows = [np.flatnonzero(cluster_of == k) for k in range(len(targets))]
         medoids = [r[distances[np.ix_(r, r)].sum(axis=1).round(9).argmin()] for r in rows]
         _, short, mover = min(
             (distances[u, medoids[j]] - distances[u, medoids[i]], j, u)
-            for u, i in enumerate(homes)
+            for u, i in enumerate(cluster_of)
             for j in range(len(targets))
             if sizes[i] > targets[i] and sizes[j] < targets[j]
         )
-        homes[mover] = short
-    return homes
+        cluster_of[mover] = short
+    return cluster_of
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -23,7 +23,7 @@ def problem_of(parents, seconds, layers=False):
 
 
 def constant_policy(problem, score):
-    """Every start gets `score`, so it always takes the first offer, or waits whenever it may."""
+    """Every start gets `score`, so it always takes the first action, or waits whenever it may."""
     policy = train_policy(problem, seed=0, steps=0)
     policy["score.weight"][:] = 0
     policy["score.bias"][:] = score

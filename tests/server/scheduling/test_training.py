@@ -71,8 +71,8 @@ def test_an_episodes_rewards_add_up_to_minus_its_makespan():
     env = SchedulingEnv(TRAP, 2, np.random.default_rng(0))
     total = 0
     # Task 0 on cluster 0, wait, task 1 on cluster 0, task 2 on cluster 0 (after a wait): 3 + 4 + 9.
-    for choice, last in ((0, False), (-1, False), (2, False), (-1, False), (4, True)):
-        action = np.flatnonzero((env.observed.actions[0] == choice) & env.observed.mask[0]).item()
+    for move, last in ((0, False), (-1, False), (2, False), (-1, False), (4, True)):
+        action = np.flatnonzero((env.observed.actions[0] == move) & env.observed.mask[0]).item()
         _, rewards, done, _ = env.step(np.array([action, env.observed.mask[1].argmax()]))
         total += rewards[0]
         assert done[0] == last

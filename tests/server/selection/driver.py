@@ -15,27 +15,27 @@ def device(id, latency_s=None, **fields):
     return Candidate(id=id, **{"seconds_per_sample": 0.01, **fields})
 
 
-def a_round(members, seats, number=1, seed=0, **fields):
+def make_round(members, cohort_size, number=1, seed=0, **fields):
     rng = np.random.default_rng(seed)
-    return Round(number=number, seats=seats, members=members, rng=rng, **fields)
+    return Round(number=number, seats=cohort_size, members=members, rng=rng, **fields)
 
 
-def done(id, latency_s=1.0, **fields):
+def participation(id, latency_s=1.0, **fields):
     return Participation(id=id, latency_s=latency_s, **{"counted": True, **fields})
 
 
-def frequencies(selector, members, seats, draws=400, **fields):
+def frequencies(selector, members, cohort_size, draws=400, **fields):
     """How often each device is chosen from the same state, over many seeds."""
     counts = dict.fromkeys((c.id for c in [*members, *fields.get("outsiders", ())]), 0)
     for seed in range(draws):
         copy = selector.model_copy(deep=True)
-        for id in copy.choose(a_round(members, seats, seed=seed, **fields)).reasons:
+        for id in copy.choose(make_round(members, cohort_size, seed=seed, **fields)).reasons:
             counts[id] += 1
     return {id: count / draws for id, count in counts.items()}
 
 
 class VectorUpdates:
-    """Models that are plain vectors, sent as zeros and best at all ones."""
+    """Updates that are plain vectors. The global model is zeros, and the optimum is all ones."""
 
     def __init__(self, deltas):
         self.deltas = deltas
@@ -50,10 +50,12 @@ class VectorUpdates:
 
 
 @dataclass
-class Fleet:
+class FakeFleet:
+    """Runs a selector round by round over made-up devices, without any training."""
+
     selector: Selector
     devices: dict[str, Candidate]
-    seats: int
+    cohort_size: int
     seed: int = 0
     cluster: int = 0
     losses: dict[str, float] = field(default_factory=dict)
@@ -65,14 +67,14 @@ class Fleet:
         old = self.devices[id]
         self.devices[id] = replace(old, measurements=old.measurements + 1, **fields)
 
-    def play(self, away=(), silent=(), failing=()):
-        """One round. The `silent` answer no probe, and the `failing` send no update."""
+    def run_round(self, away=(), silent=(), failing=()):
+        """Run one round. The `silent` devices answer no probe, and the `failing` send no update."""
         number = len(self.accuracies) + 1
         world = derive_rng(self.seed, number, "world")
         losses = {id: world.uniform(1, 2) for id in self.devices} | self.losses
         selector = self.selector.model_copy(deep=True)
         offered = [c for id, c in sorted(self.devices.items()) if id not in away]
-        self.probed = set(selector.to_probe(self.view(offered, number, "probe")).devices)
+        self.probed = set(selector.to_probe(self.round_view(offered, number, "probe")).devices)
         assert self.probed <= {c.id for c in offered}
         for id in self.probed - set(silent):
             self.measure(id)
@@ -81,7 +83,7 @@ class Fleet:
             for c in offered
             if not (c.id in self.probed and c.id in silent)
         ]
-        self.round = self.view(offered, number, "choose")
+        self.round = self.round_view(offered, number, "choose")
         if not self.round.members:
             return None
         choice = selector.choose(self.round)
@@ -98,10 +100,10 @@ class Fleet:
         self.durations_s.append(max(result.latency_s for result in results))
         return choice
 
-    def view(self, offered, number, step):
+    def round_view(self, offered, number, step):
         return Round(
             number=number,
-            seats=self.seats,
+            seats=self.cohort_size,
             members=[c for c in offered if c.cluster == self.cluster],
             outsiders=[c for c in offered if c.cluster != self.cluster],
             accuracies=tuple(self.accuracies),
@@ -115,14 +117,16 @@ class Fleet:
             self.devices[id], times_chosen=self.devices[id].times_chosen + 1
         )
         if not counted:
-            return done(id, c.latency_s * 2, counted=False)
+            return participation(id, c.latency_s * 2, counted=False)
         figures = {"loss": loss * 0.8, "rms_loss": loss * 0.9, "loss_before": loss}
         self.measure(id, last_round=number, **figures)
-        return done(id, c.latency_s, samples_seen=c.samples, appraisal=appraisal, **figures)
+        return participation(
+            id, c.latency_s, samples_seen=c.samples, appraisal=appraisal, **figures
+        )
 
 
 def mixed_devices(count, clusters, rng):
-    """Unequal in every way. One in five withholds its labels."""
+    """Return devices that differ in every field. One in five withholds its labels."""
     devices = {}
     for i in range(count):
         labels = rng.multinomial(rng.integers(1, 500), rng.dirichlet([0.3] * 5))
@@ -137,5 +141,5 @@ def mixed_devices(count, clusters, rng):
     return devices
 
 
-def some(ids, share, rng):
+def random_subset(ids, share, rng):
     return {id for id in sorted(ids) if rng.random() < share}

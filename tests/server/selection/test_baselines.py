@@ -9,15 +9,22 @@ import pytest
 from fedflock_server.selection import SELECTORS
 from fedflock_server.selection.psi import stability_index
 from fedflock_server.selection.tdcfl import sketch
-from tests.server.selection.driver import Fleet, VectorUpdates, a_round, device, done, frequencies
+from tests.server.selection.driver import (
+    FakeFleet,
+    VectorUpdates,
+    device,
+    frequencies,
+    make_round,
+    participation,
+)
 
 
-def many(count, **fields):
+def make_devices(count, **fields):
     return [device(f"d{i:02}", **fields) for i in range(count)]
 
 
-def chosen(name, members, seats, **options):
-    return set(SELECTORS[name](**options).choose(a_round(members, seats)).reasons)
+def chosen(name, members, cohort_size, **options):
+    return set(SELECTORS[name](**options).choose(make_round(members, cohort_size)).reasons)
 
 
 def test_random_is_uniform():
@@ -38,11 +45,11 @@ def test_greedyfl_takes_the_top_resources_whatever_their_history():
 
 
 @pytest.mark.parametrize(
-    ("seats", "options", "probed"),
+    ("cohort_size", "options", "probed"),
     [(10, {}, 20), (3, {}, 20), (15, {}, 30), (10, {"candidates": 5}, 10), (50, {}, 0)],
 )
-def test_powd_probes_d_devices(seats, options, probed):
-    probe = SELECTORS["powd"](**options).to_probe(a_round(many(50), seats))
+def test_powd_probes_d_devices(cohort_size, options, probed):
+    probe = SELECTORS["powd"](**options).to_probe(make_round(make_devices(50), cohort_size))
     assert len(set(probe.devices)) == probed
 
 
@@ -55,21 +62,25 @@ def test_powd_takes_the_highest_probed_losses_and_fills_up_if_too_few_answered()
 
 def test_afl_drops_the_lowest_three_quarters_and_weighs_the_rest():
     # Values are 200 and 100, so the odds are e to 1.
-    members = [*many(6, loss=9.0), device("x", samples=400, loss=10.0), device("y", loss=10.0)]
+    members = [
+        *make_devices(6, loss=9.0),
+        device("x", samples=400, loss=10.0),
+        device("y", loss=10.0),
+    ]
     shares = frequencies(SELECTORS["afl"](uniform_fraction=0), members, 1)
     assert shares["x"] == pytest.approx(0.731, abs=0.05)
     assert shares["x"] + shares["y"] == pytest.approx(1)
 
 
-@pytest.mark.parametrize(("seats", "uniform"), [(10, 1), (4, 0.4)])
-def test_afl_draws_a_tenth_of_the_seats_uniformly(seats, uniform):
-    selector, members = SELECTORS["afl"](), many(40, loss=1e6)
-    choices = [selector.choose(a_round(members, seats, seed=seed)) for seed in range(200)]
+@pytest.mark.parametrize(("cohort_size", "uniform"), [(10, 1), (4, 0.4)])
+def test_afl_draws_a_tenth_of_the_cohort_uniformly(cohort_size, uniform):
+    selector, members = SELECTORS["afl"](), make_devices(40, loss=1e6)
+    choices = [selector.choose(make_round(members, cohort_size, seed=seed)) for seed in range(200)]
     counts = [list(choice.reasons.values()).count("at random") for choice in choices]
     assert np.mean(counts) == pytest.approx(uniform, abs=0.08)
 
 
-class Game:
+class SubsetLossUpdates:
     """Updates whose validation loss is a given function of the subset."""
 
     def __init__(self, devices, loss):
@@ -87,7 +98,7 @@ def shapley(game, **options):
 
 def test_greedyfed_finds_the_shapley_values_of_the_glove_game():
     # The loss falls only with a left glove and one of the two right ones.
-    game = Game(["left", "r1", "r2"], lambda s: 1.0 - ("left" in s and len(s) > 1))
+    game = SubsetLossUpdates(["left", "r1", "r2"], lambda s: 1.0 - ("left" in s and len(s) > 1))
     values = shapley(game, permutations=500, convergence=0)
     assert values == pytest.approx({"left": 2 / 3, "r1": 1 / 6, "r2": 1 / 6}, abs=0.02)
     assert len(game.calls) == len(set(game.calls)) == 8
@@ -95,33 +106,40 @@ def test_greedyfed_finds_the_shapley_values_of_the_glove_game():
 
 def test_greedyfed_stops_sampling_once_the_values_hold_still():
     worth = {f"d{i}": (i + 1) / 100 for i in range(10)}
-    game = Game(worth, lambda s: 1 - sum(worth[id] for id in s))
+    game = SubsetLossUpdates(worth, lambda s: 1 - sum(worth[id] for id in s))
     assert shapley(game) == pytest.approx(worth)
     assert len(game.calls) < 200  # Two passes, of the 50 allowed.
 
 
-def test_greedyfed_truncates():
-    idle = Game("abcdef", lambda s: 1 - 1e-5 * len(s))
+def test_greedyfed_truncates_permutations_that_reach_the_final_loss():
+    idle = SubsetLossUpdates("abcdef", lambda s: 1 - 1e-5 * len(s))
     assert shapley(idle) == dict.fromkeys("abcdef", 0)
     assert len(idle.calls) == 2
-    anyone = Game("abcdef", lambda s: 0.4 if s else 1.0)
+    anyone = SubsetLossUpdates("abcdef", lambda s: 0.4 if s else 1.0)
     assert shapley(anyone) == pytest.approx(dict.fromkeys("abcdef", 0.1))
     assert len(anyone.calls) == 8
 
 
 def test_greedyfed_keeps_no_value_from_a_loss_that_overflowed():
-    assert shapley(Game("ab", lambda s: float("nan") if s == {"a"} else 2.0 - len(s))) == {}
+    assert (
+        shapley(SubsetLossUpdates("ab", lambda s: float("nan") if s == {"a"} else 2.0 - len(s)))
+        == {}
+    )
 
 
 def test_greedyfed_tries_everyone_once():
-    fleet = Fleet(SELECTORS["greedyfed"](), {c.id: c for c in many(9)}, seats=3)
-    assert sorted(id for _ in range(3) for id in fleet.play().reasons) == list(fleet.devices)
+    fleet = FakeFleet(SELECTORS["greedyfed"](), {c.id: c for c in make_devices(9)}, cohort_size=3)
+    assert sorted(id for _ in range(3) for id in fleet.run_round().reasons) == list(fleet.devices)
 
 
 def test_greedyfed_then_takes_the_top_mean_value():
-    selector, round = SELECTORS["greedyfed"](), a_round(many(3, times_chosen=1), 1)
-    selector.learn(round, [done("d00", appraisal=[0.1]), done("d01", appraisal=[0.4])])
-    selector.learn(round, [done("d00", appraisal=[0.5]), done("d02", counted=False)])
+    selector, round = SELECTORS["greedyfed"](), make_round(make_devices(3, times_chosen=1), 1)
+    selector.learn(
+        round, [participation("d00", appraisal=[0.1]), participation("d01", appraisal=[0.4])]
+    )
+    selector.learn(
+        round, [participation("d00", appraisal=[0.5]), participation("d02", counted=False)]
+    )
     assert selector.choose(round).reasons == {"d01": "Shapley value 0.4000"}
 
 
@@ -135,22 +153,22 @@ def test_fedcs_takes_those_within_the_deadline():
 
 
 def test_coda_takes_the_whole_cluster_and_nobody_else():
-    round = a_round(many(3), 1, outsiders=[device("x", cluster=1)])
+    round = make_round(make_devices(3), 1, outsiders=[device("x", cluster=1)])
     assert set(SELECTORS["coda"]().choose(round).reasons) == {"d00", "d01", "d02"}
 
 
 def oort_after(utilities, number=1, **options):
     selector = SELECTORS["oort"](**options)
-    results = [done(id, samples_seen=100, rms_loss=u / 100) for id, u in utilities.items()]
-    selector.learn(a_round(many(1), 1, number), results)
+    results = [participation(id, samples_seen=100, rms_loss=u / 100) for id, u in utilities.items()]
+    selector.learn(make_round(make_devices(1), 1, number), results)
     return selector
 
 
-def test_oort_scores():
+def test_oort_scores_by_utility_staleness_and_speed():
     selector = oort_after({"a": 100, "b": 149, "c": 200}, number=2)
     members = [device("a", 1), device("b", 1), device("c", 2)]
     # The 0.98 quantile is 197.96, T is 1 s, and staleness is sqrt(0.1 ln 10 / 2) = 0.339.
-    assert selector.choose(a_round(members, 3, number=10)).reasons == {
+    assert selector.choose(make_round(members, 3, number=10)).reasons == {
         "a": "score 0.34: utility 0.00, staleness 0.34, speed 1.00",
         "b": "score 0.84: utility 0.50, staleness 0.34, speed 1.00",
         "c": "score 0.33: utility 1.00, staleness 0.34, speed 0.25",
@@ -165,9 +183,9 @@ def test_oort_draws_in_proportion_above_the_cut_off():
 
 @pytest.mark.parametrize(("number", "share"), [(1, 0.9), (3, 0.81225), (100, 0.2)])
 def test_oort_explores_less_and_less_and_over_selects(number, share):
-    members = many(40)
+    members = make_devices(40)
     selector = oort_after({c.id: 100 for c in members[:20]})
-    choices = [selector.choose(a_round(members, 10, number, seed)) for seed in range(100)]
+    choices = [selector.choose(make_round(members, 10, number, seed)) for seed in range(100)]
     assert {(len(choice.reasons), choice.enough) for choice in choices} == {(11, 10)}
     untried = [sum(id >= "d20" for id in choice.reasons) for choice in choices]
     assert np.mean(untried) == pytest.approx(11 * share, abs=0.15)
@@ -181,8 +199,8 @@ def test_oort_explores_by_size_and_speed():
 
 def test_oort_gives_the_mean_to_a_device_that_was_cut_off():
     selector = SELECTORS["oort"]()
-    results = [done(id, samples_seen=n, rms_loss=2.0) for id, n in (("a", 10), ("b", 30))]
-    selector.learn(a_round(many(1), 1, 7), [*results, done("c", counted=False)])
+    results = [participation(id, samples_seen=n, rms_loss=2.0) for id, n in (("a", 10), ("b", 30))]
+    selector.learn(make_round(make_devices(1), 1, 7), [*results, participation("c", counted=False)])
     assert selector.memory.tried == {"a": (20, 7), "b": (60, 7), "c": (40, 7)}
 
 
@@ -190,12 +208,12 @@ def test_oort_gives_the_mean_to_a_device_that_was_cut_off():
 def test_oorts_pacer_waits_longer_when_utility_levels_off(later, preferred_s):
     selector, members = SELECTORS["oort"](), [device(f"d{i}", 1 + i) for i in range(11)]
     for number in range(1, 41):
-        result = done("d0", samples_seen=100, rms_loss=1.0 if number <= 20 else later)
-        selector.learn(a_round(members, 1, number), [result])
-    assert selector.choose(a_round(members, 1, 41)).notes["preferred_s"] == preferred_s
+        result = participation("d0", samples_seen=100, rms_loss=1.0 if number <= 20 else later)
+        selector.learn(make_round(members, 1, number), [result])
+    assert selector.choose(make_round(members, 1, 41)).notes["preferred_s"] == preferred_s
 
 
-def test_the_stability_index():
+def test_the_stability_index_matches_values_worked_by_hand():
     # 0.3 ln(0.8 / 0.5) - 0.3 ln(0.2 / 0.5), and 0.5 ln 2 + 0.5 ln(0.5 / 1e-6).
     indices = stability_index([(5, 5), (8, 2), (3, 0)], (50, 50))
     assert indices == pytest.approx([0, 0.415888, 6.907755], abs=1e-5)
@@ -208,7 +226,7 @@ def test_psi_keeps_the_typical_half_of_all_clusters_for_good():
     selector = SELECTORS["psi"]()
 
     def kept(members, **fields):
-        return set(selector.choose(a_round(members, 1, **fields)).reasons)
+        return set(selector.choose(make_round(members, 1, **fields)).reasons)
 
     assert kept([a, b], outsiders=[c, d]) == {"a", "d"}
     assert kept([b, c, d]) == {"d"}
@@ -229,12 +247,15 @@ def test_sketches_keep_cosines():
 def tdcfl_after(deltas, **options):
     selector = SELECTORS["tdcfl-like"](**options)
     sketches = selector.appraise(VectorUpdates(deltas), np.random.default_rng(0))
-    selector.learn(a_round(many(1), 1), [done(id, appraisal=s) for id, s in sketches.items()])
+    selector.learn(
+        make_round(make_devices(1), 1),
+        [participation(id, appraisal=s) for id, s in sketches.items()],
+    )
     return selector
 
 
 @pytest.mark.parametrize(("number", "mixed"), [(1, 0.325), (2, 0.3925), (100, 0.85)])
-def test_the_tdcfl_like_distance(number, mixed):
+def test_the_tdcfl_like_distance_shifts_from_labels_to_updates(number, mixed):
     selector = tdcfl_after({"a": [1, 0], "b": [-2, 0], "shy": [0, 1]})
     devices = [device("a", labels=(1, 1)), device("b", labels=(3, 1))]
     devices += [device("untried", labels=(0, 4)), device("shy")]
@@ -243,12 +264,12 @@ def test_the_tdcfl_like_distance(number, mixed):
     assert distances[1] == pytest.approx([mixed, 0, 0.75, 0.5])
 
 
-def test_tdcfl_like_gives_each_group_its_share_of_the_seats():
-    members = many(6, labels=(9, 1))
+def test_tdcfl_like_gives_each_group_its_share_of_the_cohort():
+    members = make_devices(6, labels=(9, 1))
     outsiders = [device(f"x{i}", cluster=1, labels=(1, 9)) for i in range(3)]
     selector = SELECTORS["tdcfl-like"](groups=2)
     for seed in range(20):
-        reasons = selector.choose(a_round(members, 3, seed=seed, outsiders=outsiders)).reasons
+        reasons = selector.choose(make_round(members, 3, seed=seed, outsiders=outsiders)).reasons
         assert sorted(id[0] for id in reasons) == ["d", "d", "x"]
 
 
@@ -256,12 +277,14 @@ def test_tdcfl_like_regroups_by_updates_every_fifth_round():
     selector = tdcfl_after({"a": [1], "b": [-1], "c": [1], "d": [-1]}, groups=2)
     members = [device(id, labels=(1, 0) if id in "ab" else (0, 1)) for id in "abcd"]
     for number, expected in [(1, [0, 0, 1, 1]), (10, [0, 0, 1, 1]), (11, [0, 1, 0, 1])]:
-        selector.choose(a_round(members, 2, number))
+        selector.choose(make_round(members, 2, number))
         assert list(selector.memory.groups.values()) == expected
 
 
-def test_the_example_of_a_users_own_selector():
+def test_the_example_selector_keeps_the_fastest_and_rotates_the_rest():
     example = Path(__file__).parents[3] / "examples" / "fastest_first.py"
     devices = {f"d{i}": device(f"d{i}", 1 + i) for i in range(4)}
-    fleet = Fleet(runpy.run_path(str(example))["FastestFirst"](), devices, seats=2)
-    assert [list(fleet.play().reasons) for _ in range(3)] == [["d0", f"d{i}"] for i in (1, 2, 3)]
+    fleet = FakeFleet(runpy.run_path(str(example))["FastestFirst"](), devices, cohort_size=2)
+    assert [list(fleet.run_round().reasons) for _ in range(3)] == [
+        ["d0", f"d{i}"] for i in (1, 2, 3)
+    ]

@@ -12,7 +12,7 @@ import pytest
 from pydantic import ValidationError
 
 from fedflock_server.selection import SELECTORS
-from tests.server.selection.driver import Fleet, device, mixed_devices, some
+from tests.server.selection.driver import FakeFleet, device, mixed_devices, random_subset
 
 VARIANTS = [(name, {}) for name in SELECTORS if name != "fedcsga"] + [
     ("fedcsga", {"generations": 3}),
@@ -41,23 +41,23 @@ def check(name, fleet, choice):
     assert all(math.isfinite(value) for value in choice.notes.values())
     assert choice.enough is None or 1 <= choice.enough < len(choice.reasons)
     if name not in ("coda", "psi"):
-        assert (choice.enough or len(choice.reasons)) <= round.seats
+        assert (choice.enough or len(choice.reasons)) <= round.cohort_size
 
 
 def churn(name, selector, seed, through_json=False):
     rng = np.random.default_rng(seed)
-    fleet = Fleet(selector, mixed_devices(30, 3, rng), seats=5, seed=seed)
-    late = some(fleet.devices, 0.3, rng)
+    fleet = FakeFleet(selector, mixed_devices(30, 3, rng), cohort_size=5, seed=seed)
+    late = random_subset(fleet.devices, 0.3, rng)
     choices = []
     for step in range(24):
         if step == 16:
             fleet.cluster = 1
         fleet.measure(f"d{rng.integers(30):02}", transfer_s=rng.lognormal(0, 3))
-        choice = fleet.play(
-            away=some(fleet.devices, rng.choice([0, 0.3, 0.8]), rng)
+        choice = fleet.run_round(
+            away=random_subset(fleet.devices, rng.choice([0, 0.3, 0.8]), rng)
             | (late if step < 8 else set()),
-            silent=some(fleet.devices, 0.2, rng),
-            failing=some(fleet.devices, 0.2, rng),
+            silent=random_subset(fleet.devices, 0.2, rng),
+            failing=random_subset(fleet.devices, 0.2, rng),
         )
         if choice is not None:
             check(name, fleet, choice)
@@ -79,7 +79,7 @@ def test_choices_are_valid_under_churn_and_survive_a_restart_each_round(variant,
 
 DEGENERATE = {
     "one device": ([device("a", labels=(100,))], 5),
-    "one seat": ([device(id, cluster=i % 2) for i, id in enumerate("abcdef")], 1),
+    "cohort of one": ([device(id, cluster=i % 2) for i, id in enumerate("abcdef")], 1),
     "all alike": ([device(id, cluster=i % 2, labels=(50, 50)) for i, id in enumerate("abcdef")], 2),
     "zeros": ([device(id, samples=0, seconds_per_sample=0, labels=(0, 0)) for id in "abcd"], 2),
     "extremes": (
@@ -95,20 +95,22 @@ DEGENERATE = {
 
 @pytest.mark.parametrize("case", DEGENERATE)
 @pytest.mark.parametrize("loss", [0.0, 1e30])
-def test_degenerate_fleets(variant, case, loss):
+def test_choices_are_valid_for_degenerate_fleets(variant, case, loss):
     name, make = variant
-    devices, seats = DEGENERATE[case]
-    fleet = Fleet(make(), {c.id: c for c in devices}, seats, losses={c.id: loss for c in devices})
+    devices, cohort_size = DEGENERATE[case]
+    fleet = FakeFleet(
+        make(), {c.id: c for c in devices}, cohort_size, losses={c.id: loss for c in devices}
+    )
     for step in range(6):
-        check(name, fleet, fleet.play(failing=fleet.devices if step == 1 else ()))
+        check(name, fleet, fleet.run_round(failing=fleet.devices if step == 1 else ()))
 
 
 def test_copes_when_no_probed_device_answers(variant):
     name, make = variant
-    fleet = Fleet(make(), mixed_devices(30, 3, np.random.default_rng(0)), seats=5)
+    fleet = FakeFleet(make(), mixed_devices(30, 3, np.random.default_rng(0)), cohort_size=5)
     for number in (1, 2):
         selector = make()
-        round = fleet.view(list(fleet.devices.values()), number, "choose")
+        round = fleet.round_view(list(fleet.devices.values()), number, "choose")
         selector.to_probe(round)
         fleet.round = round
         check(name, fleet, selector.choose(round))
@@ -136,8 +138,8 @@ def test_the_manual_names_every_option(name):
     assert {name, *options} <= set(re.findall(r"`([\w-]+)`", MANUAL.read_text()))
 
 
-def test_the_manuals_selector_with_a_memory():
+def test_the_manuals_example_selector_remembers_its_position():
     defined = {"__name__": "manual"}
     exec(re.search(r"```python(.*?)```", MANUAL.read_text(), re.DOTALL)[1], defined)
-    fleet = Fleet(defined["InTurn"](), {id: device(id) for id in "abc"}, seats=2)
-    assert ["".join(fleet.play().reasons) for _ in range(3)] == ["ab", "ca", "bc"]
+    fleet = FakeFleet(defined["InTurn"](), {id: device(id) for id in "abc"}, cohort_size=2)
+    assert ["".join(fleet.run_round().reasons) for _ in range(3)] == ["ab", "ca", "bc"]

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from fedflock_server.selection.fedcsga import FedCsga
 from fedflock_server.selection.subsets import crossover, fitness, genetic_search, mutate, sweep
-from tests.server.selection.driver import a_round, device, frequencies
+from tests.server.selection.driver import device, frequencies, make_round
 
 # Samples x loss is 100, 200, 300 and unknown. Speed is 100, 50, 25 and 25 samples a second.
 FOUR = [
@@ -24,8 +24,8 @@ def instance(size, seed):
     return rng.uniform(0.01, 1, size), np.exp(-0.03 * (counts - counts.min())), rng
 
 
-def optimum(resources, weights, seats):
-    subsets = np.array(list(combinations(range(len(resources)), seats)))
+def optimum(resources, weights, cohort_size):
+    subsets = np.array(list(combinations(range(len(resources)), cohort_size)))
     return (resources[subsets].sum(axis=1) * weights[subsets].mean(axis=1)).max()
 
 
@@ -36,7 +36,7 @@ def test_resources_follow_eqs_6_9_and_10():
     assert resources.total == pytest.approx([0.2575, 0.46375, 0.7525, 0.7525])
 
 
-def test_a_constant_column_is_a_half():
+def test_a_resource_that_is_equal_on_all_devices_scores_a_half():
     resources = FedCsga().resources([device("a", loss=1.0), device("b", loss=1.0)])
     assert resources.total == pytest.approx([0.5, 0.5])
 
@@ -55,30 +55,32 @@ def test_link_aware_spreads_transfer_time_over_the_samples_trained():
 
 def test_fitness_follows_eqs_5_and_7():
     members = [device("a", 1, times_chosen=2), device("b", 2, times_chosen=12)]
-    choice = FedCsga().choose(a_round(members, seats=5))
+    choice = FedCsga().choose(make_round(members, cohort_size=5))
     # (1 + 0.505) x (1 + exp(-0.3)) / 2
     assert choice.notes["fitness"] == pytest.approx(1.309966, abs=1e-6)
     assert choice.reasons["b"] == "resource 0.51: data 1.00, speed 0.01; history 0.74"
 
 
 @pytest.mark.parametrize("solver", ["ga", "sweep"])
-@pytest.mark.parametrize(("turns", "winner"), [(22, "fast"), (23, "slow")])
-def test_history_outweighs_resources_in_the_end(solver, turns, winner):
+@pytest.mark.parametrize(("times_chosen", "winner"), [(22, "fast"), (23, "slow")])
+def test_history_outweighs_resources_in_the_end(solver, times_chosen, winner):
     # Resources are 1 and 0.505, and ln(1 / 0.505) / 0.03 = 22.8.
     members = [
-        device("fast", 1, times_chosen=10**6 + turns),
+        device("fast", 1, times_chosen=10**6 + times_chosen),
         device("slow", 2, times_chosen=10**6),
     ]
-    assert list(FedCsga(solver=solver).choose(a_round(members, 1)).reasons) == [winner]
+    assert list(FedCsga(solver=solver).choose(make_round(members, 1)).reasons) == [winner]
 
 
 def test_a_late_joiner_starts_at_the_median_count():
     selector = FedCsga()
-    selector.choose(a_round([device(id) for id in "abc"], 1))
+    selector.choose(make_round([device(id) for id in "abc"], 1))
     old = [device(id, times_chosen=n) for id, n in zip("abc", (10, 20, 60), strict=True)]
-    reasons = selector.choose(a_round([*old, device("new")], 4, number=90)).reasons
+    reasons = selector.choose(make_round([*old, device("new")], 4, number=90)).reasons
     assert reasons["new"].endswith("history 0.74")  # exp(-0.03 x (20 - 10))
-    reasons = selector.choose(a_round([*old, device("new", times_chosen=10)], 4, number=99)).reasons
+    reasons = selector.choose(
+        make_round([*old, device("new", times_chosen=10)], 4, number=99)
+    ).reasons
     assert reasons["new"].endswith("history 0.55")
 
 
@@ -130,17 +132,17 @@ def test_generations_improve_on_the_first_population():
 @pytest.mark.parametrize("children", [0.01, 1])
 def test_any_fractions_give_a_full_subset(population, parents, children):
     selector = FedCsga(population=population, parent_fraction=parents, child_fraction=children)
-    assert len(selector.choose(a_round(FOUR, 3)).reasons) == 3
+    assert len(selector.choose(make_round(FOUR, 3)).reasons) == 3
 
 
 def test_the_sweep_and_its_bound_enclose_the_brute_force_optimum():
     shares = []
     for seed in range(200):
         resources, weights, rng = instance(12, seed)
-        seats = 1 + seed % 6
-        subset, bound = sweep(resources, weights, seats, rng)
-        best = optimum(resources, weights, seats)
-        assert len(set(subset)) == seats
+        cohort_size = 1 + seed % 6
+        subset, bound = sweep(resources, weights, cohort_size, rng)
+        best = optimum(resources, weights, cohort_size)
+        assert len(set(subset)) == cohort_size
         assert best <= bound * (1 + 1e-9)
         shares.append(fitness(resources, weights, subset) / best)
     assert min(shares) > 0.95

@@ -10,13 +10,13 @@ from fedflock_server.selection.fedmix import FedMix, congested
 from fedflock_server.selection.inter import Inter
 from fedflock_server.selection.intra import Intra, ucb_bonus
 from tests.server.selection.driver import (
-    Fleet,
-    a_round,
+    FakeFleet,
     device,
-    done,
     frequencies,
+    make_round,
     mixed_devices,
-    some,
+    participation,
+    random_subset,
 )
 
 MEMBERS = [device(f"m{i}", probe_loss=1 + i / 10) for i in range(8)]
@@ -54,7 +54,7 @@ def test_utility_follows_eqs_42_and_43():
         device("b", 2, probe_loss=2.5, times_chosen=3),
         device("c", 1, probe_loss=1.0),
     ]
-    assert list(FedMix(latency_weight=0.4).choose(a_round(members, 3)).reasons.items()) == [
+    assert list(FedMix(latency_weight=0.4).choose(make_round(members, 3)).reasons.items()) == [
         ("b", "utility 0.70: loss 0.75, latency 0.25, uncertainty 0.25"),
         ("a", "utility 0.60: loss 1.00, latency 1.00, uncertainty 0.00"),
     ]
@@ -62,24 +62,24 @@ def test_utility_follows_eqs_42_and_43():
 
 def test_of_two_equal_utilities_the_faster_wins():
     members = [device("a", 2, probe_loss=2.0), device("b", 1, probe_loss=1.0)]
-    assert list(FedMix(latency_weight=1).choose(a_round(members, 1)).reasons) == ["b"]
+    assert list(FedMix(latency_weight=1).choose(make_round(members, 1)).reasons) == ["b"]
 
 
 @pytest.mark.parametrize(
-    ("ratio", "members", "seats", "expected"),
+    ("ratio", "members", "cohort_size", "expected"),
     [(0.5, 7, 10, 4), (0.5, 30, 10, 10), (0.28, 25, 10, 7), (0.01, 3, 10, 1), (1, 3, 10, 3)],
 )
-def test_the_number_of_members_follows_eq_37(ratio, members, seats, expected):
-    round = a_round([device(f"m{i}") for i in range(members)], seats)
+def test_the_number_of_members_follows_eq_37(ratio, members, cohort_size, expected):
+    round = make_round([device(f"m{i}") for i in range(members)], cohort_size)
     assert len(FedMix(ratio=ratio).choose(round).reasons) == expected
 
 
 def test_fresh_losses_and_latencies_are_averaged_by_eq_39():
     selector = FedMix()
-    round = a_round([device("a", 2, probe_loss=2.0)], 1)
+    round = make_round([device("a", 2, probe_loss=2.0)], 1)
     selector.choose(round)
-    selector.learn(round, [done("a", 4.0, loss=0.1, loss_before=9.0)])
-    selector.choose(a_round([device("a", 4, probe_loss=1.0, measurements=1)], 1, number=2))
+    selector.learn(round, [participation("a", 4.0, loss=0.1, loss_before=9.0)])
+    selector.choose(make_round([device("a", 4, probe_loss=1.0, measurements=1)], 1, number=2))
     estimate = selector.memory.devices["a"]
     assert estimate.loss == pytest.approx(0.7 * 2 + 0.3 * 1)
     assert estimate.latency_s == pytest.approx(0.7 * 2 + 0.3 * 4)  # Observed once, not twice.
@@ -87,9 +87,9 @@ def test_fresh_losses_and_latencies_are_averaged_by_eq_39():
 
 def test_a_measurement_outside_training_is_one_observation():
     selector = FedMix()
-    selector.choose(a_round([device("a", 2)], 1))
+    selector.choose(make_round([device("a", 2)], 1))
     for number in (2, 3):
-        round = a_round([device("a", 4, measurements=1)], 1, number=number)
+        round = make_round([device("a", 4, measurements=1)], 1, number=number)
         selector.to_probe(round)
         selector.choose(round)
         assert selector.memory.devices["a"].latency_s == pytest.approx(2.6)
@@ -97,19 +97,19 @@ def test_a_measurement_outside_training_is_one_observation():
 
 @pytest.mark.parametrize(("given_up_s", "expected"), [(0.1, 2.0), (4.0, 2.6)])
 def test_a_failure_can_only_make_a_device_look_slower(given_up_s, expected):
-    selector, round = FedMix(), a_round([device("a", 2)], 1)
+    selector, round = FedMix(), make_round([device("a", 2)], 1)
     selector.choose(round)
-    selector.learn(round, [done("a", given_up_s, counted=False)])
+    selector.learn(round, [participation("a", given_up_s, counted=False)])
     assert selector.memory.devices["a"].latency_s == pytest.approx(expected)
 
 
 def test_reported_losses_need_no_probe_and_the_untried_go_first():
     selector = FedMix(probe="reported", ratio=0.3, uncertainty_weight=0, max_budget=0)
-    round = a_round([device(id) for id in "abc"], 1, outsiders=OUTSIDERS)
+    round = make_round([device(id) for id in "abc"], 1, outsiders=OUTSIDERS)
     assert not selector.to_probe(round).devices
     selector.choose(round)
-    selector.learn(round, [done("a", loss=0.1, loss_before=2.0)])
-    selector.learn(round, [done("a", loss=0.1, loss_before=1.0)])
+    selector.learn(round, [participation("a", loss=0.1, loss_before=2.0)])
+    selector.learn(round, [participation("a", loss=0.1, loss_before=1.0)])
     assert selector.memory.devices["a"].loss == pytest.approx(1.7)
     assert list(selector.choose(round).reasons) == ["b"]
 
@@ -123,7 +123,7 @@ def test_reported_losses_need_no_probe_and_the_untried_go_first():
         ([9, 9, 9, 1, 1, 1, 9, 9, 2], True),
     ],
 )
-def test_congestion(durations_s, expected):
+def test_a_round_far_slower_than_the_recent_median_is_congestion(durations_s, expected):
     assert congested(durations_s) == expected
 
 
@@ -145,20 +145,20 @@ FLAT = [0.6, 0.1, 0.2, 0.3, 0.4, 0.604]
     ],
 )
 def test_the_budget_follows_eq_47(options, state, budget):
-    round = a_round(MEMBERS, 4, outsiders=answered(x2=1.0, y=1.0, z=1.0), **state)
+    round = make_round(MEMBERS, 4, outsiders=answered(x2=1.0, y=1.0, z=1.0), **state)
     choice = FedMix(**options).choose(round)
     assert choice.notes["budget"] == len(recruits(choice)) == budget
-    assert len(choice.reasons) == 4  # Seats that no recruit took went back to the cluster.
+    assert len(choice.reasons) == 4  # Members fill the places that recruits left.
 
 
 def test_recruiting_lowers_uncertainty():
     selector = fixed(3)
-    round = a_round(MEMBERS, 4, number=2, outsiders=answered(x2=1.0, y=1.0, z=1.0))
+    round = make_round(MEMBERS, 4, number=2, outsiders=answered(x2=1.0, y=1.0, z=1.0))
     assert [selector.choose(round).notes["uncertainty"] for _ in range(2)] == [1, 0]
 
 
 def test_demand_follows_eq_46():
-    notes = FedMix().choose(a_round(MEMBERS, 4, accuracies=FLAT, target_accuracy=0.8)).notes
+    notes = FedMix().choose(make_round(MEMBERS, 4, accuracies=FLAT, target_accuracy=0.8)).notes
     assert notes["demand"] == pytest.approx(0.245)  # (0.8 - 0.604) / 0.8
 
 
@@ -171,47 +171,51 @@ def test_demand_follows_eq_46():
         (Inter(), {"x2", "y", "z"}),
     ],
 )
-def test_who_is_probed(selector, expected):
-    assert set(selector.to_probe(a_round(MEMBERS[:2], 4, outsiders=OUTSIDERS)).devices) == expected
+def test_only_devices_that_could_be_selected_are_probed(selector, expected):
+    assert (
+        set(selector.to_probe(make_round(MEMBERS[:2], 4, outsiders=OUTSIDERS)).devices) == expected
+    )
 
 
 def test_the_clusters_with_the_highest_scores_give_one_recruit_each():
-    choice = fixed(2).choose(a_round(MEMBERS, 4, outsiders=answered(x2=2.0, y=1.0, z=3.0)))
+    choice = fixed(2).choose(make_round(MEMBERS, 4, outsiders=answered(x2=2.0, y=1.0, z=3.0)))
     assert recruits(choice) == {"x2", "z"}
     assert choice.reasons["x2"] == (
         "recruit from cluster 1, utility 0.50: loss 0.50, latency 0.00, uncertainty 0.00"
     )
 
 
-def test_a_cluster_whose_representative_did_not_answer_sits_out():
-    assert recruits(fixed(3).choose(a_round(MEMBERS, 4, outsiders=answered(y=1.0)))) == {"y"}
+def test_a_cluster_whose_representative_did_not_answer_gives_no_recruit():
+    assert recruits(fixed(3).choose(make_round(MEMBERS, 4, outsiders=answered(y=1.0)))) == {"y"}
 
 
 @pytest.mark.parametrize(("kappa", "expected"), [(0, {"x2", "y", "z"}), (1.2, {"z"}), (1.3, set())])
-def test_the_loss_threshold(kappa, expected):
+def test_the_loss_threshold_excludes_clusters_with_low_loss(kappa, expected):
     # The mean is 2 and the deviation 0.816, so z is 1.22 deviations above.
-    round = a_round(MEMBERS, 4, outsiders=answered(x2=2.0, y=1.0, z=3.0))
+    round = make_round(MEMBERS, 4, outsiders=answered(x2=2.0, y=1.0, z=3.0))
     assert recruits(fixed(3, loss_threshold=kappa).choose(round)) == expected
 
 
 def test_reported_losses_steer_recruiting():
     devices = {c.id: c for c in [device("m"), *OUTSIDERS[2:]]}
     selector = fixed(1, probe="reported", lifetime=1)
-    fleet = Fleet(selector, devices, seats=2, losses={"x2": 2.0, "y": 1.0, "z": 3.0})
-    taken = [recruits(fleet.play()).pop() for _ in range(7)]
+    fleet = FakeFleet(selector, devices, cohort_size=2, losses={"x2": 2.0, "y": 1.0, "z": 3.0})
+    taken = [recruits(fleet.run_round()).pop() for _ in range(7)]
     assert sorted(taken[:3]) == ["x2", "y", "z"]
     assert sorted(taken[3:]) == ["x2", "x2", "z", "z"]
 
 
 @pytest.mark.parametrize("probe", ["fresh", "reported"])
 def test_a_recruit_serves_its_lifetime_and_rests_a_round(probe):
-    fleet = Fleet(fixed(1, probe=probe), {"m": device("m"), "x": device("x", cluster=1)}, seats=2)
-    assert [len(recruits(fleet.play())) for _ in range(8)] == [1, 1, 1, 0, 1, 1, 1, 0]
+    fleet = FakeFleet(
+        fixed(1, probe=probe), {"m": device("m"), "x": device("x", cluster=1)}, cohort_size=2
+    )
+    assert [len(recruits(fleet.run_round())) for _ in range(8)] == [1, 1, 1, 0, 1, 1, 1, 0]
 
 
-def test_a_recruit_that_fails_is_let_go():
-    fleet = Fleet(fixed(1), {"m": device("m"), "x": device("x", cluster=1)}, seats=2)
-    assert [len(recruits(fleet.play(failing={"x"}))) for _ in range(4)] == [1, 0, 1, 0]
+def test_a_recruit_that_fails_skips_the_next_round():
+    fleet = FakeFleet(fixed(1), {"m": device("m"), "x": device("x", cluster=1)}, cohort_size=2)
+    assert [len(recruits(fleet.run_round(failing={"x"}))) for _ in range(4)] == [1, 0, 1, 0]
 
 
 @pytest.mark.parametrize("kind", [FedMix, Inter])
@@ -227,23 +231,23 @@ def test_eq_53_holds_in_every_round(kind, seed):
         lifetime=int(rng.integers(1, 5)),
         probe=str(rng.choice(["fresh", "reported"])),
     )
-    seats = int(rng.integers(2, 12))
-    fleet = Fleet(selector, mixed_devices(30, int(rng.integers(2, 7)), rng), seats, seed)
+    cohort_size = int(rng.integers(2, 12))
+    fleet = FakeFleet(selector, mixed_devices(30, int(rng.integers(2, 7)), rng), cohort_size, seed)
     streaks, total = Counter(), 0
     for _ in range(30):
-        trouble = [some(fleet.devices, 0.1, rng) for _ in range(3)]
-        if (choice := fleet.play(*trouble)) is None:
+        faults = [random_subset(fleet.devices, 0.1, rng) for _ in range(3)]
+        if (choice := fleet.run_round(*faults)) is None:
             continue
         outside = recruits(choice)
         inside = choice.reasons.keys() - outside
         members, outsiders = fleet.round.members, fleet.round.outsiders
         quota = math.ceil(selector.ratio * len(members))
         assert inside <= {c.id for c in members}
-        assert 1 <= len(inside) == min(quota, seats - len(outside))  # 53d
+        assert 1 <= len(inside) == min(quota, cohort_size - len(outside))  # 53d
         assert outside <= {c.id for c in outsiders}
         assert len(outside) <= choice.notes["budget"]  # 53e
         assert selector.min_budget <= choice.notes["budget"] <= selector.max_budget
-        assert len(choice.reasons) <= seats  # 53g
+        assert len(choice.reasons) <= cohort_size  # 53g
         streaks = Counter({id: streaks[id] + 1 for id in outside})
         assert max(streaks.values(), default=0) <= selector.lifetime  # 53h
         assert len({fleet.devices[id].cluster for id in outside}) == len(outside)
@@ -252,7 +256,7 @@ def test_eq_53_holds_in_every_round(kind, seed):
 
 
 def test_intra_is_fedmix_without_recruits():
-    round = a_round(MEMBERS, 3, outsiders=answered(x2=9.0, y=9.0, z=9.0))
+    round = make_round(MEMBERS, 3, outsiders=answered(x2=9.0, y=9.0, z=9.0))
     assert list(Intra().choose(round).reasons) == ["m7", "m6", "m5"]
 
 
