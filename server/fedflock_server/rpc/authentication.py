@@ -1,4 +1,4 @@
-"""Who is calling. Every call but Enrol and the health check passes here."""
+"""Authenticates gRPC callers. Every call but Enrol and the health check needs a credential."""
 
 import hmac
 import time
@@ -13,35 +13,36 @@ from fedflock_server.fleet.access.registry import AccessDenied, Member
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-FAILED_ENROLMENTS_A_MINUTE = 20
-"""From one IP address."""
+FAILED_ENROLMENTS_A_MINUTE = 20  # the limit for each IP address
 
 
 class Authenticator:
+    """Checks device and operator credentials on gRPC calls, and rate-limits failed enrolments."""
+
     def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self._failures: Counter[str] = Counter()
-        self._counted_from_s = time.monotonic()
+        self._window_start_s = time.monotonic()
 
     async def device(self, context: Context) -> Member:
         id = _metadata(context, DEVICE_KEY).decode(errors="replace")
         try:
             return self._keys.registry.check(id, _metadata(context, TOKEN_KEY))
-        except AccessDenied as refusal:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(refusal))
+        except AccessDenied as error:
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
 
     async def operator(self, context: Context) -> None:
         if not hmac.compare_digest(_metadata(context, TOKEN_KEY), self._keys.operator_secret):
             await context.abort(
                 grpc.StatusCode.PERMISSION_DENIED,
                 "this call needs the operator's credential, which is state/operator in the "
-                "run's folder; an invite or a device's credential will not do",
+                "run's folder; an invite or a device's credential is not enough",
             )
 
     async def enrolment(self, context: Context) -> None:
-        if time.monotonic() > self._counted_from_s + 60:
+        if time.monotonic() > self._window_start_s + 60:
             self._failures.clear()
-            self._counted_from_s = time.monotonic()
+            self._window_start_s = time.monotonic()
         if self._failures[caller(context)] >= FAILED_ENROLMENTS_A_MINUTE:
             await context.abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -53,7 +54,7 @@ class Authenticator:
 
 
 def caller(context: Context) -> str:
-    """The IP address in gRPC's `ipv4:10.0.0.7:51234`."""
+    """Return the caller's IP address, from a gRPC peer such as `ipv4:10.0.0.7:51234`."""
     return context.peer().partition(":")[2].rpartition(":")[0]
 
 

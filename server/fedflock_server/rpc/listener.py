@@ -1,4 +1,4 @@
-"""The one port: binding it, its certificate, and the addresses by which others can reach it."""
+"""Binds the server's gRPC port, supplies its certificate, and lists the addresses that reach it."""
 
 import os
 import socket
@@ -18,11 +18,13 @@ from fedflock_server.web.site import Page
 
 @dataclass(frozen=True, kw_only=True)
 class Endpoint:
+    """The server's network options: where it listens, what it advertises, its TLS and its page."""
+
     listen: str = "127.0.0.1:0"
     advertise: tuple[str, ...] = ()
-    """What invites name. By default, what `listen` stands for."""
+    """The addresses written into invites. By default they are derived from `listen`."""
     keys: Path | None = None
-    """By default they are the run's own."""
+    """The folder of the fleet's keys. By default it is inside the run's folder."""
     plaintext: bool = False
     keepalive_s: float = KEEPALIVE_S
     page: Page | None = None
@@ -35,9 +37,8 @@ class Endpoint:
         if self.advertise:
             return [dialable(each if ":" in each else f"{each}:{port}") for each in self.advertise]
         host, _ = split_address(self.listen, lowest_port=0)
-        return [
-            join_address(each, port) for each in (_own_hosts() if host in WILDCARDS else [host])
-        ]
+        hosts = _own_hosts() if host in WILDCARDS else [host]
+        return [join_address(each, port) for each in hosts]
 
     def local_address(self, port: int) -> str:
         host, _ = split_address(self.listen, lowest_port=0)
@@ -45,27 +46,27 @@ class Endpoint:
 
 
 def bind(server: grpc.aio.Server, endpoint: Endpoint, authority: Authority) -> int:
-    """Returns the port."""
-    _allow_many_connections()
+    """Add the endpoint's address to the server, and return the port that was bound."""
+    _raise_open_file_limit()
     host, port = split_address(endpoint.listen, lowest_port=0)
     try:
-        # gRPC would not say what is wrong, and takes one of a name's addresses for success.
+        # Try a socket first: gRPC hides the cause, and succeeds if any address of a name binds.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         socket.create_server((host, port), family=family).close()
         if endpoint.plaintext:
             return server.add_insecure_port(join_address(host, port))
-        return server.add_secure_port(join_address(host, port), _renewing(authority))
+        return server.add_secure_port(join_address(host, port), _renewing_credentials(authority))
     except (OSError, RuntimeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else error
         raise InputError(f"cannot listen on {endpoint.listen}: {cause}; see --listen") from error
 
 
-def _renewing(authority: Authority) -> grpc.ServerCredentials:
+def _renewing_credentials(authority: Authority) -> grpc.ServerCredentials:
     def issue() -> grpc.ServerCertificateConfiguration:
         return grpc.ssl_server_certificate_configuration([authority.issue()])
 
-    # gRPC asks before each handshake.
+    # gRPC calls the second argument before each handshake.
     return grpc.dynamic_ssl_server_credentials(
         issue(),
         lambda: issue() if authority.renewal_due() else None,  # type: ignore[arg-type,return-value]
@@ -73,7 +74,7 @@ def _renewing(authority: Authority) -> grpc.ServerCredentials:
 
 
 def _own_hosts() -> list[str]:
-    """Addresses first, which need no name service; then the name, which outlives a DHCP lease."""
+    """List IP addresses first, as they need no DNS, then the host name, which outlives a lease."""
     states = psutil.net_if_stats()
     found = [
         entry.address
@@ -85,7 +86,7 @@ def _own_hosts() -> list[str]:
     return [*found[:4], socket.gethostname()] if found else ["127.0.0.1"]
 
 
-def _allow_many_connections() -> None:
+def _raise_open_file_limit() -> None:
     """The usual soft limit of 1,024 files is less than a large fleet needs."""
     with suppress(ImportError, ValueError, OSError):
         import resource

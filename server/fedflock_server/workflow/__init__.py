@@ -1,4 +1,4 @@
-"""The workflow file: what it may say, and how it is read."""
+"""The schema of the workflow file, and the code that reads and validates it."""
 
 from fedflock_server.workflow.reading import load_workflow
 from fedflock_server.workflow.schema import Workflow

@@ -1,4 +1,4 @@
-"""From a file and `--set` flags to checked settings, or to errors that give file and key."""
+"""Turns a YAML file and `--set` flags into validated settings, or errors naming file and key."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from fedflock_common.errors import InputError
 from fedflock_common.io.text import printable
 from fedflock_server.workflow.schema import Workflow
 from fedflock_server.workflow.task import DEFAULT_SELECTOR
-from fedflock_server.workflow.yaml_file import MAX_BYTES, MAX_DEPTH, Document, parse_yaml
+from fedflock_server.workflow.yaml_file import MAX_BYTES, MAX_DEPTH, YamlDocument, parse_yaml
 
 S = TypeVar("S", bound=Settings)
 
@@ -24,12 +24,12 @@ def load_workflow(path: Path, overrides: Mapping[str, Any] | None = None) -> Wor
 
 
 def check_workflow(keys: Mapping[str, Any], overrides: Mapping[str, Any]) -> Workflow:
-    """From a program, in place of a file. Its paths start in the current folder."""
-    return _checked(Workflow, Document(dict(keys)), Path("workflow"), overrides)
+    """Validate a workflow given as a mapping. Its paths are relative to the current folder."""
+    return _validate(Workflow, YamlDocument(dict(keys)), Path("workflow"), overrides)
 
 
 def load_settings(kind: type[S], path: Path, overrides: Mapping[str, Any] | None = None) -> S:
-    """`overrides` maps dotted keys to values; `*` stands for every key, as in `tasks.*.model`."""
+    """Read a file. `overrides` maps dotted keys to values, and `*` matches every key."""
     try:
         with path.open("rb") as file:
             document = parse_yaml(file.read(MAX_BYTES + 1), str(path))
@@ -38,16 +38,18 @@ def load_settings(kind: type[S], path: Path, overrides: Mapping[str, Any] | None
     if not isinstance(document.data, dict):
         required = (name for name, field in kind.model_fields.items() if field.is_required())
         raise InputError(f"{path}: expected a YAML mapping with `{'` and `'.join(required)}`")
-    return _checked(kind, document, path, overrides or {})
+    return _validate(kind, document, path, overrides or {})
 
 
-def _checked(kind: type[S], document: Document, path: Path, overrides: Mapping[str, Any]) -> S:
+def _validate(kind: type[S], document: YamlDocument, path: Path, overrides: Mapping[str, Any]) -> S:
     apply_overrides(document.data, overrides)
     try:
         return kind.model_validate(document.data, context={"folder": path.parent.resolve()})
     except ValidationError as error:
         problems = error.errors()[:_MAX_ERRORS_SHOWN]
-        lines = (printable(_explain(problem, path, document, overrides)) for problem in problems)
+        lines = (
+            printable(_format_error(problem, path, document, overrides)) for problem in problems
+        )
         raise InputError("\n".join(dict.fromkeys(lines))) from None
 
 
@@ -86,13 +88,16 @@ def _override(data: dict[str, Any], path: Sequence[str], value: Any, whole_key: 
         _override(data[key], rest, value, whole_key)
 
 
-def _explain(problem: ErrorDetails, path: Path, document: Document, flags: Iterable[str]) -> str:
+def _format_error(
+    problem: ErrorDetails, path: Path, document: YamlDocument, flags: Iterable[str]
+) -> str:
     keys, data = [], document.data
     for part in problem["loc"]:
         if part == "[key]" or (isinstance(part, int) and not isinstance(data, list)):
             continue  # a single value in place of a list has no index
         keys.append(part)
-        data = data[part] if isinstance(part, int) else _get(data, part)
+        found = isinstance(part, int) or (isinstance(data, dict) and part in data)
+        data = data[part] if found else None
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "missing":
         message = "is required"
@@ -103,18 +108,14 @@ def _explain(problem: ErrorDetails, path: Path, document: Document, flags: Itera
     elif problem["type"] != "value_error":
         message = f"{message[0].lower()}{message[1:]} (got {problem['input']!r:.60})"
     # Point at a misspelt key itself, rather than at the mapping that holds it.
-    stray = [k for k in data if f"key {k!r}" in message] if isinstance(data, dict) else []
-    at = (*keys, *stray[:1])
+    misspelt = [k for k in data if f"key {k!r}" in message] if isinstance(data, dict) else []
+    at = (*keys, *misspelt[:1])
     line = document.line_of(at)
     place = f"{path}:{line}" if line else str(path)
     for flag in flags:
         parts = flag.split(".")
-        if (stray or len(parts) <= len(at)) and all(
+        if (misspelt or len(parts) <= len(at)) and all(
             part in ("*", key) for part, key in zip(parts, at, strict=False)
         ):
             place = f"--set {flag}"
     return ": ".join(filter(None, [place, ".".join(map(str, keys)), message]))
-
-
-def _get(data: Any, key: str) -> Any:
-    return data.get(key) if isinstance(data, dict) else None

@@ -1,4 +1,4 @@
-"""The keys of a workflow file around its tasks, with their defaults and their bounds."""
+"""The top-level keys of a workflow file, with their defaults and bounds."""
 
 from collections import Counter
 from functools import cached_property
@@ -25,18 +25,21 @@ from fedflock_server.workflow.values import (
 
 
 class Fleet(Settings):
-    """The emulated fleet. A real device uses only its share of a built-in dataset."""
+    """The `fleet` section: the number, speeds, links and data partition of emulated devices.
+
+    Real devices use it only to find their shard of a built-in dataset.
+    """
 
     devices: int = Field(4, ge=1, le=MAX_DEVICES)
     partition: Partition = Partition(kind="iid", alpha=None)
     samples_per_second: OneOrMore[Annotated[float, Field(ge=0.01)]] = Field(default_factory=list)
-    """Dealt to the devices in turn. A device never trains faster than this."""
+    """Upper limits on training speed, assigned to the devices round-robin."""
     links: OneOrMore[Link] = Field(default_factory=list)
-    """Dealt to the devices in turn."""
+    """Network links, assigned to the devices round-robin."""
 
     @cached_property
     def ids(self) -> list[str]:
-        """Padded, so that they sort as they count."""
+        """The emulated devices' ids, zero-padded so that they sort in numerical order."""
         return [f"device-{n + 1:0{len(str(self.devices))}}" for n in range(self.devices)]
 
     def speed(self, index: int) -> float | None:
@@ -48,38 +51,40 @@ class Fleet(Settings):
 
 
 class Dropout(Settings):
-    """Each device comes and goes on its own, with exponentially distributed spells."""
+    """Simulated device churn: the means of the exponential times spent online and offline."""
 
     present_s: float = Field(ge=1)
     absent_s: float = Field(ge=0.01)
 
 
 class Simulation(Settings):
-    """How `simulate` turns work into time."""
+    """The `simulation` section: how `simulate` converts computation and transfers into time."""
 
     compute: AnyCase[Literal["fleet", "paper"]] = "fleet"
-    """`fleet.samples_per_second`, or A-CoDa's cycles a bit on clocks of 1.2 to 2.5 GHz."""
+    """`fleet` uses `fleet.samples_per_second`; `paper`, A-CoDa's cycles a bit at 1.2-2.5 GHz."""
     accounting: AnyCase[Literal["full", "paper"]] = "full"
-    """A-CoDa charges 5e7 bits an upload, and nothing for downloads, probes or the server."""
+    """`paper` follows A-CoDa: an upload is 5e7 bits; downloads, probes and the server are free."""
     step_overhead: float = Field(0, ge=0)
-    """What each SGD step costs beyond its samples, in samples. It makes small batches slower."""
+    """The fixed cost of each SGD step, measured in samples. It makes small batches slower."""
     server_samples_per_second: float = Field(50_000, ge=1)
     """How fast the server scores a model."""
     dropout: Dropout | None = None
 
 
 class Workflow(Settings):
+    """A validated workflow file: the graph of tasks, the fleet, and the run-wide settings."""
+
     tasks: dict[TaskName, Task] = Field(min_length=1, max_length=MAX_TASKS)
     seed: int = Field(0, ge=0, lt=2**63)
     scheduler: AnyCase[Literal["ppo", "heft"]] = "ppo"
     layers: bool = False
     """Start a task only when every task of the earlier layers has ended (A-CoDa, Eq. 52)."""
     clusters: int | None = Field(None, ge=1, le=MAX_CLUSTERS)
-    """By default, as many as the widest layer has tasks; with your own data, 1."""
+    """The number of clusters. The default is the widest layer's task count, or 1 with own data."""
     clustering: AnyCase[Literal["similar", "representative"]] = "similar"
     min_devices: int = Field(1, ge=1, le=MAX_DEVICES)
     join_wait_s: float = Field(20, ge=0, le=MAX_WAIT_S)
-    """Training starts when `fleet.devices` have joined, or `min_devices` and none for this long."""
+    """Training starts once `fleet.devices` join, or `min_devices` and no more for this long."""
     fleet: Section[Fleet] = Fleet()
     simulation: Section[Simulation] = Simulation()
     _folder: Path = PrivateAttr()
@@ -89,13 +94,13 @@ class Workflow(Settings):
 
     @property
     def folder(self) -> Path:
-        """What its paths are relative to."""
+        """The folder that the workflow's relative paths start from."""
         return self._folder
 
     @field_validator("tasks")
     @classmethod
     def _tasks_form_a_dag(cls, tasks: dict[str, Task]) -> dict[str, Task]:
-        """Returns them with parents before children."""
+        """Return the tasks in topological order, parents first."""
         for name, task in tasks.items():
             if missing := [parent for parent in task.after if parent not in tasks]:
                 raise refusal(unknown("task", missing[0], tasks), name, "after")
@@ -122,7 +127,7 @@ class Workflow(Settings):
 
     @property
     def datasets(self) -> list[str]:
-        """The built-in ones that it uses."""
+        """The names of the built-in datasets that the tasks use."""
         return sorted({t.dataset for t in self.tasks.values() if isinstance(t.dataset, str)})
 
     @cached_property

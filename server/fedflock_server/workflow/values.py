@@ -1,4 +1,4 @@
-"""Kinds of value that several keys share, each accepting the ways in which people type it."""
+"""Pydantic types that several workflow keys share, each accepting a few spellings."""
 
 import re
 from typing import Annotated, Any, TypeVar
@@ -30,12 +30,12 @@ def _as_fraction(value: Any) -> Any:
 
 
 def _or_empty(value: Any) -> Any:
-    """A section whose keys are all commented out."""
+    """Treat a section whose keys are all commented out as empty."""
     return {} if value is None else value
 
 
 def _check_task_name(name: str) -> str:
-    # It becomes the name of a file.
+    # A task's name is used as a file name.
     if not name.isprintable() or name.startswith(".") or "/" in name or "\\" in name:
         raise ValueError("a task's name is printable, has no slash and starts with no dot")
     if not 0 < len(name.encode()) <= 100:

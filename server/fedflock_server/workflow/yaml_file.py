@@ -1,4 +1,4 @@
-"""YAML from a user: bounded in size, and with the line of every key kept for messages."""
+"""Parses a user's YAML within size limits, and records each key's line for error messages."""
 
 import json
 import re
@@ -13,48 +13,49 @@ from fedflock_common.io.text import printable
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
-"""With aliases expanded: a few lines of them can otherwise stand for billions."""
-MAX_CHARACTERS = 1000
-"""In one key or value."""
+"""Values are counted with aliases expanded, since a few lines of aliases can expand to billions."""
+MAX_CHARACTERS = 1000  # in one key or value
 
-# Only what is a number to everyone. YAML 1.1 also reads 010 as 8, 1:30 as 90 and `no` as false,
-# but 1e-3 as text. What stays text is converted by the key that takes it, or refused there.
+# Only JSON's numbers and booleans are converted, since YAML 1.1 reads 010 as 8, 1:30 as 90, `no` as
+# false and 1e-3 as text. Anything else stays text, which its key then converts or rejects.
 _LITERAL = re.compile(r"true|false|-?(0|[1-9][0-9]*)(\.[0-9]+)?(e[-+]?[0-9]+)?")
 
 KeyPath = tuple[str | int, ...]
 
 
 @dataclass
-class Document:
+class YamlDocument:
+    """Parsed YAML data, with the line number of each key."""
+
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
 
     def line_of(self, path: KeyPath) -> int | None:
-        """Of the key, or else of the nearest one around it."""
+        """Return the line of the key, or else of its nearest enclosing key."""
         while path and path not in self.lines:
             path = path[:-1]
         return self.lines.get(path)
 
 
-def parse_yaml(text: bytes | str, source: str) -> Document:
+def parse_yaml(text: bytes | str, source: str) -> YamlDocument:
     if len(text) > MAX_BYTES:
         raise InputError(f"{source}: larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        return _Reader(text).document()
+        return _LimitedLoader(text).document()
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f"{source}:{mark.line + 1}" if mark else source
-        raise InputError(printable(f"{place}: {_describe(error)}")) from None
+        raise InputError(printable(f"{place}: {_describe_error(error)}")) from None
     except yaml.reader.ReaderError as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"{source}: not UTF-8 text at offset {error.position} ({cause})") from None
 
 
-def _describe(error: yaml.MarkedYAMLError) -> str:
+def _describe_error(error: yaml.MarkedYAMLError) -> str:
     if "'\\t'" in str(error.problem):
         return "found a tab; use spaces"
     if (mark := error.problem_mark) and isinstance(mark.buffer, str):
-        # They come with text pasted from a web page, and the error often shows a line later.
+        # Text pasted from a web page has no-break spaces, and PyYAML often fails a line later.
         near = mark.buffer.splitlines()[max(mark.line - 1, 0) : mark.line + 1]
         if any("\xa0" in line.partition("#")[0] for line in near):
             return "found a no-break space in this line or the one before; use plain spaces"
@@ -63,22 +64,24 @@ def _describe(error: yaml.MarkedYAMLError) -> str:
     return str(error.problem)
 
 
-def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+def _error(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-class _Reader(yaml.SafeLoader):
+class _LimitedLoader(yaml.SafeLoader):
+    """A YAML loader that limits depth and size, rejects duplicate keys, and records lines."""
+
     def __init__(self, text: bytes | str) -> None:
         super().__init__(text)
         self._lines: dict[KeyPath, int] = {}
         self._depth = self._composed = self._expanded = self._characters = 0
 
-    def document(self) -> Document:
+    def document(self) -> YamlDocument:
         try:
             root = self.get_single_node()
-        except (ValueError, OverflowError):  # PyYAML lets these out, for "\UFFFFFFFF" and the like
-            raise _refusal("a number here is out of range", self.get_mark()) from None
-        return Document(self._value(root, ()) if root else None, self._lines)
+        except (ValueError, OverflowError):  # PyYAML raises these for escapes like "\UFFFFFFFF"
+            raise _error("a number here is out of range", self.get_mark()) from None
+        return YamlDocument(self._value(root, ()) if root else None, self._lines)
 
     def compose_node(self, parent: Any, index: Any) -> yaml.Node:
         self._depth += 1
@@ -90,9 +93,9 @@ class _Reader(yaml.SafeLoader):
 
     def _check_limits(self, depth: int, values: int, mark: Any) -> None:
         if depth > MAX_DEPTH:
-            raise _refusal(f"nested deeper than the limit of {MAX_DEPTH}", mark)
+            raise _error(f"nested deeper than the limit of {MAX_DEPTH}", mark)
         if values > MAX_VALUES:
-            raise _refusal(f"more than the limit of {MAX_VALUES:,} values, aliases included", mark)
+            raise _error(f"more than the limit of {MAX_VALUES:,} values, aliases included", mark)
 
     def _value(self, node: yaml.Node, path: KeyPath) -> Any:
         self._expanded += 1
@@ -114,11 +117,11 @@ class _Reader(yaml.SafeLoader):
         mark = node.start_mark
         self._characters += len(text)
         if len(text) > MAX_CHARACTERS:
-            raise _refusal(f"text longer than the limit of {MAX_CHARACTERS:,} characters", mark)
+            raise _error(f"text longer than the limit of {MAX_CHARACTERS:,} characters", mark)
         if self._characters > MAX_BYTES:
-            raise _refusal(f"over the limit of {MAX_BYTES >> 20} MiB, aliases included", mark)
+            raise _error(f"over the limit of {MAX_BYTES >> 20} MiB, aliases included", mark)
         if re.search("[\ud800-\udfff]", text):
-            raise _refusal("half of a surrogate pair is no character", mark)
+            raise _error("half of a surrogate pair is no character", mark)
         return text
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
@@ -126,10 +129,10 @@ class _Reader(yaml.SafeLoader):
         own: dict[str, Any] = {}
         for key, child in node.value:
             if not isinstance(key, yaml.ScalarNode):
-                raise _refusal("a key must be plain text", key.start_mark)
+                raise _error("a key must be plain text", key.start_mark)
             name = self._text(key)  # as typed: a task may be called `no` or `1`
             if name in own:
-                raise _refusal(f"the key {name!r} is given twice", key.start_mark)
+                raise _error(f"the key {name!r} is given twice", key.start_mark)
             self._lines[(*path, name)] = key.start_mark.line + 1
             value = self._value(child, (*path, name))
             if name != "<<":
@@ -137,6 +140,6 @@ class _Reader(yaml.SafeLoader):
                 continue
             for base in reversed(value) if isinstance(value, list) else [value]:  # the first wins
                 if not isinstance(base, dict):
-                    raise _refusal("only mappings can be merged with <<", key.start_mark)
+                    raise _error("only mappings can be merged with <<", key.start_mark)
                 merged |= base
         return merged | own

@@ -36,16 +36,16 @@ def load(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def refusal(load):
-    def refusal(text, *flags):
+def error_of(load):
+    def error_of(text, *flags):
         with pytest.raises(InputError) as caught:
             load(text, *flags)
         return str(caught.value)
 
-    return refusal
+    return error_of
 
 
-def test_a_clean_file(load):
+def test_a_valid_file_loads_with_its_defaults(load):
     a, b = load(CLEAN).tasks.values()
     assert (a.target_accuracy, a.max_rounds, a.training[0].learning_rate) == (0.821, 10, 0.001)
     assert (a.selector.name, b.selector.name, b.after) == ("fedcsga", "adaptive", ["a"])
@@ -137,8 +137,8 @@ def test_of_merged_mappings_the_first_wins_and_own_keys_win_over_all(load):
         ("<<: 1", "only mappings can be merged"),
     ],
 )
-def test_an_error_gives_file_line_and_key(refusal, line, message):
-    assert refusal(f"{SMALL}    {line}").startswith(f"flow.yaml:5: {message}")
+def test_an_error_gives_file_line_and_key(error_of, line, message):
+    assert error_of(f"{SMALL}    {line}").startswith(f"flow.yaml:5: {message}")
 
 
 @pytest.mark.parametrize(
@@ -168,17 +168,17 @@ def test_an_error_gives_file_line_and_key(refusal, line, message):
     ],
     ids=lambda value: value[-30:],
 )
-def test_a_fault_of_the_whole_file_is_named(refusal, text, message):
-    assert refusal(text).startswith(f"flow.yaml{message}")
+def test_a_fault_of_the_whole_file_is_named(error_of, text, message):
+    assert error_of(text).startswith(f"flow.yaml{message}")
 
 
-def test_a_cycle_is_spelled_out(refusal):
+def test_a_cycle_is_spelled_out(error_of):
     tasks = (f"  {a}: {{dataset: iris, model: mlp, after: {b}}}\n" for a, b in ("ac", "ba", "cb"))
-    assert refusal("tasks:\n" + "".join(tasks)).endswith("each other: a -> b -> c -> a")
+    assert error_of("tasks:\n" + "".join(tasks)).endswith("each other: a -> b -> c -> a")
 
 
-def test_several_faults_are_listed_at_once(refusal):
-    lines = refusal(f"{SMALL}    quorum: 0\nseed: -1").splitlines()
+def test_several_faults_are_listed_at_once(error_of):
+    lines = error_of(f"{SMALL}    quorum: 0\nseed: -1").splitlines()
     assert [line.split(": ")[:2] for line in lines] == [
         ["flow.yaml:5", "tasks.a.quorum"],
         ["flow.yaml:6", "seed"],
@@ -191,8 +191,8 @@ def test_a_missing_file_and_a_folder_are_named(tmp_path):
             load_workflow(path)
 
 
-def test_a_tag_builds_nothing(refusal, tmp_path):
-    refusal(f"{SMALL}seed: !!python/object/apply:os.mkdir [made]")
+def test_a_python_tag_runs_no_code(error_of, tmp_path):
+    error_of(f"{SMALL}seed: !!python/object/apply:os.mkdir [made]")
     assert not (tmp_path / "made").exists()
 
 
@@ -214,8 +214,8 @@ MANY_TASKS = "".join(f"  t{n}: {{dataset: iris, model: mlp}}\n" for n in range(6
         pytest.param(SMALL + MANY_TASKS, "at most 64 items", id="tasks"),
     ],
 )
-def test_limits(refusal, text, message):
-    assert message in refusal(text)
+def test_a_file_over_a_size_limit_is_refused(error_of, text, message):
+    assert message in error_of(text)
 
 
 def test_set_reaches_any_key_and_the_last_one_wins(load):
@@ -246,8 +246,8 @@ def test_set_on_one_task_spares_another_that_shares_the_value(load):
         pytest.param("a." * 5000 + "a=1", "nested deeper than the limit of 32", id="deep"),
     ],
 )
-def test_an_error_in_a_set_names_the_flag(refusal, flag, message):
-    assert message in refusal(CLEAN, flag)
+def test_an_error_in_a_set_names_the_flag(error_of, flag, message):
+    assert message in error_of(CLEAN, flag)
 
 
 def test_a_selectors_memory_is_not_offered_as_an_option(load):

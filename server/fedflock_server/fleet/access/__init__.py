@@ -1,1 +1,1 @@
-"""Who may join: the server's own certificate authority, its invites and its devices."""
+"""Access control: the server's certificate authority, its invites and its enrolled devices."""

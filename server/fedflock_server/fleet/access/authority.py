@@ -14,7 +14,7 @@ from fedflock_common.io.files import write_secret
 from fedflock_common.wire.channels import SERVER_NAME
 
 BACKDATED = timedelta(days=2 * 365)
-"""A Raspberry Pi has no clock, and wakes up on the day when its image was made."""
+"""A Raspberry Pi has no real-time clock, and first boots at the date when its image was made."""
 AUTHORITY_LIFE = timedelta(days=50 * 365)
 CERTIFICATE_LIFE = timedelta(days=365)
 RENEW_AFTER = timedelta(days=30)
@@ -25,13 +25,14 @@ def _now() -> datetime:
 
 
 class Authority:
+    """A certificate authority, created on first use, that issues the server's TLS certificates."""
+
     def __init__(self, path: Path) -> None:
-        """Made on first use. One file holds key and certificate, so a crash cannot part them."""
-        if not path.exists():
+        if not path.exists():  # One file holds key and certificate, so both are saved or none.
             key = ec.generate_private_key(ec.SECP256R1())
-            draft = _draft("fedflock authority", key, AUTHORITY_LIFE)
-            draft = draft.add_extension(x509.BasicConstraints(True, 0), critical=True)
-            certificate = draft.sign(key, hashes.SHA256())
+            builder = _builder("fedflock authority", key, AUTHORITY_LIFE)
+            builder = builder.add_extension(x509.BasicConstraints(True, 0), critical=True)
+            certificate = builder.sign(key, hashes.SHA256())
             write_secret(path, _pem(key) + certificate.public_bytes(Encoding.PEM))
         try:
             stored = serialization.load_pem_private_key(path.read_bytes(), password=None)
@@ -39,9 +40,8 @@ class Authority:
             if not isinstance(stored, ec.EllipticCurvePrivateKey):
                 raise ValueError
         except ValueError:
-            raise InputError(
-                f"{path} is damaged; restore it, or delete it and invite every device again"
-            ) from None
+            advice = "restore it, or delete it and invite every device again"
+            raise InputError(f"{path} is damaged; {advice}") from None
         self._key = stored
         self._issued: datetime | None = None
 
@@ -50,14 +50,14 @@ class Authority:
         return self._certificate.public_bytes(Encoding.DER)
 
     def renewal_due(self) -> bool:
-        """Also if the clock has been set back since."""
+        """Whether a new certificate is needed. It also is if the clock has been set far back."""
         return self._issued is None or abs(_now() - self._issued) > RENEW_AFTER
 
     def issue(self) -> tuple[bytes, bytes]:
-        """A new key and certificate for the server, in PEM. They are never stored."""
+        """Return a new key and certificate for the server, in PEM. They are never stored."""
         key = ec.generate_private_key(ec.SECP256R1())
         certificate = (
-            _draft(SERVER_NAME, key, CERTIFICATE_LIFE)
+            _builder(SERVER_NAME, key, CERTIFICATE_LIFE)
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .sign(self._key, hashes.SHA256())
@@ -66,7 +66,9 @@ class Authority:
         return _pem(key), certificate.public_bytes(Encoding.PEM)
 
 
-def _draft(name: str, key: ec.EllipticCurvePrivateKey, life: timedelta) -> x509.CertificateBuilder:
+def _builder(
+    name: str, key: ec.EllipticCurvePrivateKey, life: timedelta
+) -> x509.CertificateBuilder:
     return (
         x509.CertificateBuilder(
             issuer_name=x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "fedflock authority")]),

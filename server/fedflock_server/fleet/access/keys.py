@@ -1,4 +1,4 @@
-"""The folder that holds a fleet's authority, its registry and the operator's secret."""
+"""Opens the folder that holds a fleet's certificate authority, registry and operator's secret."""
 
 import secrets
 import sqlite3
@@ -15,6 +15,8 @@ from fedflock_server.fleet.access.registry import FORMAT, SCHEMA, Registry
 
 @dataclass(frozen=True)
 class Keys:
+    """A fleet's credentials: its certificate authority, device registry and operator's secret."""
+
     authority: Authority
     registry: Registry
     operator_secret: bytes
@@ -22,21 +24,21 @@ class Keys:
 
 @contextmanager
 def open_keys(folder: Path) -> Iterator[Keys]:
-    with ExitStack() as opened:
+    with ExitStack() as stack:
         try:
-            keys = _open(folder, opened)
+            keys = _open(folder, stack)
         except (OSError, sqlite3.Error) as error:
             raise InputError(f"cannot keep the fleet's keys in {folder}: {error}") from error
         yield keys
 
 
-def _open(folder: Path, opened: ExitStack) -> Keys:
+def _open(folder: Path, stack: ExitStack) -> Keys:
     lock = try_lock(folder)
     if lock is None:
         raise InputError(f"another fedflock server is using the keys in {folder}")
-    opened.enter_context(closing(lock))
+    stack.enter_context(closing(lock))
     (path := folder / "registry.db").touch(mode=0o600)
-    database = opened.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
+    database = stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
     version = database.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT:
         raise InputError(f"{path} is from a newer fedflock (format {version}); upgrade this one")

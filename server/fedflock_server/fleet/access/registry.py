@@ -1,4 +1,4 @@
-"""Invites and enrolled devices. Only hashes of their secrets are kept."""
+"""The database of invites and enrolled devices. It stores only hashes of their secrets."""
 
 import hashlib
 import hmac
@@ -29,21 +29,25 @@ _ASK_AGAIN = "ask the operator for a new one from `fedflock invite`"
 
 
 class AccessDenied(FedflockError):
-    """The caller is not let in. The message goes back to it."""
+    """Raised when an invite or a credential is rejected. The message is sent to the caller."""
 
 
 @dataclass
 class Member:
+    """An enrolled device's record: its id, its credential's hash, and whether it is revoked."""
+
     id: str
-    number: int
-    """In order of enrolment, from 0."""
+    number: int  # in order of enrolment, from 0
     hash: bytes
     invite: bytes
     revoked: bool = False
 
 
 class Registry:
-    """`check` and `members` read memory. The rest write to disk, and may run on any thread."""
+    """Issues invites, and enrols, authenticates and revokes devices, in an SQLite database.
+
+    `check` and `members` only read memory. The rest write to disk, and may run on any thread.
+    """
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._db, self._lock = database, threading.Lock()
@@ -52,7 +56,7 @@ class Registry:
 
     def invite(self, uses: int, valid_s: float) -> bytes:
         secret = secrets.token_bytes(16)
-        with self._lock, self._writing():
+        with self._lock, self._transaction():
             row = (_hash(secret), time.time() + valid_s, uses)
             self._db.execute("INSERT INTO invites VALUES (?, ?, ?)", row)
         return secret
@@ -62,14 +66,13 @@ class Registry:
             raise AccessDenied("a device's token has 16 to 64 bytes")
         with self._lock:
             known = self._db.execute("SELECT id FROM devices WHERE hash = ?", (_hash(token),))
-            if row := known.fetchone():  # our first answer was lost
+            if row := known.fetchone():  # the device is retrying because the first reply was lost
                 return self.check(row[0], token).id
             if sum(not member.revoked for member in self.members.values()) >= MAX_DEVICES:
-                raise AccessDenied(
-                    f"the fleet is at its limit of {MAX_DEVICES:,} devices; revoke some"
-                )
-            member = Member(self._free_id(name), len(self.members), _hash(token), _hash(secret))
-            with self._writing():
+                message = f"the fleet is at its limit of {MAX_DEVICES:,} devices; revoke some"
+                raise AccessDenied(message)
+            member = Member(self._unique_id(name), len(self.members), _hash(token), _hash(secret))
+            with self._transaction():
                 self._use_invite(member.invite)
                 row = (member.id, member.number, member.hash, member.invite)
                 self._db.execute("INSERT INTO devices VALUES (?, ?, ?, ?, 0)", row)
@@ -87,18 +90,18 @@ class Registry:
         return member
 
     def revoke(self, id: str) -> None:
-        """Its invite goes too, or the device could simply enrol again."""
+        """Revoke a device, and cancel its invite so that it cannot simply enrol again."""
         with self._lock:
             if id not in self.members:
                 raise AccessDenied(unknown("device", id, self.members)[:500])
             member = self.members[id]
-            with self._writing():
+            with self._transaction():
                 self._db.execute("UPDATE devices SET revoked = 1 WHERE id = ?", (id,))
                 self._db.execute("DELETE FROM invites WHERE hash = ?", (member.invite,))
             member.revoked = True
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _transaction(self) -> Iterator[None]:
         try:
             with self._db:
                 yield
@@ -106,22 +109,20 @@ class Registry:
             raise FedflockError(f"cannot write the fleet's keys: {error}; make room") from error
 
     def _use_invite(self, hash: bytes) -> None:
-        terms = self._db.execute("SELECT expires, uses_left FROM invites WHERE hash = ?", (hash,))
-        if (row := terms.fetchone()) is None:
-            raise AccessDenied(
-                f"this invite is not known here, or has been cancelled; {_ASK_AGAIN}"
-            )
+        cursor = self._db.execute("SELECT expires, uses_left FROM invites WHERE hash = ?", (hash,))
+        if (row := cursor.fetchone()) is None:
+            raise AccessDenied(f"this invite is not known here or has been cancelled; {_ASK_AGAIN}")
         if row[0] < time.time():
             raise AccessDenied(f"this invite has expired; {_ASK_AGAIN}")
         if row[1] < 1:
             raise AccessDenied(f"this invite is used up; {_ASK_AGAIN}")
         self._db.execute("UPDATE invites SET uses_left = uses_left - 1 WHERE hash = ?", (hash,))
 
-    def _free_id(self, name: str) -> str:
-        """Every Pi is born `raspberrypi`."""
-        wish = printable(name.strip(), MAX_NAME)[:MAX_NAME] or "device"
-        numbered = (f"{wish}-{number}" for number in itertools.count(2))
-        return next(id for id in itertools.chain([wish], numbered) if id not in self.members)
+    def _unique_id(self, name: str) -> str:
+        """Add a number to a name that is taken: every Pi is named `raspberrypi` by default."""
+        base = printable(name.strip(), MAX_NAME)[:MAX_NAME] or "device"
+        numbered = (f"{base}-{number}" for number in itertools.count(2))
+        return next(id for id in itertools.chain([base], numbered) if id not in self.members)
 
 
 def _hash(secret: bytes) -> bytes:
