@@ -1,5 +1,3 @@
-"""How long a simulated device takes: its compute model, its channel and its absences."""
-
 import math
 from collections.abc import Iterator
 
@@ -12,7 +10,7 @@ from fedflock_server.workflow import Workflow
 DEFAULT_SAMPLES_PER_SECOND = 10_000
 
 Spell = tuple[float, float]
-"""When a device arrives, and when it leaves."""
+"""The start and end times of one period during which a device is online."""
 
 # A-CoDa, Table I.
 _PAPER_CLOCK_HZ = (1.2e9, 2.5e9)
@@ -21,17 +19,19 @@ _PAPER_UPLOAD_BYTES = 50_000_000 // 8
 
 
 class Timing:
+    """One simulated device's timing model: compute speed, network delays and periods online."""
+
     def __init__(self, workflow: Workflow, index: int) -> None:
         fleet, id = workflow.fleet, workflow.fleet.ids[index]
         self._settings = workflow.simulation
-        self._as_paper = self._settings.accounting == "paper"
+        self._paper_costs = self._settings.accounting == "paper"
         self._speed = fleet.speed(index) or DEFAULT_SAMPLES_PER_SECOND
         self._clock_hz = derive_rng(workflow.seed, id, "clock").uniform(*_PAPER_CLOCK_HZ)
         self._channel = (fleet.link(index) or Link()).channel(workflow.seed, id)
         self._dropout_seed = (workflow.seed, id, "dropout")
 
     def spells(self) -> Iterator[Spell]:
-        """From time 0 on, and the same whichever selector runs."""
+        """Yield the periods online from time 0. They are the same whichever selector runs."""
         if not (dropout := self._settings.dropout):
             yield 0.0, math.inf
             return
@@ -42,26 +42,28 @@ class Timing:
             arrives_s = leaves_s + rng.exponential(dropout.absent_s)
 
     def training_sample_s(self, shape: tuple[int, ...], training: Training) -> float:
-        """Seconds a sample (A-CoDa Eqs. 29 and 30, or the fleet's speeds)."""
+        """Return the seconds to train on one sample (A-CoDa Eqs. 29 and 30, or `fleet`'s speed)."""
         overhead = self._settings.step_overhead / training.batch_size
         if self._settings.compute == "paper":
             return (1 + overhead) * 8 * math.prod(shape) * _PAPER_CYCLES_PER_BIT / self._clock_hz
         return (1 + overhead) / self._speed
 
     def scoring_sample_s(self, shape: tuple[int, ...], training: Training) -> float:
-        return 0.0 if self._as_paper else self.training_sample_s(shape, training) / SCORING_SPEEDUP
+        return (
+            0.0 if self._paper_costs else self.training_sample_s(shape, training) / SCORING_SPEEDUP
+        )
 
     def message(self, direction: Direction, start_s: float) -> float:
-        """When a small message arrives."""
-        return start_s if self._as_paper else self._channel.arrival(direction, start_s, 0)
+        """Return the arrival time of a small message that is sent at `start_s`."""
+        return start_s if self._paper_costs else self._channel.arrival(direction, start_s, 0)
 
     def charged_bytes(self, direction: Direction, size: int) -> int:
-        if self._as_paper:
+        if self._paper_costs:
             return _PAPER_UPLOAD_BYTES if direction == "up" else 0
         return size
 
     def transfer(self, direction: Direction, start_s: float, size: int) -> float:
-        """When the last of `size` bytes arrives."""
+        """Return the arrival time of the last of `size` bytes that are sent from `start_s`."""
         return self._channel.arrival(direction, start_s, size) if size else start_s
 
     def carried(self, direction: Direction, start_s: float, end_s: float) -> int:

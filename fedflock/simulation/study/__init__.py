@@ -1,1 +1,1 @@
-"""Studies: methods x settings x seeds, each of them one simulated run."""
+"""Studies, which compare methods by one simulated run for each method, setting and seed."""

@@ -1,4 +1,4 @@
-"""Means over seeds, in which a run that fell short counts as a bound and is never left out."""
+"""Means over seeds. A run that missed its target makes the mean a bound, and is never dropped."""
 
 import math
 from collections.abc import Mapping
@@ -12,47 +12,49 @@ Bound = Literal["exact", "at least", "at most", "unknown"]
 
 
 @dataclass(frozen=True)
-class Figure:
-    """What one run measured."""
+class Measurement:
+    """One run's value of one metric, and whether it is only a lower bound (right-censored)."""
 
     value: float
-    cut_short: bool = False
-    """The run ended first, so the true value is this or more."""
+    censored: bool = False
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MeanEstimate:
+    """A metric's mean over seeds, with its 95% confidence margin or the kind of bound it is."""
+
     mean: float
     margin: float | None
-    """Half the width of the 95% interval. One seed has none, and neither has a bound."""
+    """Half the width of the 95% interval. It is None for a single seed and for a bound."""
     bound: Bound
     seeds: int
 
 
+BySeed = Mapping[int, Measurement]
+
+
 def margin_factor(seeds: int) -> float:
-    """From a standard deviation to half of Student's 95% interval for the mean."""
+    """Return the factor from a standard deviation to half of Student's 95% interval."""
     return float(stdtrit(seeds - 1, 0.975)) / math.sqrt(seeds)
 
 
-def mean(figures: Mapping[int, Figure]) -> Estimate:
-    cut_short = any(figure.cut_short for figure in figures.values())
-    return _estimate([f.value for f in figures.values()], "at least" if cut_short else "exact")
+def mean(measured: BySeed) -> MeanEstimate:
+    censored = any(each.censored for each in measured.values())
+    return _estimate([f.value for f in measured.values()], "at least" if censored else "exact")
 
 
-def difference(
-    figures: Mapping[int, Figure], baseline: Mapping[int, Figure], *, percent: bool = False
-) -> Estimate | None:
-    """Seed by seed, over the seeds that both have. `percent` is of the baseline's mean."""
-    pairs = [(figure, baseline[seed]) for seed, figure in figures.items() if seed in baseline]
+def difference(measured: BySeed, baseline: BySeed, *, percent: bool = False) -> MeanEstimate | None:
+    """Return the mean difference, paired by seed. `percent` scales it by the baseline's mean."""
+    pairs = [(each, baseline[seed]) for seed, each in measured.items() if seed in baseline]
     if not pairs or not (unit := fmean(b.value for _, b in pairs) / 100 if percent else 1):
         return None
-    bound: Bound = "at least" if any(own.cut_short for own, _ in pairs) else "exact"
-    if any(base.cut_short for _, base in pairs):
+    bound: Bound = "at least" if any(own.censored for own, _ in pairs) else "exact"
+    if any(base.censored for _, base in pairs):
         bound = "at most" if bound == "exact" else "unknown"
     return _estimate([(own.value - base.value) / unit for own, base in pairs], bound)
 
 
-def _estimate(values: list[float], bound: Bound) -> Estimate:
+def _estimate(values: list[float], bound: Bound) -> MeanEstimate:
     has_margin = bound == "exact" and len(values) > 1
     margin = margin_factor(len(values)) * stdev(values) if has_margin else None
-    return Estimate(fmean(values), margin, bound, len(values))
+    return MeanEstimate(fmean(values), margin, bound, len(values))

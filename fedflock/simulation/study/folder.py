@@ -1,4 +1,4 @@
-"""A study's folder. `results.jsonl` is the truth, and all that resuming needs."""
+"""A study's output folder. Resuming and every other file in it derive from `results.jsonl`."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -13,11 +13,13 @@ from fedflock_common.io.files import try_lock, write_atomically
 
 
 class StudyFolder:
+    """Stores a study's results in its output folder, and writes the tables and plots from them."""
+
     def __init__(self, plan: Plan, path: Path) -> None:
         self._plan, self._path = plan, path
         self.runs = path / "runs"
         self.results = read_results(path / "results.jsonl")
-        """Also those of runs that the study no longer asks for, which are kept but not shown."""
+        """This includes runs that the study no longer asks for, which are kept but not shown."""
 
     def add(self, result: Result) -> None:
         self.results[result.id] = result
@@ -28,7 +30,7 @@ class StudyFolder:
         return [self.results[t.id] for t in self._plan.trials if t.id in self.results]
 
     def write_tables(self) -> str:
-        """Returns the one for reading."""
+        """Write the Markdown table and the CSV files, and return the Markdown."""
         study, results = self._plan.study, self.current()
         table = tables.markdown(study, results)
         self._write("table.md", table.encode())
@@ -42,7 +44,7 @@ class StudyFolder:
             name = slug(f"accuracy {number} {setting}" if setting else "accuracy") + ".png"
             if any(methods.values()):
                 self._write(name, plots.plot(setting, methods))
-            else:  # one that is there shows another workflow's runs
+            else:  # an existing plot is stale: it shows another workflow's runs
                 (self._path / name).unlink(missing_ok=True)
 
     def _write(self, name: str, data: bytes) -> None:

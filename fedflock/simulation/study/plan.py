@@ -1,4 +1,4 @@
-"""The study file, and the runs that it stands for."""
+"""Reads a study file, and expands it into the runs to simulate."""
 
 import hashlib
 import itertools
@@ -21,35 +21,37 @@ from fedflock_server.workflow.yaml_file import parse_yaml
 MAX_SEEDS = 1000
 MAX_RUNS = 10_000
 
-Changes = Annotated[dict[str, Any], BeforeValidator(lambda changes: changes or {})]
+Overrides = Annotated[dict[str, Any], BeforeValidator(lambda changes: changes or {})]
 """Dotted keys of the workflow and their values, as `--set` takes them."""
 Seed = Annotated[int, Field(ge=0, lt=2**63)]
 
 
 class Study(Settings):
+    """A validated study file: the methods, settings and seeds to compare on one workflow."""
+
     workflow: Path
-    """Relative to the study file."""
-    methods: dict[str, Changes] = Field(min_length=1, max_length=100)
-    """What is compared. The first is the baseline."""
-    settings: dict[str, Changes] = Field({"": {}}, min_length=1, max_length=100)
-    """The conditions that it is compared under."""
+    """The workflow file, relative to the study file."""
+    methods: dict[str, Overrides] = Field(min_length=1, max_length=100)
+    """The overrides of each method to compare, by name. The first method is the baseline."""
+    settings: dict[str, Overrides] = Field({"": {}}, min_length=1, max_length=100)
+    """The overrides of each condition under which the methods are compared, by name."""
     seeds: list[Seed] = Field([0, 1, 2], min_length=1, max_length=MAX_SEEDS)
-    set: Changes = Field({})
-    """Changes for every run."""
+    set: Overrides = Field({})
+    """Overrides that apply to every run."""
     reach: float | None = Field(None, gt=0, le=1)
     """Also count the rounds until validation accuracy first reaches this."""
 
     @model_validator(mode="before")
     @classmethod
-    def _no_workflow(cls, data: Any) -> Any:
+    def _reject_workflow(cls, data: Any) -> Any:
         if isinstance(data, dict) and "tasks" in data:
             raise ValueError("this is a workflow; a study names it as `workflow`, beside `methods`")
         return data
 
     @field_validator("methods", mode="before")
     @classmethod
-    def _name_selectors(cls, value: Any) -> Any:
-        """A list names selectors, and so does a text in place of changes."""
+    def _expand_selectors(cls, value: Any) -> Any:
+        """Expand two shorthands: a list of selectors, and a selector in place of overrides."""
         if isinstance(value, list) and all(isinstance(name, str) for name in value):
             value = {name: name for name in value}
         if not isinstance(value, dict):
@@ -61,7 +63,7 @@ class Study(Settings):
 
     @field_validator("methods", "settings")
     @classmethod
-    def _check_names(cls, named: dict[str, Changes]) -> dict[str, Changes]:
+    def _check_names(cls, named: dict[str, Overrides]) -> dict[str, Overrides]:
         for name in named:
             if not (name.isprintable() and 0 < len(name) <= 100):
                 raise ValueError(f"a name has 1 to 100 printable characters, unlike {name!r:.60}")
@@ -69,7 +71,7 @@ class Study(Settings):
 
     @field_validator("seeds", mode="before")
     @classmethod
-    def _count_up(cls, value: Any) -> Any:
+    def _expand_seed_count(cls, value: Any) -> Any:
         return list(range(min(value, MAX_SEEDS + 1))) if isinstance(value, int) else value
 
     @field_validator("seeds")
@@ -82,24 +84,24 @@ class Study(Settings):
 
 @dataclass(frozen=True)
 class Trial:
-    """One run, as plain data that another process or machine can take."""
+    """One run of a study (a setting, a method and a seed), as data that a worker can be sent."""
 
     setting: str
     method: str
     seed: int
     document: Mapping[str, Any]
-    """The workflow file with every change made, but for the seed."""
+    """The workflow file's data with every override applied, except the seed."""
     folder: Path
-    """Where the workflow's relative paths start."""
+    """The folder that the workflow's relative paths start from."""
 
     def __str__(self) -> str:
         return ", ".join(filter(None, [self.setting, self.method, f"seed {self.seed}"]))
 
     @cached_property
     def id(self) -> str:
-        """It changes with the workflow, so that no result is passed off as another run's."""
-        whole = json.dumps([self.setting, self.method, self._seeded], sort_keys=True)
-        return f"{slug(str(self))}-{hashlib.sha256(whole.encode()).hexdigest()[:10]}"
+        """The id includes a hash of the workflow, so an edited one never reuses an old result."""
+        key = json.dumps([self.setting, self.method, self._seeded], sort_keys=True)
+        return f"{slug(str(self))}-{hashlib.sha256(key.encode()).hexdigest()[:10]}"
 
     @property
     def _seeded(self) -> dict[str, Any]:
@@ -111,21 +113,23 @@ class Trial:
 
 @dataclass(frozen=True)
 class Plan:
+    """A study together with the list of all the trials that it expands to."""
+
     study: Study
     trials: list[Trial]
-    """Seed by seed, so that a study that is cut short still compares like with like."""
+    """They are ordered by seed, so that an interrupted study still has paired results."""
 
     def only(
         self, settings: Collection[str], methods: Collection[str], seeds: Collection[int]
     ) -> list[Trial]:
-        """The trials that match. An empty collection matches all."""
+        """Return the trials that match all three filters. An empty filter matches everything."""
         for kind, given, known in (
             ("setting", settings, [name for name in self.study.settings if name]),
             ("method", methods, list(self.study.methods)),
             ("seed", map(str, seeds), list(map(str, self.study.seeds))),
         ):
-            if strays := [name for name in given if name not in known]:
-                raise InputError(f"--{kind}: {unknown(kind, strays[0], known)}")
+            if unmatched := [name for name in given if name not in known]:
+                raise InputError(f"--{kind}: {unknown(kind, unmatched[0], known)}")
         return [
             trial
             for trial in self.trials
@@ -135,8 +139,8 @@ class Plan:
         ]
 
 
-def load_plan(path: Path, overrides: Changes | None = None) -> Plan:
-    """Every workflow is checked now, rather than hours into the study."""
+def load_plan(path: Path, overrides: Overrides | None = None) -> Plan:
+    """Read a study, and validate all its workflows now rather than hours into the study."""
     study = load_settings(Study, path)
     runs = len(study.settings) * len(study.methods) * len(study.seeds)
     if runs > MAX_RUNS:
@@ -160,14 +164,14 @@ def load_plan(path: Path, overrides: Changes | None = None) -> Plan:
     return Plan(study, [replace(cell, seed=seed) for seed in study.seeds for cell in cells])
 
 
-def _merge(*layers: Changes) -> Changes:
-    """Changes are made in order, so a key that comes again moves to the end."""
-    merged: Changes = {}
+def _merge(*layers: Overrides) -> Overrides:
+    """Merge overrides. They are applied in order, so a repeated key moves to the end."""
+    merged: Overrides = {}
     for layer in layers:
         merged = {key: value for key, value in merged.items() if key not in layer} | layer
     return merged
 
 
 def slug(text: str) -> str:
-    """What is safe of `text` in a file's name."""
+    """Reduce `text` to characters that are safe in a file name."""
     return re.sub("[^a-z0-9]+", "-", text.lower())[:80].strip("-")

@@ -1,4 +1,4 @@
-"""Accuracy against rounds and against time: a figure for each setting, a row for each task."""
+"""Plots accuracy against rounds and time: a figure for each setting, a row for each task."""
 
 import io
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ _DASHES: Final = ("-", "--", ":", "-.")
 
 
 def mean_curve(tasks: Sequence[TaskResult], by_time: bool) -> tuple[Floats, Floats, Floats]:
-    """Where, the mean accuracy in percent, and half its 95% interval.
+    """Return the x values, the mean accuracy in percent, and half of its 95% interval.
 
     A run that has ended stays in the mean with its last accuracy. Two seeds get no interval,
     since it would cover the whole plot.
@@ -42,38 +42,37 @@ def mean_curve(tasks: Sequence[TaskResult], by_time: bool) -> tuple[Floats, Floa
     return grid, curves.mean(axis=0), margin
 
 
-@matplotlib.rc_context({"text.parse_math": False, "font.size": 9})  # names stay text
+@matplotlib.rc_context({"text.parse_math": False, "font.size": 9})  # $ in a name is not math
 def plot(title: str, methods: ByMethod) -> bytes:
-    """A PNG. At least one of the methods has a result."""
+    """Return the figure as a PNG. At least one of the methods must have a result."""
     names = list(dict.fromkeys(name for runs in methods.values() for r in runs for name in r.tasks))
     figure = Figure(figsize=(11, 1.2 + 2.6 * len(names)), layout="constrained")
     rows = figure.subplots(len(names), 2, sharey="row", squeeze=False)
-    keys = {}
+    legend = {}
     for number, (method, runs) in enumerate(methods.items()):
-        key = Line2D([], [], color=f"C{number % 10}", linestyle=_DASHES[number // 10 % 4])
+        style = Line2D([], [], color=f"C{number % 10}", linestyle=_DASHES[number // 10 % 4])
         if runs:
-            keys[f"{method} ({len(runs)})"] = key
+            legend[f"{method} ({len(runs)})"] = style
         for name, (by_round, by_time) in zip(names, rows, strict=True):
             if tasks := [r.tasks[name] for r in runs if name in r.tasks and r.tasks[name].seconds]:
-                _draw(by_round, key, *mean_curve(tasks, by_time=False))
-                _draw(by_time, key, *mean_curve(tasks, by_time=True))
+                _draw(by_round, style, *mean_curve(tasks, by_time=False))
+                _draw(by_time, style, *mean_curve(tasks, by_time=True))
     for name, (by_round, by_time) in zip(names, rows, strict=True):
         by_round.set(xlabel="round", ylabel=f"{name}: validation accuracy, %")
         by_round.xaxis.set_major_locator(MaxNLocator(integer=True))
         by_time.set(xlabel="simulated seconds since the task began")
     figure.suptitle(title)
-    figure.legend(
-        list(keys.values()), list(keys), loc="outside right upper", title="method (seeds)"
-    )
+    handles, labels = list(legend.values()), list(legend)
+    figure.legend(handles, labels, loc="outside right upper", title="method (seeds)")
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=90)
     return image.getvalue()
 
 
-def _draw(axes: Axes, key: Line2D, x: Floats, mean: Floats, margin: Floats) -> None:
-    color, dashes = key.get_color(), key.get_linestyle()
+def _draw(axes: Axes, style: Line2D, x: Floats, mean: Floats, margin: Floats) -> None:
+    color, dashes = style.get_color(), style.get_linestyle()
     axes.plot(x, mean, color=color, linestyle=dashes, linewidth=1, marker="o", ms=3, markevery=[-1])
-    # Not counted in the axis' range: with few seeds a band is far wider than the curves' spread.
+    # Keep the band out of the axis limits: with few seeds it is far wider than the curves' spread.
     limits = axes.dataLim.frozen()
     axes.fill_between(x, mean - margin, mean + margin, color=color, alpha=0.08, linewidth=0)
     axes.dataLim.set(limits)

@@ -1,4 +1,4 @@
-"""`results.jsonl`: a line for each finished run, with all that tables and plots need."""
+"""Reads and writes `results.jsonl`, which has a line for each finished run of a study."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -10,12 +10,14 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from fedflock.simulation.study.plan import Trial
 from fedflock_common.errors import InputError
 from fedflock_common.io.files import write_atomically
-from fedflock_server.state.records import RoundRecord, RunStatus, Summary, TaskStatus
+from fedflock_server.state.records import RoundRecord, RunStatus, Summary, TaskStatus, TaskSummary
 from fedflock_server.workflow import Task
 
 
 class TaskResult(BaseModel):
-    model_config = ConfigDict(ser_json_inf_nan="constants")  # a selector may note anything
+    """One task's outcome in one run of a study: its learning curve and its test accuracy."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")  # selectors' notes may be inf
 
     status: TaskStatus
     test_accuracy: float | None
@@ -23,14 +25,16 @@ class TaskResult(BaseModel):
     seconds: list[float]
     """When each round ended, counted from the task's start."""
     accuracies: list[float]
-    """On validation data, after each round."""
+    """The validation accuracy after each round."""
     training_shares: list[float]
-    """Of the devices chosen, the share that had drawn each of the training settings."""
+    """For each training setting, the fraction of the chosen devices that trained with it."""
     notes: dict[str, float]
-    """The means of the selector's own figures."""
+    """The mean over the rounds of each figure in the selector's `Choice.notes`."""
 
 
 class Result(BaseModel):
+    """One finished run of a study, stored as a line of `results.jsonl`."""
+
     id: str
     setting: str
     method: str
@@ -42,8 +46,8 @@ class Result(BaseModel):
     tasks: dict[str, TaskResult]
 
 
-def condense(trial: Trial, summary: Summary, folder: Path) -> Result:
-    """From the folder of a run that has ended."""
+def summarise_run(trial: Trial, summary: Summary, folder: Path) -> Result:
+    """Build the result of a finished run from its summary and its `rounds.jsonl`."""
     with (folder / "rounds.jsonl").open("rb") as lines:
         records = [RoundRecord.model_validate_json(line) for line in lines]
     specs = trial.workflow().tasks
@@ -57,29 +61,24 @@ def condense(trial: Trial, summary: Summary, folder: Path) -> Result:
         bytes_up=summary.bytes_up,
         bytes_down=summary.bytes_down,
         tasks={
-            name: _condense_task(
-                specs[name], task.status, task.started_s, [r for r in records if r.task == name]
-            )
+            name: _summarise_task(specs[name], task, [r for r in records if r.task == name])
             for name, task in summary.tasks.items()
         },
     )
 
 
-def _condense_task(
-    spec: Task, status: TaskStatus, started_s: float | None, rounds: Sequence[RoundRecord]
-) -> TaskResult:
+def _summarise_task(spec: Task, task: TaskSummary, rounds: Sequence[RoundRecord]) -> TaskResult:
     last = (getattr(r, f"test_{spec.metric}") for r in rounds[-spec.test_rounds :])
     tested = [accuracy for accuracy in last if accuracy is not None]
     drawn = Counter(device.setting for r in rounds for device in r.devices)
+    total = drawn.total() or 1
     notes = sorted({name for r in rounds for name in r.notes})
     return TaskResult(
-        status=status,
+        status=task.status,
         test_accuracy=round(fmean(tested), 6) if tested else None,
-        seconds=[float(f"{r.finished_s - (started_s or 0):.5g}") for r in rounds],
+        seconds=[float(f"{r.finished_s - (task.started_s or 0):.5g}") for r in rounds],
         accuracies=[round(getattr(r, f"validation_{spec.metric}"), 5) for r in rounds],
-        training_shares=[
-            round(drawn[n] / (drawn.total() or 1), 4) for n in range(len(spec.training))
-        ],
+        training_shares=[round(drawn[n] / total, 4) for n in range(len(spec.training))],
         notes={
             name: float(f"{fmean(r.notes[name] for r in rounds if name in r.notes):.5g}")
             for name in notes
@@ -88,7 +87,7 @@ def _condense_task(
 
 
 def read_results(path: Path) -> dict[str, Result]:
-    """By the id of their trial."""
+    """Return the stored results by trial id."""
     results = {}
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         if not line.strip():
@@ -96,14 +95,13 @@ def read_results(path: Path) -> dict[str, Result]:
         try:
             result = Result.model_validate_json(line)
         except ValidationError:
-            raise InputError(
-                f"{path}:{number}: this is no run's result; delete the line to repeat its run"
-            ) from None
+            message = "this is no run's result; delete the line to repeat its run"
+            raise InputError(f"{path}:{number}: {message}") from None
         results[result.id] = result
     return results
 
 
 def write_results(path: Path, results: Iterable[Result]) -> None:
-    """In an order that does not depend on which run ended first."""
+    """Write the results sorted, so that the file does not depend on which run ended first."""
     ordered = sorted(results, key=lambda r: (r.setting, r.method, r.seed, r.id))
     write_atomically(path, "".join(f"{r.model_dump_json()}\n" for r in ordered).encode())

@@ -1,4 +1,4 @@
-"""Runs trials side by side: in local processes, or on a Ray cluster."""
+"""Runs a study's trials in parallel, in local processes or on a Ray cluster."""
 
 import logging
 import multiprocessing
@@ -16,13 +16,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from fedflock.simulation.study.plan import Trial
-from fedflock.simulation.study.results import Result, condense
+from fedflock.simulation.study.results import Result, summarise_run
 from fedflock_common.data.datasets.loading import default_folder
 from fedflock_common.errors import FedflockError, InputError, require_extra
 
 Outcome = Result | FedflockError
 Outcomes = Generator[tuple[Trial, Outcome], None, None]
-"""In the order that they end. Closing it stops the runs under way."""
+"""Yields the trials in the order that they finish. Closing it stops those still running."""
 
 
 def run_trial(trial: Trial, out: Path, data: Path | None) -> Outcome:
@@ -34,17 +34,17 @@ def run_trial(trial: Trial, out: Path, data: Path | None) -> Outcome:
     logging.getLogger("fedflock").setLevel(logging.ERROR)
     try:
         summary = simulate(trial.workflow(), out, data or default_folder(), report=False)
-        return condense(trial, summary, out)
+        return summarise_run(trial, summary, out)
     except FedflockError as error:
         return error
 
 
 def in_processes(trials: Sequence[Trial], runs: Path, data: Path | None, jobs: int) -> Outcomes:
-    """Each run has a folder in `runs`, from which it resumes."""
+    """Run the trials in local processes. Each has a folder in `runs`, from which it resumes."""
     context = multiprocessing.get_context("spawn")
-    lifeline, held = context.Pipe(duplex=False)
-    pool = ProcessPoolExecutor(min(jobs, len(trials)), context, _follow_parent, (lifeline,))
-    with closing(lifeline), pool, closing(held):
+    reader, writer = context.Pipe(duplex=False)
+    pool = ProcessPoolExecutor(min(jobs, len(trials)), context, _exit_with_parent, (reader,))
+    with closing(reader), pool, closing(writer):
         futures = {pool.submit(run_trial, trial, runs / trial.id, data): trial for trial in trials}
         try:
             for future in as_completed(futures):
@@ -52,15 +52,15 @@ def in_processes(trials: Sequence[Trial], runs: Path, data: Path | None, jobs: i
         except BrokenProcessPool:
             raise FedflockError(
                 "a run's process died, perhaps for lack of memory. "
-                "Repeat the command to go on, with fewer --jobs"
+                "Repeat the command with fewer --jobs to resume"
             ) from None
 
 
-def _follow_parent(lifeline: Connection) -> None:
-    """End when the parent lets go of the pipe, however it does. A run survives that."""
+def _exit_with_parent(reader: Connection) -> None:
+    """Exit as soon as the parent closes the pipe or dies. The interrupted run can be resumed."""
 
     def watch() -> None:
-        wait([lifeline])
+        wait([reader])
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -68,13 +68,13 @@ def _follow_parent(lifeline: Connection) -> None:
 
 
 def on_ray(trials: Sequence[Trial], address: str, data: Path | None) -> Outcomes:
-    """A run takes one of the cluster's CPUs. The nodes need not share a disk."""
+    """Run the trials on a Ray cluster, with one CPU each. The nodes need not share a disk."""
     require_extra("ray", "ray")
     import ray
 
     try:
         if address != "auto":
-            _knock(address)
+            _check_reachable(address)
         ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError) as error:
         raise InputError(f"--ray {address}: cannot join that cluster: {error}") from None
@@ -92,8 +92,8 @@ def on_ray(trials: Sequence[Trial], address: str, data: Path | None) -> Outcomes
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
-    """Ray would retry a wrong address for minutes."""
+def _check_reachable(address: str) -> None:
+    """Connect once to fail early, because Ray would retry a wrong address for minutes."""
     place = urlsplit(address if "://" in address else f"//{address}")
     if not (place.hostname and place.port):
         raise ValueError("write HOST:PORT, as `ray start --head` prints it, or auto")

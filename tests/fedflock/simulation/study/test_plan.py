@@ -21,7 +21,7 @@ def plan(tmp_path):
     return plan
 
 
-def test_every_method_has_a_seed_before_any_has_the_next(plan):
+def test_trials_are_ordered_by_seed_and_then_by_method(plan):
     trials = plan("methods: [random, oort]\nseeds: [7, 3]").trials
     flows = [trial.workflow() for trial in trials]
     assert [(flow.seed, flow.tasks["t"].selector.name) for flow in flows] == [
@@ -98,7 +98,7 @@ def test_a_workflow_in_place_of_a_study_is_named_as_such(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(BENCHMARKS.glob("studies/*.yaml")), ids=lambda p: p.stem)
-def test_a_shipped_study_loads_and_owns_its_committed_results(path):
+def test_a_shipped_study_loads_and_matches_its_committed_results(path):
     plan, folder = load_plan(path), BENCHMARKS / "results" / path.stem
     results = read_results(folder / "results.jsonl")
     assert results.keys() <= {trial.id for trial in plan.trials}, "its workflow has changed"
