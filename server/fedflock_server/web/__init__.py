@@ -1,1 +1,1 @@
-"""What a run looks like to its operator: the page, the report, the status and the metrics."""
+"""Shows a run to its operator: the live page, the report, the status and the metrics."""

@@ -1,4 +1,4 @@
-"""When each task will finish, going by its recent rounds."""
+"""Estimates when each task will finish, from its recent rounds."""
 
 import math
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from statistics import fmean, linear_regression
 
 from fedflock_server.coordinator.forecast import GUESSED_ROUNDS
 from fedflock_server.state.records import Summary, TaskSummary
-from fedflock_server.web.history import Curve, History
+from fedflock_server.web.history import History, TaskCurve
 from fedflock_server.web.snapshot import FleetSnapshot
 
 _RECENT = 10
@@ -15,43 +15,46 @@ _RECENT = 10
 
 @dataclass(frozen=True)
 class CompletionEstimate:
+    """The estimated time left for each unfinished task, and the tasks likely to miss a target."""
+
     remaining_s: dict[str, float]
-    """By task that has not ended. Empty until a round has been timed."""
+    """Seconds by task. It is empty until a round has finished."""
     longest_s: float
-    """If every task ran to its `max_rounds`."""
-    doubtful: list[str]
-    """Tasks that will not reach their targets at the present rate."""
+    """The time left for the whole run if every task runs to its `max_rounds`."""
+    off_target: list[str]
 
 
-def outlook(summary: Summary, snapshot: FleetSnapshot, history: History) -> CompletionEstimate:
+def estimate_finish(
+    summary: Summary, snapshot: FleetSnapshot, history: History
+) -> CompletionEstimate:
     tasks = {name: t for name, t in summary.tasks.items() if t.status in ("waiting", "running")}
-    paces = {
+    round_times = {
         name: fmean(curve.durations_s[-_RECENT:])
         for name, curve in history.curves.items()
         if curve.durations_s
     }
-    if not (tasks and paces):
+    if not (tasks and round_times):
         return CompletionEstimate({}, 0, [])
-    reached = [t.rounds for t in summary.tasks.values() if t.status == "completed" and _aim(t)]
-    usual_rounds, usual_pace = fmean(reached or [GUESSED_ROUNDS]), fmean(paces.values())
-    likely, longest, doubtful = {}, {}, []
+    reached = [t.rounds for t in summary.tasks.values() if t.status == "completed" and _target(t)]
+    usual_rounds, usual_s = fmean(reached or [GUESSED_ROUNDS]), fmean(round_times.values())
+    likely, longest, off_target = {}, {}, []
     for name, task in tasks.items():
-        allowed, pace = max(1, task.max_rounds - task.rounds), paces.get(name, usual_pace)
-        needed = _rounds_needed(task, history.curves.get(name, Curve()), usual_rounds)
-        if _aim(task) and needed > allowed and task.rounds >= _RECENT:
-            doubtful.append(name)
-        likely[name], longest[name] = pace * math.ceil(min(needed, allowed)), pace * allowed
-    longest_s = max(_finishes(longest, tasks, snapshot).values())
-    return CompletionEstimate(_finishes(likely, tasks, snapshot), longest_s, doubtful)
+        allowed, round_s = max(1, task.max_rounds - task.rounds), round_times.get(name, usual_s)
+        needed = _rounds_needed(task, history.curves.get(name, TaskCurve()), usual_rounds)
+        if _target(task) and needed > allowed and task.rounds >= _RECENT:
+            off_target.append(name)
+        likely[name], longest[name] = round_s * math.ceil(min(needed, allowed)), round_s * allowed
+    longest_s = max(_finish_times(longest, tasks, snapshot).values())
+    return CompletionEstimate(_finish_times(likely, tasks, snapshot), longest_s, off_target)
 
 
-def _aim(task: TaskSummary) -> float | None:
+def _target(task: TaskSummary) -> float | None:
     return task.standing[1]
 
 
-def _rounds_needed(task: TaskSummary, curve: Curve, usual_rounds: float) -> float:
-    """By a line through the last quarter of its scores."""
-    if (target := _aim(task)) is None:
+def _rounds_needed(task: TaskSummary, curve: TaskCurve, usual_rounds: float) -> float:
+    """Extrapolate the rounds to the target from a line through the last quarter of the scores."""
+    if (target := _target(task)) is None:
         return math.inf
     recent = curve.scores[-min(max(6, len(curve.scores) // 4), 500) :]
     if len(recent) < 3:
@@ -61,10 +64,10 @@ def _rounds_needed(task: TaskSummary, curve: Curve, usual_rounds: float) -> floa
     return max(1, sign * (target - recent[-1]) / gain) if gain > 1e-12 else math.inf
 
 
-def _finishes(
+def _finish_times(
     work_s: Mapping[str, float], tasks: Mapping[str, TaskSummary], snapshot: FleetSnapshot
 ) -> dict[str, float]:
-    """Each task waits for its parents, and then for the first cluster that is free."""
+    """Return each task's finish time, given that it waits for its parents and a free cluster."""
     finish = {name: work_s[name] for name, task in tasks.items() if task.status == "running"}
     free = [*finish.values(), *[0.0] * (snapshot.clusters - len(finish))]
     layer = {name: snapshot.tasks[name].layer for name in tasks}

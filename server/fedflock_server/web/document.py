@@ -1,4 +1,4 @@
-"""The one HTML document, which is both the live page and the report."""
+"""Renders the single HTML document that serves as both the live page and the report."""
 
 import base64
 import hashlib
@@ -16,7 +16,7 @@ from fedflock_server.web.view import View
 
 REPORT = "report.html"
 _REPORT_BARS = 50_000
-"""About 3 MB. A longer run's report has the timeline of its last rounds."""
+"""This many timeline bars take about 3 MB. A longer run's report shows only its last rounds."""
 _SCRIPTS = ("dom.js", "charts.js", "timeline.js", "fleet.js", "page.js")
 _STATIC = files("fedflock_server.web") / "static"
 
@@ -34,8 +34,8 @@ def write_report(run: Path) -> Path:
 
 
 def render(view: View) -> bytes:
-    """Names reach the document only escaped, or as JSON that the scripts set as text."""
-    scripts = [(files("plotly") / "package_data" / "plotly.min.js").read_bytes(), _own_script()]
+    """Return the HTML. Untrusted names appear only escaped, or in JSON that is shown as text."""
+    scripts = [(files("plotly") / "package_data" / "plotly.min.js").read_bytes(), _page_script()]
     digests = (base64.b64encode(hashlib.sha256(script).digest()).decode() for script in scripts)
     head = Template((_STATIC / "page.html").read_text("utf-8")).substitute(
         title=escape(view.name),
@@ -51,6 +51,6 @@ def render(view: View) -> bytes:
 
 
 @cache
-def _own_script() -> bytes:
+def _page_script() -> bytes:
     text = "\n".join((_STATIC / name).read_text("utf-8") for name in _SCRIPTS)
     return f'"use strict";\n{text}'.encode()

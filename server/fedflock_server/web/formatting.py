@@ -1,4 +1,4 @@
-"""Figures and lists as they stand in a sentence."""
+"""Formats durations and lists of names for use in sentences."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,8 @@ def duration(seconds: float) -> str:
     return f"{minutes / 60:.1f} h" if minutes < 48 * 60 else f"{minutes / 1440:.1f} days"
 
 
-def listing(names: Sequence[str], most: int = 4) -> str:
-    shown = [*names[: most - 1], f"{len(names) - most + 1:,} more"] if len(names) > most else names
+def join_names(names: Sequence[str], limit: int = 4) -> str:
+    shown = (
+        [*names[: limit - 1], f"{len(names) - limit + 1:,} more"] if len(names) > limit else names
+    )
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -1,4 +1,4 @@
-"""The sums over `rounds.jsonl`. Each line is read once, however often the page is drawn."""
+"""Running totals over `rounds.jsonl`. Each line is read once, however often the page is drawn."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -12,14 +12,14 @@ from fedflock_common.errors import InputError
 from fedflock_server.state.records import DeviceRecord, RoundRecord, Summary
 
 MAX_BARS = 40
-"""Of a larger round, the timeline shows the devices that finished last."""
+"""The timeline shows at most this many devices of a round: those that finished last."""
 
 Bar = tuple[str, str, float, float, float, float, float]
-"""A device, its outcome, its start, its seconds of download, compute and upload, and its end."""
+"""A device's id, outcome, start time, seconds of download, compute and upload, and end time."""
 
 
 class RoundTimeline(BaseModel):
-    """A round on the timeline."""
+    """One round as the page's timeline draws it, with a bar for each device."""
 
     task: str
     round: int
@@ -35,21 +35,21 @@ def slowest(bars: Iterable[Bar]) -> list[Bar]:
 
 
 @dataclass
-class Tally:
-    """One device's part in the run."""
+class DeviceTotals:
+    """One device's totals over a run: rounds chosen, rounds missed and rounds finished last."""
 
     rounds: int = 0
     missed: int = 0
-    ended: int = 0
-    kept_waiting_s: float = 0.0
-    """In the rounds that it ended, from the last but one to its own finish."""
+    times_last: int = 0
+    delay_s: float = 0.0
+    """How long the other devices waited for it, summed over the rounds that it finished last."""
     causes: dict[str, float] = field(default_factory=lambda: defaultdict(float))
-    """What it spent its time on in those rounds, in seconds."""
+    """Its seconds in those rounds, by cause: compute, link or missed."""
 
 
 @dataclass
-class Curve:
-    """One task, round by round."""
+class TaskCurve:
+    """One task's learning curve: the end time, duration and validation score of each round."""
 
     times_s: list[float] = field(default_factory=list)
     durations_s: list[float] = field(default_factory=list)
@@ -57,14 +57,16 @@ class Curve:
 
 
 class History:
+    """Reads `rounds.jsonl` incrementally, and keeps each task's curve and each device's totals."""
+
     def __init__(self, folder: Path) -> None:
         self._path = folder / "rounds.jsonl"
         self._offsets = array("q", [0])
-        self.curves: dict[str, Curve] = defaultdict(Curve)
-        self.tallies: dict[str, Tally] = defaultdict(Tally)
+        self.curves: dict[str, TaskCurve] = defaultdict(TaskCurve)
+        self.devices: dict[str, DeviceTotals] = defaultdict(DeviceTotals)
         self.outcomes: Counter[str] = Counter()
         self.spent_s = dict.fromkeys(("compute", "transfer", "waiting", "other"), 0.0)
-        """Of the chosen devices' time. They wait for slower ones; other is probes and scoring."""
+        """How chosen devices spent their time. Waiting is for slower ones; other is overhead."""
 
     @property
     def rounds(self) -> int:
@@ -76,25 +78,24 @@ class History:
                 file.seek(self._offsets[-1])
                 for line in file:
                     if not line.endswith(b"\n"):
-                        break  # it is being written
+                        break  # the last line is still being written
                     record = RoundRecord.model_validate_json(line)
                     self._add(record, summary.tasks[record.task].metric)
                     self._offsets.append(self._offsets[-1] + len(line))
         except OSError as error:
             raise InputError(f"cannot read {self._path}: {error.strerror}") from None
         except (ValidationError, KeyError):
-            raise InputError(
-                f"{self._path}, line {self.rounds + 1}: this is no round of that run"
-            ) from None
+            place = f"{self._path}, line {self.rounds + 1}"
+            raise InputError(f"{place}: this is not a round of that run") from None
 
-    def laps(self, end: int, most: int) -> list[RoundTimeline]:
-        """The last of the first `end` rounds."""
+    def laps(self, end: int, limit: int) -> list[RoundTimeline]:
+        """Return the timelines of the last `limit` of the first `end` rounds."""
         end = min(end, self.rounds)
-        first, last = self._offsets[max(0, end - most)], self._offsets[end]
+        first, last = self._offsets[max(0, end - limit)], self._offsets[end]
         with self._path.open("rb") as file:
             file.seek(first)
             lines = file.read(last - first).splitlines()
-        return [_lap(RoundRecord.model_validate_json(line)) for line in lines]
+        return [_timeline(RoundRecord.model_validate_json(line)) for line in lines]
 
     def _add(self, record: RoundRecord, metric: str) -> None:
         curve, length_s = self.curves[record.task], record.finished_s - record.started_s
@@ -103,44 +104,43 @@ class History:
         curve.scores.append(getattr(record, f"validation_{metric}") or 0.0)
         closed_s = max((device.finished_s for device in record.devices), default=0.0)
         for device in record.devices:
-            tally = self.tallies[device.id]
-            tally.rounds += 1
-            tally.missed += device.outcome != "accepted"
+            totals = self.devices[device.id]
+            totals.rounds += 1
+            totals.missed += device.outcome != "accepted"
             self.outcomes[device.outcome] += 1
-            download_s, compute_s, upload_s = _parts(device)
+            download_s, compute_s, upload_s = _phase_seconds(device)
             waiting_s = closed_s - device.finished_s
             self.spent_s["compute"] += compute_s
             self.spent_s["transfer"] += download_s + upload_s
             self.spent_s["waiting"] += waiting_s
-            self.spent_s["other"] += max(
-                0, length_s - download_s - compute_s - upload_s - waiting_s
-            )
+            other_s = length_s - download_s - compute_s - upload_s - waiting_s
+            self.spent_s["other"] += max(0, other_s)
         awaited = (device for device in record.devices if device.outcome != "surplus")
         if last := sorted(awaited, key=lambda device: device.finished_s)[-2:]:
-            self._blame(last[-1], last[-1].finished_s - last[0].finished_s)
+            self._record_straggler(last[-1], last[-1].finished_s - last[0].finished_s)
 
-    def _blame(self, device: DeviceRecord, lead_s: float) -> None:
-        tally, own_s = self.tallies[device.id], device.finished_s - device.started_s
-        tally.ended += 1
-        tally.kept_waiting_s += lead_s
+    def _record_straggler(self, device: DeviceRecord, delay_s: float) -> None:
+        totals, own_s = self.devices[device.id], device.finished_s - device.started_s
+        totals.times_last += 1
+        totals.delay_s += delay_s
         if device.outcome == "accepted":
-            compute_s = _parts(device)[1]
-            tally.causes["compute"] += compute_s
-            tally.causes["link"] += own_s - compute_s
+            compute_s = _phase_seconds(device)[1]
+            totals.causes["compute"] += compute_s
+            totals.causes["link"] += own_s - compute_s
         else:
-            tally.causes["missed"] += own_s
+            totals.causes["missed"] += own_s
 
 
-def _parts(device: DeviceRecord) -> tuple[float, float, float]:
-    """A device measures these itself, so together they are held to the time that it took."""
+def _phase_seconds(device: DeviceRecord) -> tuple[float, float, float]:
+    """Return a device's reported download, compute and upload, capped by what the server saw."""
     parts = [seconds or 0.0 for seconds in (device.download_s, device.compute_s, device.upload_s)]
     scale = min(1.0, (device.finished_s - device.started_s) / (sum(parts) or 1))
     return parts[0] * scale, parts[1] * scale, parts[2] * scale
 
 
-def _lap(record: RoundRecord) -> RoundTimeline:
+def _timeline(record: RoundRecord) -> RoundTimeline:
     def bar(device: DeviceRecord) -> Bar:
-        times = (device.started_s, *_parts(device), device.finished_s)
+        times = (device.started_s, *_phase_seconds(device), device.finished_s)
         start, down, compute, up, end = (round(seconds, 3) for seconds in times)
         return device.id, device.outcome, start, down, compute, up, end
 

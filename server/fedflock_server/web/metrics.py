@@ -1,4 +1,4 @@
-"""A status in Prometheus's text format. The names and labels are kept for good."""
+"""Exports a run's status in Prometheus's text format. The metric names and labels are stable."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,58 +17,42 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 Samples = Iterable[tuple[list[str], float | None]]
 
 
+_DEVICE_METRICS = (
+    ("rounds_total", "rounds", "Rounds for which the device was chosen."),
+    ("rounds_missed_total", "rounds_missed", "Rounds in which the device's update did not count."),
+    ("rounds_ended_total", "rounds_ended", "Rounds in which the device finished last."),
+    ("silent_seconds", "silent_s", "Time since the device's last message."),
+    ("temperature_celsius", "temperature_c", "The temperature that the device last reported."),
+)
+
+
 def exposition(status: Status) -> bytes:
     registry = CollectorRegistry()
-    registry.register(_Figures(status))
+    registry.register(_StatusCollector(status))
     return generate_latest(registry)
 
 
 @dataclass(eq=False)
-class _Figures(Collector):
+class _StatusCollector(Collector):
+    """A Prometheus collector that yields the run, task and device metrics of one `Status`."""
+
     status: Status
 
     def collect(self) -> Iterator[Metric]:
         status, tasks = self.status, self.status.tasks.items()
-        yield _family("remaining_seconds", "The run's estimate.", [], [([], status.remaining_s)])
-        yield _family(
-            "transferred_bytes_total",
-            "Of models and updates.",
-            ["direction"],
-            [(["up"], status.bytes_up), (["down"], status.bytes_down)],
-        )
-        yield _family(
-            "task_status",
-            "1 for the status that the task has.",
-            ["task", "status"],
-            (
-                ([name, each], t.status == each)
-                for name, t in tasks
-                for each in get_args(TaskStatus)
-            ),
-        )
-        yield _family(
-            "task_rounds_total", "Committed.", ["task"], (([name], t.rounds) for name, t in tasks)
-        )
-        yield _family(
-            "task_validation",
-            "The last score on validation data.",
-            ["task", "metric"],
-            (([name, task.metric], task.standing[0]) for name, task in tasks),
-        )
+        yield _family("remaining_seconds", "Estimated time left.", [], [([], status.remaining_s)])
+        sent = [(["up"], status.bytes_up), (["down"], status.bytes_down)]
+        yield _family("transferred_bytes_total", "Models and updates sent.", ["direction"], sent)
+        flags = [([name, s], t.status == s) for name, t in tasks for s in get_args(TaskStatus)]
+        yield _family("task_status", "1 for the task's current status.", ["task", "status"], flags)
+        rounds = [([name], task.rounds) for name, task in tasks]
+        yield _family("task_rounds_total", "Committed rounds.", ["task"], rounds)
+        scores = [([name, task.metric], task.standing[0]) for name, task in tasks]
+        yield _family("task_validation", "The last validation score.", ["task", "metric"], scores)
         states = Counter(device.state for device in status.devices)
-        yield _family(
-            "devices",
-            "How many are in each state.",
-            ["state"],
-            (([state], states[state]) for state in get_args(DeviceState)),
-        )
-        for name, key, meaning in (
-            ("rounds_total", "rounds", "That it was chosen for."),
-            ("rounds_missed_total", "rounds_missed", "In which its update did not count."),
-            ("rounds_ended_total", "rounds_ended", "In which it was the last to finish."),
-            ("silent_seconds", "silent_s", "Since it was last heard."),
-            ("temperature_celsius", "temperature_c", "As it last reported."),
-        ):
+        counts = [([state], states[state]) for state in get_args(DeviceState)]
+        yield _family("devices", "The number of devices in each state.", ["state"], counts)
+        for name, key, meaning in _DEVICE_METRICS:
             samples = (([device.id], getattr(device, key)) for device in status.devices)
             yield _family(f"device_{name}", meaning, ["device"], samples)
 

@@ -1,4 +1,4 @@
-"""The page and the metrics over HTTP. Nothing here can change a run."""
+"""Serves the live page and the metrics over HTTP. No route can change a run."""
 
 import asyncio
 import base64
@@ -38,13 +38,15 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
 }
-_LAPS = TypeAdapter(list[RoundTimeline])
+_TIMELINES = TypeAdapter(list[RoundTimeline])
 
 
 @dataclass(frozen=True)
 class Page:
+    """The live page's options: the address to serve it on, and whether it skips the password."""
+
     listen: str | None = None
-    """By default on loopback, at the usual port or else at any that is free."""
+    """By default the page is on loopback, at `PAGE_PORT` or, if that is taken, at any free port."""
     open: bool = False
     """Treat `listen` as loopback: it is a container's port, published on the host's loopback."""
 
@@ -54,56 +56,59 @@ class Page:
 
 
 class Site:
+    """The aiohttp application for the page and the metrics. A `secret` becomes its password."""
+
     def __init__(self, monitor: Monitor, secret: bytes | None) -> None:
-        """Given a secret, it asks everyone for it."""
         self._monitor, self._secret = monitor, secret
-        self._watched_until_s = 0.0
-        self.app = web.Application(middlewares=[self._guard])
-        self.app.add_routes(
-            [
-                web.get("/", self._page),
-                web.get("/view", self._view),
-                web.get(r"/rounds/{end:[0-9]{1,9}}", self._rounds),
-                web.get("/metrics", self._metrics),
-            ]
-        )
+        self._next_poll_s = 0.0
+        self.app = web.Application(middlewares=[self._middleware])
+        self.app.router.add_get("/", self._page)
+        self.app.router.add_get("/view", self._view)
+        self.app.router.add_get(r"/rounds/{end:[0-9]{1,9}}", self._rounds)
+        self.app.router.add_get("/metrics", self._metrics)
 
     async def goodbye(self) -> None:
-        """Stay until an open page has asked once more, so that it shows how the run ended."""
+        """Wait until an open page has polled once more, so that it shows how the run ended."""
         self._monitor.forget()
-        await asyncio.sleep(min(self._watched_until_s - time.monotonic(), _LONGEST_GOODBYE_S))
+        await asyncio.sleep(min(self._next_poll_s - time.monotonic(), _LONGEST_GOODBYE_S))
 
     @web.middleware
-    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if self._secret is None and not _names_loopback(request.headers.get("Host", "")):
-            # Or any web site could read the page, by pointing its own name at 127.0.0.1.
+    async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if self._secret is None and not _is_loopback_host(request.headers.get("Host", "")):
+            # This stops DNS rebinding, where a web site points its own name at 127.0.0.1.
             raise web.HTTPForbidden(text="open this page as 127.0.0.1 or localhost\n")
-        offered = _offered_secret(request.headers.get("Authorization", ""))
+        offered = _secret_from_header(request.headers.get("Authorization", ""))
         if self._secret and not hmac.compare_digest(offered, self._secret):
             raise web.HTTPUnauthorized(
                 headers={"WWW-Authenticate": 'Basic realm="fedflock"'},
                 text="the password is the text of state/operator in the run's folder\n",
             )
-        return await handler(request)
+        try:
+            return await handler(request)
+        except web.HTTPException:
+            raise
+        except Exception as error:  # aiohttp's own message names neither the route nor the cause
+            log.exception("serving %s failed: %r", request.path, error)
+            raise web.HTTPInternalServerError(text="see the server's log\n") from error
 
     async def _page(self, _: web.Request) -> web.Response:
-        self._expect_another_visit()
+        self._expect_next_poll()
         return _reply(await self._monitor.read(render, keep=False), "text/html; charset=utf-8")
 
     async def _view(self, _: web.Request) -> web.Response:
         body = await self._monitor.read(_as_json)
-        self._expect_another_visit()
+        self._expect_next_poll()
         return _reply(body, "application/json")
 
     async def _rounds(self, request: web.Request) -> web.Response:
-        laps = await self._monitor.laps(int(request.match_info["end"]))
-        return _reply(_LAPS.dump_json(laps), "application/json")
+        timelines = await self._monitor.laps(int(request.match_info["end"]))
+        return _reply(_TIMELINES.dump_json(timelines), "application/json")
 
     async def _metrics(self, _: web.Request) -> web.Response:
         return _reply(await self._monitor.read(_as_metrics), metrics.CONTENT_TYPE)
 
-    def _expect_another_visit(self) -> None:
-        self._watched_until_s = time.monotonic() + self._monitor.refresh_s + 1.5
+    def _expect_next_poll(self) -> None:
+        self._next_poll_s = time.monotonic() + self._monitor.refresh_s + 1.5
 
 
 @asynccontextmanager
@@ -112,12 +117,12 @@ async def open_site(
 ) -> AsyncIterator[Site]:
     with _bind(page.listen) as listener:
         host, port = listener.getsockname()[:2]
-        guarded = not (page.open or ipaddress.ip_address(host).is_loopback)
-        tls = _tls(keys) if guarded and not plaintext else None
+        needs_secret = not (page.open or ipaddress.ip_address(host).is_loopback)
+        tls = _tls(keys) if needs_secret and not plaintext else None
         if host in WILDCARDS:
-            host = socket.gethostname() if guarded else "127.0.0.1"
+            host = socket.gethostname() if needs_secret else "127.0.0.1"
         monitor.page = f"{'https' if tls else 'http'}://{join_address(host, port)}"
-        site = Site(monitor, keys.operator_secret if guarded else None)
+        site = Site(monitor, keys.operator_secret if needs_secret else None)
         runner = web.AppRunner(site.app, access_log=None, logger=log, shutdown_timeout=0.5)
         await runner.setup()
         try:
@@ -150,7 +155,7 @@ def _tls(keys: Keys) -> ssl.SSLContext:
     return context
 
 
-def _names_loopback(authority: str) -> bool:
+def _is_loopback_host(authority: str) -> bool:
     name = authority[1:].partition("]")[0] if authority[:1] == "[" else authority.partition(":")[0]
     try:
         return name.lower() == "localhost" or ipaddress.ip_address(name).is_loopback
@@ -158,8 +163,8 @@ def _names_loopback(authority: str) -> bool:
         return False
 
 
-def _offered_secret(authorization: str) -> bytes:
-    """From a bearer token, or from a password with any user name."""
+def _secret_from_header(authorization: str) -> bytes:
+    """Return the secret in a bearer token, or in a Basic password with any user name."""
     scheme, _, text = authorization.partition(" ")
     try:
         if scheme.lower() == "basic":

@@ -1,4 +1,4 @@
-"""What `fedflock status --json` prints: `summary.json`, and more. Its keys are kept for good."""
+"""The output of `fedflock status --json`, which extends `summary.json`. Its keys are stable."""
 
 from typing import Literal
 
@@ -7,12 +7,12 @@ from pydantic import BaseModel
 from fedflock_server.state.records import Summary, TaskSummary
 
 DeviceState = Literal["idle", "downloading", "computing", "uploading", "resting", "silent", "away"]
-"""Resting: after failures, or after it declined work. Silent: connected, but given up as frozen."""
+"""A resting device has failed or declined work. A silent one is connected but presumed frozen."""
 Tone = Literal["good", "plain", "warning", "bad"]
 
 
 class Finding(BaseModel):
-    """A part of the diagnosis. `topic` is for programs, and the wording may change."""
+    """One item of a run's diagnosis. `topic` is stable for programs, and the wording may change."""
 
     topic: Literal["progress", "finish", "holdup", "time", "unused", "classes"]
     tone: Tone = "plain"
@@ -20,12 +20,16 @@ class Finding(BaseModel):
     detail: str = ""
 
 
-class TaskState(TaskSummary):
+class TaskReport(TaskSummary):
+    """A task's entry in `status --json`: its summary, plus an estimate of the time left."""
+
     remaining_s: float | None
-    """An estimate, which includes the wait for its parents and for a cluster."""
+    """The estimate includes the wait for its parents and for a free cluster."""
 
 
 class DeviceStatus(BaseModel):
+    """A device's entry in `status --json`: its state, measured speeds and round counts."""
+
     id: str
     state: DeviceState | None = None
     cluster: int | None = None
@@ -34,20 +38,19 @@ class DeviceStatus(BaseModel):
     downlink_bits_per_second: float | None = None
     temperature_c: float | None = None
     silent_s: float | None = None
-    rounds: int = 0
-    """That it was chosen for."""
-    rounds_missed: int = 0
-    """Of those, the ones in which its update did not count."""
-    rounds_ended: int = 0
-    """In which it was the last to finish."""
+    rounds: int = 0  # rounds for which it was chosen
+    rounds_missed: int = 0  # rounds in which its update did not count
+    rounds_ended: int = 0  # rounds in which it finished last
     why: str = ""
-    """Why the last selection took it, or left it out."""
+    """Why the last selection chose it or left it out."""
 
 
 class Status(Summary):
-    tasks: dict[str, TaskState]  # type: ignore[assignment]
+    """The output of `status --json`: the run's summary, its diagnosis and its devices."""
+
+    tasks: dict[str, TaskReport]  # type: ignore[assignment]
     live: bool
-    """Whether a running server gave it, rather than its folder."""
+    """True if a running server answered, and false if the run's folder was read."""
     page: str | None
     elapsed_s: float
     remaining_s: float | None

@@ -1,31 +1,33 @@
-"""All that the page and the report draw. Unlike `Status`, it may change with any release."""
+"""Builds the data that the page and the report draw. Unlike `Status`, any release may change it."""
 
 from pydantic import BaseModel
 
 from fedflock_server.state.records import Summary
-from fedflock_server.web.completion import outlook
+from fedflock_server.web.completion import estimate_finish
 from fedflock_server.web.diagnosis import diagnose
-from fedflock_server.web.history import Curve, History, RoundTimeline
+from fedflock_server.web.history import History, RoundTimeline, TaskCurve
 from fedflock_server.web.snapshot import FleetSnapshot, TaskSnapshot
-from fedflock_server.web.status import DeviceStatus, Status, TaskState
+from fedflock_server.web.status import DeviceStatus, Status, TaskReport
 
-MAX_POINTS = 300
-"""Of one task's curve."""
+MAX_POINTS = 300  # in one task's curve
 LAPS_AT_ONCE = 8
-_MAX_CLASSES = 20
-"""The weakest are shown."""
+_MAX_CLASSES = 20  # those with the lowest accuracy are shown
 
 
 class TaskView(TaskSnapshot):
+    """What the page draws for one task: its snapshot, its progress and its thinned-out curve."""
+
     name: str
     share_done: float
     points: list[tuple[int, float, float]]
-    """Round, time and score."""
+    """Each point is a round number, a time and a score."""
     class_count: int
     awaited_count: int
 
 
 class View(BaseModel):
+    """All the data that the live page or the report draws, sent to the browser as JSON."""
+
     name: str
     status: Status
     stopped: bool
@@ -33,7 +35,7 @@ class View(BaseModel):
     spent_s: dict[str, float]
     rounds: int
     laps: list[RoundTimeline]
-    """The last rounds, and then those under way."""
+    """The last finished rounds, followed by those in progress."""
     refresh_s: float = 1.0
 
 
@@ -46,51 +48,48 @@ def compose(
     live: bool = False,
     page: str | None = None,
 ) -> View:
-    """It fills in the scene, which must be the caller's own."""
+    """Build the view of a run. This modifies `snapshot`, so it must not be shared."""
     for task in summary.tasks:
         snapshot.tasks.setdefault(task, TaskSnapshot())
     known = {device.id for device in snapshot.devices}
-    snapshot.devices += [DeviceStatus(id=id) for id in sorted(history.tallies.keys() - known)]
+    snapshot.devices += [DeviceStatus(id=id) for id in sorted(history.devices.keys() - known)]
     for device in snapshot.devices:
-        if tally := history.tallies.get(device.id):
-            device.rounds, device.rounds_missed = tally.rounds, tally.missed
-            device.rounds_ended = tally.ended
+        if totals := history.devices.get(device.id):
+            device.rounds, device.rounds_missed = totals.rounds, totals.missed
+            device.rounds_ended = totals.times_last
     if snapshot.elapsed_s is None and history.rounds:
         snapshot.elapsed_s = max(curve.times_s[-1] for curve in history.curves.values())
-    ahead = outlook(summary, snapshot, history)
+    estimate = estimate_finish(summary, snapshot, history)
     status = Status(
         **summary.model_dump(exclude={"tasks"}),
         tasks={
-            task: TaskState(**figures.model_dump(), remaining_s=ahead.remaining_s.get(task))
-            for task, figures in summary.tasks.items()
+            task: TaskReport(**entry.model_dump(), remaining_s=estimate.remaining_s.get(task))
+            for task, entry in summary.tasks.items()
         },
         live=live,
         page=page,
         elapsed_s=summary.completion_s or snapshot.elapsed_s or 0.0,
-        remaining_s=max(ahead.remaining_s.values(), default=None),
-        diagnosis=diagnose(summary, snapshot, history, ahead, live),
+        remaining_s=max(estimate.remaining_s.values(), default=None),
+        diagnosis=diagnose(summary, snapshot, history, estimate, live),
         devices=snapshot.devices,
     )
-    under_way = [
-        lap
-        for lap in snapshot.under_way
-        if lap.round > len(history.curves.get(lap.task, Curve()).scores)
-    ]
+    finished = {task: len(curve.scores) for task, curve in history.curves.items()}
+    under_way = [each for each in snapshot.under_way if each.round > finished.get(each.task, 0)]
     return View(
         name=name,
         status=status,
         stopped=bool(snapshot.stopped) and summary.status == "running",
-        tasks=[_task(task, status, snapshot.tasks[task], history) for task in summary.tasks],
+        tasks=[_task_view(task, status, snapshot.tasks[task], history) for task in summary.tasks],
         spent_s=history.spent_s,
         rounds=history.rounds,
         laps=[*history.laps(history.rounds, LAPS_AT_ONCE), *under_way],
     )
 
 
-def _task(name: str, status: Status, snapshot: TaskSnapshot, history: History) -> TaskView:
-    curve, classes = history.curves.get(name, Curve()), snapshot.classes
+def _task_view(name: str, status: Status, snapshot: TaskSnapshot, history: History) -> TaskView:
+    curve, classes = history.curves.get(name, TaskCurve()), snapshot.classes
     rounds = len(curve.scores)
-    # Counted from the first round, so that the points stay where they are as the curve grows.
+    # The stride starts at the first round, so that the points stay in place as the curve grows.
     kept = dict.fromkeys([*range(0, rounds, rounds // MAX_POINTS + 1), *range(rounds)[-1:]])
     if len(classes) > _MAX_CLASSES:
         classes = sorted(classes, key=lambda pair: pair[1])[:_MAX_CLASSES]

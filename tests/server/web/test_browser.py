@@ -44,7 +44,7 @@ def assert_names_are_text(tab):
     assert tab.locator("img, main script").count() == 0 and len(tab.locator("script").all()) == 3
 
 
-def test_a_live_run_with_hostile_names_from_gathering_to_its_report(terminals, tab):
+def test_the_page_follows_a_live_run_and_shows_hostile_names_as_text(terminals, tab):
     terminals.workflow(WORKFLOW)
     (terminals.folder / "pick.py").write_text(SELECTOR)
     server = terminals.server("--page", "127.0.0.1:0")

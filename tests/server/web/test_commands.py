@@ -70,7 +70,7 @@ def test_a_run_that_was_shared_without_its_state_still_has_a_report(run):
     assert not (run / "state").exists()
 
 
-def test_a_run_that_breaks_off_says_why_until_it_goes_on(tmp_path):
+def test_a_run_that_stops_early_reports_why_until_it_is_resumed(tmp_path):
     settings = workflow(2, dataset="iris", deadline_s=1e-6)
     with pytest.raises(FedflockError, match="keeps starting again"):
         fedflock.simulate(settings, tmp_path)
@@ -90,7 +90,7 @@ def test_a_report_that_cannot_be_written_does_not_fail_the_run(tmp_path, caplog)
     [
         ("summary.json", "[]", "summary.json is damaged"),
         ("summary.json", '{"format": 2}', "has format 2.*upgrade"),
-        ("rounds.jsonl", "{}\n", "line 1: this is no round"),
+        ("rounds.jsonl", "{}\n", "line 1: this is not a round"),
         ("state/run.db", "x" * 200, "run.db is damaged"),
     ],
 )
@@ -100,7 +100,7 @@ def test_a_damaged_or_newer_folder_is_refused_by_name(run, name, content, messag
         RunFolder(run).view()
 
 
-def test_a_newer_scene_is_refused(run):
+def test_a_newer_snapshot_is_refused(run):
     with closing(sqlite3.connect(run / "state/run.db")) as database, database:
         database.execute("REPLACE INTO run VALUES ('scene', ?)", (b'{"format": 2}',))
     with pytest.raises(InputError, match="upgrade fedflock"):

@@ -1,4 +1,4 @@
-// The workflow's graph, and each task's scores.
+// Draws the workflow's graph, each task's score curve, and the accuracy by class.
 
 function plot(id, traces, { xaxis, yaxis, ...layout }) {
   const axis = { gridcolor: colour("line"), zeroline: false, automargin: true, fixedrange: true };
@@ -31,7 +31,7 @@ function taskCard(view, shown) {
   let ending = "";
   if (task.remaining_s !== null) ending = `about ${duration(task.remaining_s)} to go`;
   else if (task.finished_s !== null) ending = `took ${duration(task.finished_s - task.started_s)}`;
-  const round = running ? `round ${whole(task.rounds + 1)}` : counted(task.rounds, "round");
+  const round = running ? `round ${formatInteger(task.rounds + 1)}` : counted(task.rounds, "round");
   const others = shown.awaited_count > 1 ? ` +${shown.awaited_count - 1}` : "";
   return element("div", "task",
     element("div", "spread", element("b", "", swatch(fill), shown.name), pill(view.stopped && running ? "stopped" : task.status)),
@@ -80,7 +80,7 @@ function drawScores(view) {
   for (const [id, tasks] of kinds) byId(id).hidden = !tasks.length;
   for (const [id, tasks] of present) {
     const size = [byId(id).clientWidth, byId(id).clientHeight];
-    if (changed(id, [size, tasks.map((task) => task.points)])) drawCurves(view, id, tasks);
+    if (hasChanged(id, [size, tasks.map((task) => task.points)])) drawCurves(view, id, tasks);
   }
 }
 
@@ -89,10 +89,10 @@ function drawCurves(view, id, tasks) {
   const [unit, size] = latest > 18000 ? ["h", 3600] : latest > 300 ? ["min", 60] : ["s", 1];
   const traces = tasks.filter((shown) => shown.points.length).flatMap(({ name, points }) => {
     const task = view.status.tasks[name], color = taskColour(view, name), target = targetOf(task);
-    const x = points.map(([, time]) => time / size), shared = { name: plain(shortened(name, 24)), legendgroup: `task ${name}` };
+    const x = points.map(([, time]) => time / size), shared = { name: escapeHtml(shortened(name, 24)), legendgroup: `task ${name}` };
     const curve = {
       ...shared, x, y: points.map(([, , value]) => value), hoverinfo: "text",
-      hovertext: points.map(([round, , value]) => `${plain(name)}, round ${round}: ${score(task, value)}`),
+      hovertext: points.map(([round, , value]) => `${escapeHtml(name)}, round ${round}: ${score(task, value)}`),
       mode: points.length > 40 ? "lines" : "lines+markers", line: { color, width: 2 }, marker: { size: 5 },
     };
     const goal = {

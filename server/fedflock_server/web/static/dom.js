@@ -1,17 +1,17 @@
-// Names come from users and devices. They enter the page only through `element` and `plain`.
+// Names come from users and devices. They enter the page only through `element` and `escapeHtml`.
 
 const byId = (id) => document.getElementById(id);
 
 // A child that is a string becomes text, never markup.
 function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  if (className) made.className = className;
-  made.append(...children.filter((child) => child !== null));
-  return made;
+  const node = document.createElement(tag);
+  if (className) node.className = className;
+  node.append(...children.filter((child) => child !== null));
+  return node;
 }
 
-// Plotly reads some tags in its labels.
-const plain = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
+// Plotly interprets some HTML tags in its labels.
+const escapeHtml = (text) => text.replace(/&/g, "&amp;").replace(/</g, "&lt;").replace(/>/g, "&gt;");
 
 const shortened = (text, most) =>
   text.length > most ? `${text.slice(0, most / 2)}…${text.slice(1 - most / 2)}` : text;
@@ -23,12 +23,12 @@ const taskColour = (view, name) =>
   TASK_COLOURS[view.tasks.findIndex((task) => task.name === name) % TASK_COLOURS.length];
 
 function swatch(fill) {
-  const made = element("span", "swatch");
-  made.style.background = fill;
-  return made;
+  const node = element("span", "swatch");
+  node.style.background = fill;
+  return node;
 }
 
-// Each part is a share, and a colour.
+// Builds a stacked bar. Each part is a [fraction, colour] pair.
 function bar(...parts) {
   return element("span", "bar", ...parts.map(([share, fill]) => {
     const part = element("span");
@@ -44,9 +44,9 @@ const TONES = new Map(Object.entries({
 }));
 const pill = (word) => element("span", `pill ${TONES.get(word) ?? "plain"}`, word.replace("_", " "));
 
-const whole = (number) => Math.round(number).toLocaleString("en");
-const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
-const rough = (number) => (number >= 100 ? whole(number) : String(Number(number.toPrecision(2))));
+const formatInteger = (number) => Math.round(number).toLocaleString("en");
+const counted = (number, noun) => `${formatInteger(number)} ${noun}${number === 1 ? "" : "s"}`;
+const formatRough = (number) => (number >= 100 ? formatInteger(number) : String(Number(number.toPrecision(2))));
 const percent = (share, digits = 0) => `${(100 * share).toFixed(digits)}%`;
 
 function duration(seconds) {
@@ -55,16 +55,16 @@ function duration(seconds) {
   return seconds < 172800 ? `${(seconds / 3600).toFixed(1)} h` : `${(seconds / 86400).toFixed(1)} days`;
 }
 
-// Whether `data` differs from what `name` was last drawn from. Drawing anew loses a hover.
-const drawnFrom = new Map();
-function changed(name, data) {
-  const before = drawnFrom.get(name);
-  drawnFrom.set(name, JSON.stringify(data));
-  return drawnFrom.get(name) !== before;
+// Whether `data` differs from what `name` last drew. A needless redraw would close a tooltip.
+const lastDrawn = new Map();
+function hasChanged(name, data) {
+  const before = lastDrawn.get(name);
+  lastDrawn.set(name, JSON.stringify(data));
+  return lastDrawn.get(name) !== before;
 }
 
-async function ask(route) {
-  // Not relative to the document, whose address may hold a password, which `fetch` refuses.
+async function fetchJson(route) {
+  // The document's own URL may contain a password, which `fetch` rejects, so it is not the base.
   const address = new URL(route, location.origin + location.pathname);
   return (await fetch(address, { signal: AbortSignal.timeout(30000) })).json();
 }

@@ -1,9 +1,9 @@
-// Draws the view that the document holds and, while a server is behind it, keeps it fresh.
+// Draws the view embedded in the document, and polls for new ones while the server is running.
 
 let view = JSON.parse(byId("view").textContent);
 let pickedTask = null, pickedRound = null;
 
-// While the run goes on, and afterwards.
+// The heading of each finding, during the run and after it.
 const QUESTIONS = {
   progress: ["Is it working?", "Did it work?"],
   finish: ["When will it finish?", "How long did it take?"],
@@ -26,9 +26,9 @@ function drawDiagnosis() {
     duration(status.elapsed_s) + (status.clock === "virtual" ? " on the virtual clock" : ""),
     counted(view.rounds, "round"),
     counted(status.devices.length, "device"),
-    `${rough(status.bytes_up / 1e6)} MB up, ${rough(status.bytes_down / 1e6)} MB down`,
+    `${formatRough(status.bytes_up / 1e6)} MB up, ${formatRough(status.bytes_down / 1e6)} MB down`,
   ].join(" · ");
-  if (!changed("diagnosis", status.diagnosis)) return;
+  if (!hasChanged("diagnosis", status.diagnosis)) return;
   byId("diagnosis").replaceChildren(...status.diagnosis.map(({ topic, tone, headline, detail }) =>
     element("div", `finding ${tone}`,
       element("h3", "", QUESTIONS[topic][Number(over)]),
@@ -41,7 +41,7 @@ function drawTask() {
   const running = view.tasks.find((task) => task.selection && view.status.tasks[task.name].status === "running");
   const usual = running ?? view.tasks.findLast((task) => task.points.length) ?? view.tasks[0];
   const task = view.tasks[pickedTask] ?? usual;
-  if (changed("tasks", view.tasks.map((each) => each.name))) {
+  if (hasChanged("tasks", view.tasks.map((each) => each.name))) {
     byId("task").replaceChildren(...view.tasks.map((each) => new Option(shortened(each.name, 40))));
   }
   byId("task").selectedIndex = view.tasks.indexOf(task);
@@ -50,8 +50,8 @@ function drawTask() {
 }
 
 async function drawRounds() {
-  await showRounds(view, pickedRound).catch(sayGone);
-  drawScores(view); // second, since it takes the timeline's height
+  await showRounds(view, pickedRound).catch(showDisconnected);
+  drawScores(view); // this comes second because its height follows the timeline's
 }
 
 function draw() {
@@ -62,10 +62,10 @@ function draw() {
   return drawRounds();
 }
 
-function sayGone() {
+function showDisconnected() {
   byId("gone").hidden = false;
   byId("gone").textContent = view.status.status === "running"
-    ? "The server does not answer. This is the last that it said; the page goes on when it is back."
+    ? "The server does not answer. The page shows its last reply, and will update when it is back."
     : "The run is over. Its folder has report.html, with all the rounds.";
 }
 
@@ -73,19 +73,19 @@ function sayGone() {
 const isOver = ({ status, rounds }) =>
   status.status !== "running" && rounds >= Object.values(status.tasks).reduce((sum, task) => sum + task.rounds, 0);
 
-async function follow() {
+async function poll() {
   while (!isOver(view)) {
     await new Promise((resolve) => setTimeout(resolve, 1000 * view.refresh_s));
     try {
-      view = await ask("view");
+      view = await fetchJson("view");
     } catch {
-      sayGone();
+      showDisconnected();
       continue;
     }
     byId("gone").hidden = true;
     await draw();
   }
-  sayGone();
+  showDisconnected();
 }
 
 byId("fleet").tHead.append(element("tr", "", ...COLUMNS.map(([key, title]) => heading(key, title, () => drawFleet(view)))));
@@ -97,6 +97,6 @@ byId("position").oninput = ({ target }) => {
   drawRounds();
 };
 addEventListener("resize", draw);
-matchMedia("(prefers-color-scheme: dark)").onchange = () => { drawnFrom.clear(); draw(); };
+matchMedia("(prefers-color-scheme: dark)").onchange = () => { lastDrawn.clear(); draw(); };
 draw();
-if (view.status.live) follow();
+if (view.status.live) poll();
