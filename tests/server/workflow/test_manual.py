@@ -36,7 +36,9 @@ def described(field, typed):
         return type(section) in SECTIONS.values() and section == type(section)()
     if default is None:
         return typed == "unset"
-    return yaml.safe_load(typed.strip("`")) == getattr(default, "kind", default)
+    return yaml.safe_load(typed.strip("`")) == getattr(
+        default, "kind", getattr(default, "name", default)
+    )
 
 
 @pytest.mark.parametrize("heading", SECTIONS)

@@ -224,7 +224,7 @@ def test_set_reaches_any_key_and_the_last_one_wins(load):
     workflow = load(CLEAN, *flags, "fleet.links=[wifi, lte]", "tasks.a.target_accuracy=")
     a, b = workflow.tasks.values()
     assert (a.max_rounds, b.max_rounds, a.target_accuracy) == (3, 2, None)
-    assert (a.selector.selector.decay, b.selector.selector.patience) == (0.01, 9)
+    assert (a.selector.method.decay, b.selector.method.patience) == (0.01, 9)
     assert [link.preset for link in workflow.fleet.links] == ["wifi", "lte"]
 
 

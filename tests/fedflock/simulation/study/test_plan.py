@@ -41,7 +41,7 @@ settings: {small: {tasks.*.selector.population: 4, tasks.*.max_rounds: 5}}
     flow = plan(text, "tasks: {t: {dataset: iris, model: mlp}}", {"tasks.*.max_rounds": 6})
     flow = flow.trials[0].workflow()
     task = flow.tasks["t"]
-    assert (flow.fleet.devices, task.selector.selector.population, task.max_rounds) == (6, 4, 6)
+    assert (flow.fleet.devices, task.selector.method.population, task.max_rounds) == (6, 4, 6)
 
 
 def test_an_id_follows_the_workflow_but_not_its_spelling(plan):
