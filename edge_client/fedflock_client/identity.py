@@ -4,8 +4,8 @@ import hashlib
 import itertools
 import os
 import secrets
-import sqlite3
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -141,13 +141,13 @@ def _home() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "fedflock"
 
 
-def _take_folder(named: Path | None) -> tuple[Path, sqlite3.Connection]:
+def _take_folder(named: Path | None) -> tuple[Path, ExitStack]:
     """With none named, the first that is free: several clients may share a machine."""
     for folder in [named] if named else (_home() / f"device-{n}" for n in itertools.count(1)):
         try:
             if lock := try_lock(folder):
                 return folder, lock
-        except (OSError, sqlite3.Error) as error:
+        except OSError as error:
             raise InputError(f"cannot keep a device's state in {folder}: {error}") from error
     raise InputError(f"another client is running in {named}; give each its own --state")
 

@@ -1,8 +1,10 @@
 """Files that survive a crash whole, and folders that one process owns."""
 
 import os
-import sqlite3
+from contextlib import ExitStack
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
@@ -30,17 +32,21 @@ def write_secret(path: Path, data: bytes) -> None:
     write_atomically(path, data, mode=0o600)
 
 
-def try_lock(folder: Path) -> sqlite3.Connection | None:
-    """Own `folder` until the result is closed or the process dies. None if another owns it."""
+def try_lock(folder: Path) -> ExitStack | None:
+    """Lock `folder` until the result is closed or the process dies. Return None if it is locked."""
     folder.mkdir(parents=True, exist_ok=True, mode=0o700)
-    # SQLite's lock works on every system, and leaves nothing stale behind.
-    lock = sqlite3.connect(folder / "lock", timeout=0, check_same_thread=False)
-    try:
-        lock.execute("PRAGMA journal_mode = OFF")
-        lock.execute("BEGIN EXCLUSIVE")
-    except sqlite3.OperationalError as error:
-        lock.close()
-        if "locked" in str(error):
+    lock = FileLock(folder / "lock.flock", timeout=0, mode=0o600, thread_local=False)
+    with ExitStack() as held:
+        try:
+            held.enter_context(lock)
+        except Timeout:
             return None
-        raise
-    return lock
+        # fedflock 0.1 holds a POSIX lock on `lock`, which flock does not see. Closing any
+        # descriptor of that file drops a process's POSIX locks, so only the holder opens it.
+        if os.name == "posix":
+            legacy = held.enter_context((folder / "lock").open("ab"))
+            try:
+                os.lockf(legacy.fileno(), os.F_TLOCK, 0)
+            except (BlockingIOError, PermissionError):
+                return None
+        return held.pop_all()
