@@ -79,6 +79,8 @@ def _device(options: DeviceOptions) -> None:
 
 
 def _main() -> None:
+    import torch.fx.experimental.symbolic_shapes  # noqa: F401  # build_model would: 0.7 s, 35 MB
+
     import fedflock_client.device
     import fedflock_client.learners.worker  # noqa: F401
 

@@ -1,48 +1,77 @@
-"""One step of local training. Each round starts with a new optimiser."""
+"""The optimizers of local training, through the functional forms of torch.optim.
+
+The optimizer classes import torch._dynamo on first use, which costs each process 2 to 3 s of CPU
+time and 150 MB (torch 2.14 on x86-64). The functional forms import nothing.
+"""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from fedflock_common.models.training import Training
 
 
 class Optimizer:
+    """Runs SGD, Adam or AdamW for one round of local training, with FedProx's term if it is set."""
+
     def __init__(self, parameters: list[nn.Parameter], training: Training) -> None:
         self._training, self._parameters = training, parameters
-        self._values = [parameter.detach() for parameter in parameters]
-        self._anchors = [value.clone() for value in self._values] if training.proximal_mu else []
-        self._adam: torch.optim.Optimizer | None = None
-        if training.optimizer == "sgd":
-            self._velocities = [torch.zeros_like(value) for value in self._values]
-        else:
-            kind = torch.optim.Adam if training.optimizer == "adam" else torch.optim.AdamW
-            self._adam = kind(
-                self._values,
-                training.learning_rate,
-                betas=(training.momentum, 0.999),
-                weight_decay=training.weight_decay,
-            )
+        self._values = values = [parameter.detach() for parameter in parameters]
+        self._global_values = [value.clone() for value in values] if training.proximal_mu else []
+        self._momenta = [torch.zeros_like(value) for value in values]
+        if training.optimizer != "sgd":
+            self._second_moments = [torch.zeros_like(value) for value in values]
+            self._step_counts = [torch.tensor(0.0) for _ in values]
 
     def step(self, loss: Tensor) -> None:
+        # An unused parameter gets a zero gradient, so momentum and weight decay still move it.
         gradients: Sequence[Tensor]
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
-        if self._anchors:  # FedProx
-            drift = torch._foreach_sub(self._values, self._anchors)
-            gradients = torch._foreach_add(gradients, drift, alpha=self._training.proximal_mu)
-        if self._adam is None:
-            self._descend(gradients)
-            return
-        for value, gradient in zip(self._values, gradients, strict=True):
-            value.grad = gradient
-        self._adam.step()
+        if mu := self._training.proximal_mu:
+            tensors = zip(gradients, self._values, self._global_values, strict=True)
+            gradients = [grad.add(value - start, alpha=mu) for grad, value, start in tensors]
+        update = self._sgd if self._training.optimizer == "sgd" else self._adam
+        update(list(gradients))
 
-    def _descend(self, gradients: Sequence[Tensor]) -> None:
-        """torch.optim.SGD's rule, without the seconds that its first use imports for."""
-        training, values, velocities = self._training, self._values, self._velocities
-        torch._foreach_mul_(velocities, training.momentum)
-        torch._foreach_add_(velocities, tuple(gradients))
-        if training.weight_decay:
-            torch._foreach_add_(velocities, values, alpha=training.weight_decay)
-        torch._foreach_add_(values, velocities, alpha=-training.learning_rate)
+    def _sgd(self, gradients: list[Tensor]) -> None:
+        momentum, decay = self._training.momentum, self._training.weight_decay
+        if decay:
+            # torch adds the decay before the momentum, which rounds differently. This order
+            # reproduces the results of fedflock 0.1 bit for bit.
+            for buffer, gradient, value in zip(self._momenta, gradients, self._values, strict=True):
+                buffer.mul_(momentum).add_(gradient).add_(value, alpha=decay)
+            gradients, momentum = self._momenta, 0.0
+        sgd(
+            self._values,
+            gradients,
+            list(self._momenta),
+            lr=self._training.learning_rate,
+            momentum=momentum,
+            weight_decay=0.0,
+            dampening=0.0,
+            nesterov=False,
+            foreach=True,
+            maximize=False,
+        )
+
+    def _adam(self, gradients: list[Tensor]) -> None:
+        update = adam if self._training.optimizer == "adam" else adamw
+        update(
+            self._values,
+            gradients,
+            exp_avgs=self._momenta,
+            exp_avg_sqs=self._second_moments,
+            max_exp_avg_sqs=[],
+            state_steps=self._step_counts,
+            lr=self._training.learning_rate,
+            beta1=self._training.momentum,
+            beta2=0.999,
+            eps=1e-8,
+            weight_decay=self._training.weight_decay,
+            amsgrad=False,
+            maximize=False,
+        )
