@@ -1,7 +1,7 @@
-"""`fedflock`, with LeNet's arithmetic compiled for this CPU: python -m benchmarks.quick_lenet ...
+"""Runs `fedflock` with LeNet compiled for this CPU: python -m benchmarks.quick_lenet ...
 
 The long studies spend nearly all their time in SGD steps so small that PyTorch's overhead outweighs
-them. These are the same steps, and differ only by rounding. It needs gcc.
+them. The compiled steps differ from PyTorch's only by rounding. It needs gcc.
 """
 
 import ctypes
@@ -19,7 +19,7 @@ from fedflock_common.models.builtin import LeNet
 from fedflock_common.models.training import WorkMetrics
 
 _SHAPES = {(1, 28, 28), (3, 32, 32)}
-_plain_forward, _plain_descend = LeNet.forward, Trainer._descend
+_torch_forward, _torch_run_steps = LeNet.forward, Trainer._run_steps
 
 
 @cache
@@ -36,12 +36,14 @@ def _call(function, count: int, *arrays: np.ndarray) -> None:
 
 
 def _parameters(net: LeNet) -> list[np.ndarray]:
-    """Views of the network's own memory, where a kernel's input channel comes last."""
+    """Return views of the parameters, with each kernel's input channel as its last axis."""
     arrays = [parameter.detach().numpy() for parameter in net.parameters()]
     return [each.transpose(0, 2, 3, 1) if each.ndim == 4 else each for each in arrays]
 
 
-class _Pass:
+class _ForwardPass:
+    """One forward pass of the compiled LeNet, with the activations that its gradients need."""
+
     def __init__(self, parameters: list[np.ndarray], images: np.ndarray) -> None:
         count, channels, side, _ = images.shape
         self._library, self._parameters = _library(channels, side), parameters
@@ -56,60 +58,68 @@ class _Pass:
             x = x @ parameters[layer].T + parameters[layer + 1]
         self.logits = x
 
-    def gradients(self, slopes: np.ndarray) -> list[np.ndarray]:
+    def gradients(self, output_grads: np.ndarray) -> list[np.ndarray]:
         parameters, dense = self._parameters, []
         for layer in (8, 6, 4):
-            dense = [slopes.T @ self._inputs[layer], slopes.sum(0), *dense]
-            slopes = (slopes @ parameters[layer]) * (self._inputs[layer] > 0)
-        stages = [np.zeros(each.shape, np.float32) for each in parameters[:4]]
-        given = self._traces, self._inputs[4], slopes, parameters[2]
-        _call(self._library.backward, len(slopes), *given, *stages)
-        return stages + dense
+            dense = [output_grads.T @ self._inputs[layer], output_grads.sum(0), *dense]
+            output_grads = (output_grads @ parameters[layer]) * (self._inputs[layer] > 0)
+        conv_grads = [np.zeros(each.shape, np.float32) for each in parameters[:4]]
+        given = self._traces, self._inputs[4], output_grads, parameters[2]
+        _call(self._library.backward, len(output_grads), *given, *conv_grads)
+        return conv_grads + dense
 
 
 def forward(net: LeNet, images: torch.Tensor) -> torch.Tensor:
     if torch.is_grad_enabled() or images.shape[1:] not in _SHAPES or not images.is_cpu:
-        return _plain_forward(net, images)
-    return torch.from_numpy(_Pass(_parameters(net), images.numpy()).logits)
+        return _torch_forward(net, images)
+    return torch.from_numpy(_ForwardPass(_parameters(net), images.numpy()).logits)
 
 
-def descend(trainer: Trainer, batches, training) -> WorkMetrics:
-    usual = (training.optimizer, training.weight_decay, trainer.objective.loss, trainer.frozen)
+def run_steps(trainer: Trainer, batches, training) -> WorkMetrics:
+    settings = (training.optimizer, training.weight_decay, trainer.objective.loss, trainer.frozen)
     if not (
         isinstance(trainer.model, LeNet)
         and trainer.model.conv1.weight.is_cpu
         and trainer.samples.shape in _SHAPES
-        and usual == ("sgd", 0, "cross_entropy", frozenset())
+        and settings == ("sgd", 0, "cross_entropy", frozenset())
     ):
-        return _plain_descend(trainer, batches, training)
+        return _torch_run_steps(trainer, batches, training)
     parameters, seen = _parameters(trainer.model), []
-    anchors, velocities = ([make(each) for each in parameters] for make in (np.copy, np.zeros_like))
+    global_values, velocities = (
+        [make(each) for each in parameters] for make in (np.copy, np.zeros_like)
+    )
     for indices in batches:
         images, labels = trainer.samples.batch(indices)
-        step, right = _Pass(parameters, images), (np.arange(len(labels)), labels)
+        step, true_class = _ForwardPass(parameters, images), (np.arange(len(labels)), labels)
         logits = step.logits - step.logits.max(1, keepdims=True)
         logits -= np.log(np.exp(logits).sum(1, keepdims=True))
-        seen.append(-logits[right])
-        slopes = np.exp(logits)
-        slopes[right] -= 1
-        for value, anchor, velocity, gradient in zip(
-            parameters, anchors, velocities, step.gradients(slopes / len(labels)), strict=True
+        seen.append(-logits[true_class])
+        output_grads = np.exp(logits)
+        output_grads[true_class] -= 1
+        for value, global_value, velocity, gradient in zip(
+            parameters,
+            global_values,
+            velocities,
+            step.gradients(output_grads / len(labels)),
+            strict=True,
         ):
             if training.proximal_mu:
-                gradient += training.proximal_mu * (value - anchor)
+                gradient += training.proximal_mu * (value - global_value)
             velocity *= training.momentum
             velocity += gradient
             value -= training.learning_rate * velocity
     if not seen:
         return WorkMetrics()
-    every = np.concatenate(seen, dtype=float)
+    all_losses = np.concatenate(seen, dtype=float)
     return WorkMetrics(
-        len(every), loss=float(every.mean()), rms_loss=float(np.sqrt((every**2).mean()))
+        len(all_losses),
+        loss=float(all_losses.mean()),
+        rms_loss=float(np.sqrt((all_losses**2).mean())),
     )
 
 
 def install() -> None:
-    LeNet.forward, Trainer._descend = forward, descend
+    LeNet.forward, Trainer._run_steps = forward, run_steps
 
 
 if __name__ in ("__main__", "__mp_main__"):  # the second is how a study's workers import it

@@ -36,24 +36,15 @@ __all__ = [
     "simulate",
 ]
 
-_HOMES = {
-    "fedflock.trained.model": ("TrainedModel", "load_model"),
-    "fedflock.api": ("Result", "join", "run", "simulate"),
-    "fedflock_server.selection.base": (
-        "Candidate",
-        "Choice",
-        "Memory",
-        "Participation",
-        "Probe",
-        "Round",
-        "Selector",
-    ),
+_LAZY_MODULES = {
+    **dict.fromkeys(("TrainedModel", "load_model"), "fedflock.trained.model"),
+    **dict.fromkeys(("Result", "join", "run", "simulate"), "fedflock.api"),
 }
 
 
 def __getattr__(name: str) -> object:
-    """On first use, so that `fedflock --help` and the shaper stay light."""
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(home), name)
+    """Import an export on first use, so that `fedflock --help` and the shaper start quickly."""
+    if name in __all__:  # every export that _LAZY_MODULES does not list is for writing a selector
+        module = _LAZY_MODULES.get(name, "fedflock_server.selection.base")
+        return getattr(import_module(module), name)
     raise AttributeError(f"module 'fedflock' has no attribute {name!r}")

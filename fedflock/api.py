@@ -20,8 +20,10 @@ PathLike = str | Path
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of `run` or `simulate`: the run's folder, summary and per-round records."""
+
     folder: Path
-    """Give it to `load_model`."""
+    """The run's folder, which `load_model` accepts."""
     summary: "Summary"
 
     def rounds(self) -> "list[RoundRecord]":
@@ -39,19 +41,19 @@ def run(
     seed: int | None = None,
     set: Mapping[str, Any] | None = None,
 ) -> Result:
-    """`fedflock run`. The workflow is a file, or a mapping of the same keys.
+    """Run a workflow as `fedflock run` does. `workflow` is a file or a mapping of the same keys.
 
-    A missed target is a status in the result. Bad input raises `InputError`, and a run that cannot
-    go on `FedflockError`. The same `out` resumes.
+    A missed target is reported in the result's status. Bad input raises `InputError`, and a run
+    that cannot continue raises `FedflockError`. Using the same `out` again resumes the run.
     """
-    settings = _read(workflow, seed, set)
+    settings = _load_workflow(workflow, seed, set)
     from fedflock.testbed.launcher import for_local_fleet, run_locally
     from fedflock_common.data.datasets import data_folder
     from fedflock_server.jobs.run import open_run
 
     out, data = Path(out).expanduser(), data_folder(data)
     with open_run(for_local_fleet(settings), out, data) as opened:
-        return Result(out, _wait(run_locally(opened, data)))
+        return Result(out, _run_in_thread(run_locally(opened, data)))
 
 
 def simulate(
@@ -62,8 +64,8 @@ def simulate(
     seed: int | None = None,
     set: Mapping[str, Any] | None = None,
 ) -> Result:
-    """`fedflock simulate`, with the arguments of `run`."""
-    settings = _read(workflow, seed, set)
+    """Simulate a workflow as `fedflock simulate` does. The arguments are those of `run`."""
+    settings = _load_workflow(workflow, seed, set)
     from fedflock.simulation import simulator
     from fedflock_common.data.datasets import data_folder
 
@@ -79,9 +81,9 @@ def join(
     state: PathLike | None = None,
     name: str | None = None,
 ) -> str:
-    """`fedflock client`: be a device until the run is over, and return the run's status.
+    """Act as a device, like `fedflock client`, until the run is over. Return the run's status.
 
-    `data` and `models` (each `file.py:build`) go by task. The invite is needed only the first time.
+    `data` and `models` (each `file.py:build`) are keyed by task. `invite` is needed only once.
     """
     from fedflock_client.device import run_device
     from fedflock_client.options import DeviceOptions
@@ -93,25 +95,25 @@ def join(
         state=Path(state).expanduser() if state else None,
         name=name or socket.gethostname(),
     )
-    return _wait(run_device(options))
+    return _run_in_thread(run_device(options))
 
 
-def _read(
-    workflow: PathLike | Mapping[str, Any], seed: int | None, changes: Mapping[str, Any] | None
+def _load_workflow(
+    workflow: PathLike | Mapping[str, Any], seed: int | None, overrides: Mapping[str, Any] | None
 ) -> "Workflow":
     require_server()
     from fedflock_server.workflow.reading import check_workflow, load_workflow
 
-    changes = {**(changes or {}), **({} if seed is None else {"seed": seed})}
+    overrides = {**(overrides or {}), **({} if seed is None else {"seed": seed})}
     if isinstance(workflow, Mapping):
-        return check_workflow(workflow, changes)
-    return load_workflow(Path(workflow).expanduser(), changes)
+        return check_workflow(workflow, overrides)
+    return load_workflow(Path(workflow).expanduser(), overrides)
 
 
-def _wait(work: Coroutine[Any, Any, T]) -> T:
-    """On a thread of its own, since a notebook's already runs an event loop."""
+def _run_in_thread(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run `coroutine` on a new thread, because a notebook's main thread has its own event loop."""
     loop = asyncio.new_event_loop()
-    task = loop.create_task(work)
+    task = loop.create_task(coroutine)
     try:
         with ThreadPoolExecutor(1) as thread:
             try:

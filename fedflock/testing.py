@@ -1,6 +1,6 @@
 """pytest fixtures that put a workflow, or any TCP service, on emulated links.
 
-pytest loads this wherever fedflock is installed, so all that is slow is imported on first use.
+pytest loads this wherever fedflock is installed, so slow modules are imported on first use.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ _UNLIMITED = "10Gbit"
 
 
 class RunningFleet:
-    """`fedflock run` in the background, with every device behind a relay."""
+    """A test's handle on a workflow that runs in the background with each device behind a relay."""
 
     def __init__(
         self, workflow: "Workflow", out: Path, data: Path, loop: asyncio.AbstractEventLoop
@@ -49,7 +49,7 @@ class RunningFleet:
         self._ended = self._submit(self._fleet.finish())
 
     def relay(self, device: str) -> "Relay":
-        """For `cut`, `black_hole`, `bytes_up` and `bytes_down`."""
+        """Return the device's relay, which offers `cut`, `black_hole` and byte counts."""
         from fedflock_common.config.settings import unknown
 
         if device not in self._fleet.relays:
@@ -57,24 +57,24 @@ class RunningFleet:
         return self._fleet.relays[device]
 
     def set_link(self, device: str, link: object) -> None:
-        """`link` is written as in `fleet.links`."""
+        """Replace the device's link. `link` has the same form as an entry of `fleet.links`."""
         self.relay(device).set_channel(_channel(link, self._workflow.seed, device))
 
     def rounds(self, task: str | None = None) -> list[Record]:
-        """The lines of `rounds.jsonl` so far."""
+        """Return the records in `rounds.jsonl` so far, for one task or for all."""
         from fedflock_common.config.settings import unknown
 
         if task is not None and task not in self._workflow.tasks:
             raise InputError(unknown("task", task, self._workflow.tasks))
-        *whole, _ = (self.out / "rounds.jsonl").read_bytes().split(b"\n")
-        return [line for line in map(json.loads, whole) if task in (None, line["task"])]
+        *complete, _ = (self.out / "rounds.jsonl").read_bytes().split(b"\n")
+        return [line for line in map(json.loads, complete) if task in (None, line["task"])]
 
     def summary(self) -> Record:
         summary: Record = json.loads((self.out / "summary.json").read_bytes())
         return summary
 
     def wait_for_round(self, task: str, number: int, timeout_s: float = _TIMEOUT_S) -> Record:
-        """That round's line, once it is committed."""
+        """Wait until the round is committed, and return its record."""
         if number < 1:
             raise InputError("rounds count from 1")
         self._wait(lambda: len(self.rounds(task)) >= number, timeout_s)
@@ -83,24 +83,24 @@ class RunningFleet:
         return rounds[number - 1]
 
     def finish(self, timeout_s: float = _TIMEOUT_S) -> Record:
-        """The summary, once the run has ended."""
+        """Wait until the run ends, and return its summary."""
         self._wait(lambda: False, timeout_s)
         return self.summary()
 
     def stop(self) -> None:
-        """End its processes. The fixture does so anyway."""
+        """Stop the run and its processes. The fixture also does this at teardown."""
         self._ended.cancel()
         self._submit(self._stack.aclose()).result()
 
-    def _wait(self, enough: Callable[[], bool], timeout_s: float) -> None:
-        """Or until the run ends. If it broke down, that error is raised."""
-        give_up_s = time.monotonic() + timeout_s
-        while not enough():
+    def _wait(self, condition: Callable[[], bool], timeout_s: float) -> None:
+        """Wait until `condition` holds or the run ends. If the run failed, raise its error."""
+        deadline = time.monotonic() + timeout_s
+        while not condition():
             if self._ended.done():
                 if not self._ended.cancelled():
                     self._ended.result()
                 return
-            if time.monotonic() > give_up_s:
+            if time.monotonic() > deadline:
                 raise TimeoutError(f"waited {timeout_s:g} s; {len(self.rounds())} rounds are done")
             time.sleep(0.02)
 
@@ -173,7 +173,7 @@ def _channel(link: object, seed: int, device: str) -> "Channel":
 
 @contextmanager
 def _background_loop() -> Iterator[asyncio.AbstractEventLoop]:
-    """One for all the fleets of a test: gRPC does not share its poller well between loops."""
+    """Run one event loop for all of a test's fleets, since gRPC's poller copes badly with more."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, name="fedflock-fleets", daemon=True)
     thread.start()

@@ -1,10 +1,10 @@
-"""The errors that reach a person. Each message names the cause and, where it can, the cure."""
+"""Errors that are shown to the user. Each message gives the cause and, if possible, the fix."""
 
 from importlib.util import find_spec
 
 
 class FedflockError(Exception):
-    """The run cannot go on. The command exits with status 1."""
+    """Base class of errors that stop a run. The command exits with status 1."""
 
 
 class InputError(FedflockError):
@@ -12,7 +12,7 @@ class InputError(FedflockError):
 
 
 class PeerError(FedflockError):
-    """The other end sent something that cannot be used."""
+    """The server or device at the other end sent data that cannot be used."""
 
 
 def require_extra(extra: str, *modules: str) -> None:

@@ -1,4 +1,4 @@
-"""A device's end of the codecs, for one task. After a restart it starts afresh, at no harm."""
+"""The device's side of model compression. Its state is safe to lose in a restart."""
 
 import numpy as np
 
@@ -6,51 +6,52 @@ from fedflock_common.errors import PeerError
 from fedflock_common.tensors.codecs import (
     Codec,
     QuantizedWeights,
-    keep_largest,
     pack,
     quantize,
+    sparsify_topk,
     unpack,
 )
 from fedflock_common.tensors.weights import Bytes, Weights, decode, encode
 
 
 class CodecState:
+    """Decompresses a task's downloads and compresses its uploads, with state between rounds."""
+
     def __init__(self) -> None:
         self.model_tag = b""
-        """Of the rounded model that it holds. The server codes the next download against it."""
-        self._held: QuantizedWeights = {}
-        self._unsent: Weights = {}
-        """Error feedback: what `topk` has left out so far. It joins the next update."""
-        self._unsent_if_delivered: Weights | None = None
+        """Identifies the model last downloaded. The server delta-codes the next one against it."""
+        self._downloaded: QuantizedWeights = {}
+        self._residuals: Weights = {}
+        """Error feedback: what `topk` has dropped so far, which is added to the next update."""
+        self._pending_residuals: Weights | None = None
 
     def receive(self, blob: Bytes, codec: Codec, model_tag: bytes, reference: bytes) -> Weights:
         if codec == "none":
             return decode(blob)
         if reference not in (b"", self.model_tag):
-            raise PeerError("it no longer holds the model that this one was coded against")
-        self._held, exact = unpack(blob, codec, self._held if reference else {})
+            raise PeerError("it no longer has the reference model of this download")
+        self._downloaded, exact = unpack(blob, codec, self._downloaded if reference else {})
         self.model_tag = model_tag
-        return exact | {name: steps.values() for name, steps in self._held.items()}
+        return exact | {name: tensor.values() for name, tensor in self._downloaded.items()}
 
     def send(self, trained: Weights, codec: Codec) -> bytes:
-        """It uses `trained` up."""
-        self._unsent_if_delivered = None
+        """Encode the update. Removes tensors from `trained` as it goes, to save memory."""
+        self._pending_residuals = None
         if codec == "none":
             return encode(trained)
-        changes, unsent = {}, {}
-        for name, held in self._held.items():
-            change = trained.pop(name) - held.values()
-            if name in self._unsent:
-                change += self._unsent[name]
-            changes[name] = quantize(keep_largest(change) if codec == "topk" else change, codec)
+        deltas, residuals = {}, {}
+        for name, downloaded in self._downloaded.items():
+            delta = trained.pop(name) - downloaded.values()
+            if name in self._residuals:
+                delta += self._residuals[name]
+            deltas[name] = quantize(sparsify_topk(delta) if codec == "topk" else delta, codec)
             if codec == "topk":
-                unsent[name] = np.clip(change - changes[name].values(), -6e4, 6e4).astype(
-                    np.float16
-                )
-        self._unsent_if_delivered = unsent
-        return pack(changes, trained, {})
+                residual = np.clip(delta - deltas[name].values(), -6e4, 6e4)  # float16's range
+                residuals[name] = residual.astype(np.float16)
+        self._pending_residuals = residuals
+        return pack(deltas, trained, {})
 
     def delivered(self) -> None:
-        """Only now, so that an update that is lost does not take earlier leftovers with it."""
-        if self._unsent_if_delivered is not None:
-            self._unsent, self._unsent_if_delivered = self._unsent_if_delivered, None
+        """Commit the new residuals only on delivery, so that a lost upload keeps the old ones."""
+        if self._pending_residuals is not None:
+            self._residuals, self._pending_residuals = self._pending_residuals, None

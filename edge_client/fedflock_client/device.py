@@ -1,4 +1,4 @@
-"""A whole device, put together from its owner's options."""
+"""Builds a device from its options and runs it."""
 
 from contextlib import closing
 from functools import partial
@@ -13,7 +13,7 @@ from fedflock_common.wire.join_tokens import JoinToken, parse_join_token, read_j
 
 
 async def run_device(options: DeviceOptions, worker: Worker | None = None) -> str:
-    """Serve until the run is over, and return its status."""
+    """Train for the server until the run is over, and return the run's status."""
     server = dialable(options.server) if options.server else None
     check_files(options)
     with closing(Identity(options.state, options.name, partial(read_invite, options))) as identity:
@@ -23,7 +23,7 @@ async def run_device(options: DeviceOptions, worker: Worker | None = None) -> st
                 "and give the result to --join"
             )
         if worker is None:
-            from fedflock_client.learners.worker import TorchWorker  # after the checks: it is slow
+            from fedflock_client.learners.worker import TorchWorker  # slow, so checks come first
 
             worker = TorchWorker(options)
         agent = Agent(
@@ -44,7 +44,7 @@ def read_invite(options: DeviceOptions) -> JoinToken | None:
 
 
 def check_files(options: DeviceOptions) -> None:
-    """Now, while the owner is watching, rather than when the server turns up."""
+    """Check that the --data and --model files exist at start-up, before the server needs them."""
     for task, reference in options.data.items():
         file = reference.rpartition(":")[0] if ".py:" in reference else reference
         if not _exists(Path(file)):
@@ -60,7 +60,7 @@ def check_files(options: DeviceOptions) -> None:
 def _exists(path: Path) -> bool:
     try:
         return path.exists()
-    except PermissionError:  # a service's user, and a home folder that only its owner may enter
+    except PermissionError:  # for example, a service account and another user's home folder
         raise InputError(
             f"this user may not reach {path}; move it, or run as the user who owns it"
         ) from None

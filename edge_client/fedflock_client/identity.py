@@ -1,4 +1,4 @@
-"""A device's credential: made on its first join, and kept in its state folder."""
+"""A device's credential, which is created when it first joins and saved in its state folder."""
 
 import hashlib
 import itertools
@@ -20,34 +20,36 @@ FORMAT = 1
 
 Metadata = tuple[tuple[str, bytes], ...]
 ReadInvite = Callable[[], JoinToken | None]
-"""Asked before each attempt, since an invite's file may appear or change. None if there is none."""
+"""Returns the invite or None. It is called on each attempt, since an invite file may change."""
 
 
 class Credential(BaseModel):
+    """The saved JSON record with which a device authenticates to one server."""
+
     format: int = FORMAT
     ticket: str
-    """The server's addresses and authority, with this device's token as the secret."""
+    """A join token with the server's addresses and authority, and the device's own secret."""
     invite: str
-    """A hash of the invite that it enrols with."""
+    """A hash of the invite that the device enrols with."""
     device: str | None = None
-    """Set once the server has answered."""
+    """The id that the server assigned. It is None until enrolment succeeds."""
 
     @property
     def metadata(self) -> Metadata:
         token = parse_join_token(self.ticket).secret
         return (DEVICE_KEY, (self.device or "").encode()), (TOKEN_KEY, token)
 
-    def knows(self, invite: JoinToken) -> bool:
+    def was_issued_for(self, invite: JoinToken) -> bool:
         return _digest(invite.secret) == self.invite
 
 
 class Identity:
-    """It owns the state folder until it is closed."""
+    """Creates, loads and saves a device's credentials, and locks their folder until closed."""
 
     def __init__(self, folder: Path | None, name: str, read_invite: ReadInvite) -> None:
         self._name, self._read_invite = name, read_invite
         self._invite: JoinToken | None = None
-        self.folder, self._lock = _take_folder(folder)
+        self.folder, self._lock = _lock_state_folder(folder)
 
     def close(self) -> None:
         self._lock.close()
@@ -61,22 +63,22 @@ class Identity:
         return self._credential.metadata
 
     def recall(self) -> JoinToken | None:
-        """The way to the invite's server or, with no invite, to the one joined last."""
+        """Load the credential for the invite's server, or the last one joined; return its token."""
         self._invite = invite = self._read_invite()
         if invite is None:
-            kept = list(self.folder.glob("credential-*.json"))
-            if not kept:
+            path = max(self.folder.glob("credential-*.json"), key=os.path.getmtime, default=None)
+            if path is None:
                 return None
-            self._load(max(kept, key=lambda path: path.stat().st_mtime))
+            self._path, self._credential = path, _read(path)
             return parse_join_token(self._credential.ticket)
-        # One file for each authority: joining a second fleet does not lose the first.
+        # There is one file per authority, so joining a second fleet keeps the first credential.
         path = self.folder / f"credential-{_digest(invite.authority)}.json"
         if path.exists():
-            self._load(path)
-            token = parse_join_token(self._credential.ticket).secret
-            self._save(path, self._credential.model_copy(update={"ticket": _with(invite, token)}))
+            saved = _read(path)
+            refreshed = _with_secret(invite, parse_join_token(saved.ticket).secret)
+            self._save(path, saved.model_copy(update={"ticket": refreshed}))
         else:
-            self._start_anew(path, invite)
+            self._create_credential(path, invite)
         return invite
 
     def enrolment(self) -> EnrolRequest:
@@ -87,44 +89,42 @@ class Identity:
 
     def enrolled(self, device: str) -> None:
         assert self._invite  # see `enrolment`
-        news = {"device": device, "invite": _digest(self._invite.secret)}
-        self._save(self._path, self._credential.model_copy(update=news))
+        changes = {"device": device, "invite": _digest(self._invite.secret)}
+        self._save(self._path, self._credential.model_copy(update=changes))
 
     def accepted(self) -> None:
-        """The invite in hand is then no newer one, and cannot undo a later revocation."""
+        """Mark the current invite as used, so that it cannot undo a later revocation."""
         if self._invite and self.device:
             self.enrolled(self.device)
 
     def try_newer_invite(self) -> bool:
-        """After a refusal. True if it has been given another invite since it was last let in."""
-        if self._invite is None or self._credential.knows(self._invite):
+        """After a refusal, prepare to enrol again. Return False if there is no unused invite."""
+        if self._invite is None or self._credential.was_issued_for(self._invite):
             return False
-        self._start_anew(self._path, self._invite)
+        self._create_credential(self._path, self._invite)
         return True
 
-    def _start_anew(self, path: Path, invite: JoinToken) -> None:
-        # Saved before it is sent, so that a lost answer costs no second use of the invite.
-        join_token = _with(invite, secrets.token_bytes(32))
+    def _create_credential(self, path: Path, invite: JoinToken) -> None:
+        # The token is saved before it is sent, so a lost reply does not use the invite twice.
+        join_token = _with_secret(invite, secrets.token_bytes(32))
         self._save(path, Credential(ticket=join_token, invite=_digest(invite.secret)))
-
-    def _load(self, path: Path) -> None:
-        self._path, self._credential = path, _read(path)
 
     def _save(self, path: Path, credential: Credential) -> None:
         text = credential.model_dump_json(indent=2).encode()
         try:
-            if not path.exists() or path.read_bytes() != text:  # spare the SD card
+            if not path.exists() or path.read_bytes() != text:  # avoid wear on the SD card
                 write_secret(path, text)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
         self._path, self._credential = path, credential
 
 
-def kept_credential(folder: Path | None, invite: JoinToken | None) -> Credential | None:
-    """For the invite's server, or the one joined last. A client may be running meanwhile."""
+def find_credential(folder: Path | None, invite: JoinToken | None) -> Credential | None:
+    """Read the credential for the invite's server, or the newest one, without taking the lock."""
     name = f"credential-{_digest(invite.authority) if invite else '*'}.json"
-    kept = list(folder.glob(name) if folder else _home().glob(f"device-*/{name}"))
-    return _read(max(kept, key=lambda path: path.stat().st_mtime)) if kept else None
+    files = folder.glob(name) if folder else _default_state_root().glob(f"device-*/{name}")
+    path = max(files, key=os.path.getmtime, default=None)
+    return _read(path) if path else None
 
 
 def _read(path: Path) -> Credential:
@@ -137,13 +137,14 @@ def _read(path: Path) -> Credential:
     return credential
 
 
-def _home() -> Path:
+def _default_state_root() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state") / "fedflock"
 
 
-def _take_folder(named: Path | None) -> tuple[Path, ExitStack]:
-    """With none named, the first that is free: several clients may share a machine."""
-    for folder in [named] if named else (_home() / f"device-{n}" for n in itertools.count(1)):
+def _lock_state_folder(named: Path | None) -> tuple[Path, ExitStack]:
+    """Lock the named folder, or else the first free default one, as clients may share a machine."""
+    defaults = (_default_state_root() / f"device-{n}" for n in itertools.count(1))
+    for folder in [named] if named else defaults:
         try:
             if lock := try_lock(folder):
                 return folder, lock
@@ -152,7 +153,7 @@ def _take_folder(named: Path | None) -> tuple[Path, ExitStack]:
     raise InputError(f"another client is running in {named}; give each its own --state")
 
 
-def _with(invite: JoinToken, token: bytes) -> str:
+def _with_secret(invite: JoinToken, token: bytes) -> str:
     join_token = JoinToken()
     join_token.CopyFrom(invite)
     join_token.secret = token

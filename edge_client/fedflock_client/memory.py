@@ -1,5 +1,3 @@
-"""Giving freed memory back to the system."""
-
 import ctypes
 import platform
 
@@ -7,6 +5,6 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def trim_heap() -> None:
-    """glibc keeps what training has freed, and then maps a large update on top of it."""
+    """Release the memory that glibc keeps after training, before a large update adds to it."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)

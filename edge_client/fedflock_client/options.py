@@ -1,5 +1,3 @@
-"""What a device's owner decides."""
-
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +9,8 @@ from fedflock_common.wire.channels import KEEPALIVE_S
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceOptions:
+    """The settings that a device's owner chooses: its invite, data, models and resource limits."""
+
     join: str | None = field(default=None, repr=False)
     """An invite. It is needed only the first time."""
     join_file: Path | None = None
@@ -18,20 +18,20 @@ class DeviceOptions:
     name: str = field(default_factory=socket.gethostname)
     server: str | None = None
     data: Mapping[str, str] = field(default_factory=dict)
-    """Its own data, by task: a path, or `file.py:function`."""
+    """Maps a task's name to the device's own data: a path, or `file.py:function`."""
     models: Sequence[str] = ()
-    """The code that it may run: each `file.py:build`, or `TASK=file.py:build`."""
+    """The model code that the device may run, each as `file.py:build` or `TASK=file.py:build`."""
     data_folder: Path | None = None
-    """Of the built-in datasets."""
+    """The folder of the built-in datasets."""
     shard: int | None = None
-    """Which of the fleet's shares it takes, from 1. By default the server deals those of a
-    built-in dataset, and its own data is used whole."""
+    """Which partition of the data the device uses, counted from 1. By default the server assigns a
+    partition of a built-in dataset, and the device uses all of its own data."""
     speed: float | None = None
-    """It trains no more samples a second than this."""
+    """The maximum training speed, in samples a second."""
     threads: int | None = None
     limits: ResourceLimits = field(default_factory=ResourceLimits)
     emulated: bool = False
-    """One of `fedflock run`: it has data for every task, so it must serve them all."""
+    """True under `fedflock run`, where a device has data for every task and must serve them all."""
     withhold_labels: bool = False
     insecure: bool = False
     keepalive_s: float = KEEPALIVE_S

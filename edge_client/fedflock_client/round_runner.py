@@ -1,4 +1,4 @@
-"""One order on the device: download, work, upload. It outlives any connection."""
+"""Runs one order. Its transfers resume after a reconnection, and it always ends in a report."""
 
 import asyncio
 import logging
@@ -32,6 +32,8 @@ _RETRY_S = 0.2
 
 
 class Performer(Protocol):
+    """Trains or evaluates a model as an order asks, and returns any new weights and the metrics."""
+
     def perform(
         self, order: Order, weights: Weights, stop: threading.Event
     ) -> tuple[Weights | None, WorkMetrics]: ...
@@ -39,41 +41,42 @@ class Performer(Protocol):
 
 @dataclass(frozen=True)
 class Connection:
-    """A connection on which the server has welcomed the device."""
+    """The gRPC stub and credentials of a connection that the server has accepted."""
 
     stub: FleetServiceStub
     metadata: Metadata
 
 
-class _Unwanted(Exception):
-    pass
+class _OrderWithdrawn(Exception):
+    """The server no longer wants this order's result, so its transfer is abandoned."""
 
 
 class RoundRunner:
+    """Runs one order on a device: downloads the model, trains or evaluates, and uploads."""
+
     def __init__(
         self,
         order: work_pb2.Order,
         performer: Performer,
         codec_state: CodecState,
         thread: Executor,
-        line: Callable[[], Awaitable[Connection]],
+        connection: Callable[[], Awaitable[Connection]],
         on_end: Callable[[Report], None],
     ) -> None:
-        """`on_end` gets the report, whatever happens."""
         self.id = order.id
         self.delivered = False
-        """Its upload, which carries the report, has been accepted."""
+        """True once the server has accepted the upload, which includes the report."""
         self.reply: pb.UploadHeader | None = None
-        """The report and the update, if the model came inline."""
-        self._order, self._performer, self._thread, self._line = order, performer, thread, line
-        self._codec_state = codec_state
+        """The report and update to send on the control stream, if the model arrived on it."""
+        self._order, self._performer, self._thread = order, performer, thread
+        self._connection, self._codec_state = connection, codec_state
         self._stop = threading.Event()
         self._model = memoryview(order.model.content)
         self._downloaded, self._download_s = 0, 0.0
-        self._effort = WorkMetrics()
+        self._metrics = WorkMetrics()
         self._resume = False
         self.task = asyncio.create_task(self._run())
-        self.task.add_done_callback(lambda _: on_end(self._outcome()))
+        self.task.add_done_callback(lambda _: on_end(self._final_report()))
 
     def stop(self) -> None:
         if not self._stop.is_set():
@@ -86,37 +89,29 @@ class RoundRunner:
             raise PeerError(f"the model is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
         if not (inline := bool(self._model)):
             self._model = np.empty(self._order.model.size, np.uint8).data
-            await self._persist(self._download)
+            await self._retry(self._download)
         work = asyncio.get_running_loop().run_in_executor(self._thread, self._work, order)
         try:
             result = await asyncio.shield(work)
         except asyncio.CancelledError:
-            await asyncio.wait([work])  # for the batch under way, and the measurements
+            await asyncio.wait([work])  # let the current batch finish, to get its metrics
             raise
         if result and inline:
             self.reply = self._header(result[1])
             self.reply.update.content = result[0]
         elif result:
-            await self._persist(partial(self._upload, *result))
+            await self._retry(partial(self._upload, *result))
             self.delivered = True
             self._codec_state.delivered()
         if order.work == "train":
-            metrics = self._effort
-            log.info(
-                "%s: round %d, %d samples in %.2f s, loss %.3f",
-                *(
-                    order.task,
-                    order.round,
-                    metrics.samples_seen,
-                    metrics.compute_s,
-                    metrics.loss or 0,
-                ),
-            )
+            metrics, label = self._metrics, f"{order.task}: round {order.round}"
+            figures = metrics.samples_seen, metrics.compute_s, metrics.loss or 0
+            log.info("%s, %d samples in %.2f s, loss %.3f", label, *figures)
 
     def _work(self, order: Order) -> tuple[bytes, work_pb2.Blob] | None:
         if describe(self._model).digest != self._order.model.digest:
-            raise PeerError("the model was damaged on its way here")
-        update, self._effort = self._performer.perform(order, self._take_model(order), self._stop)
+            raise PeerError("the model was corrupted in transfer")
+        update, self._metrics = self._performer.perform(order, self._take_model(order), self._stop)
         if update is None or self._stop.is_set():
             return None
         blob = self._codec_state.send(update, order.codec)
@@ -128,12 +123,12 @@ class RoundRunner:
             model, order.codec, self._order.edition, self._order.reference
         )
 
-    async def _persist(self, transfer: Callable[[Connection], Awaitable[None]]) -> None:
-        """Try until it is through, the server declines, or the errand is stopped."""
+    async def _retry(self, transfer: Callable[[Connection], Awaitable[None]]) -> None:
+        """Repeat `transfer` until it succeeds, the server rejects it, or the runner is stopped."""
         while True:
-            line = await self._line()
-            # A task of its own, since gRPC raises CancelledError when the channel is closed.
-            attempt = asyncio.ensure_future(transfer(line))
+            connection = await self._connection()
+            # It runs as a separate task, since gRPC raises CancelledError when a channel closes.
+            attempt = asyncio.ensure_future(transfer(connection))
             try:
                 await asyncio.wait([attempt])
             finally:
@@ -143,16 +138,16 @@ class RoundRunner:
                 return attempt.result()
             except grpc.aio.AioRpcError as error:
                 if error.code() == grpc.StatusCode.NOT_FOUND:
-                    raise _Unwanted from None
+                    raise _OrderWithdrawn from None
                 if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                     raise PeerError(error.details()) from None
             except (asyncio.CancelledError, asyncio.InvalidStateError, grpc.aio.BaseError):
                 pass  # InvalidStateError: we wrote to a call that had ended
             await asyncio.sleep(_RETRY_S)
 
-    async def _download(self, line: Connection) -> None:
+    async def _download(self, connection: Connection) -> None:
         started = time.perf_counter()
-        call = line.stub.Download(metadata=line.metadata)
+        call = connection.stub.Download(metadata=connection.metadata)
         try:
             while (start := self._downloaded) < len(self._model):
                 await call.write(pb.DownloadRequest(order=self.id, received=start))
@@ -165,10 +160,10 @@ class RoundRunner:
             call.cancel()
             self._download_s += time.perf_counter() - started
 
-    async def _upload(self, update: bytes, described: work_pb2.Blob, line: Connection) -> None:
+    async def _upload(self, update: bytes, blob: work_pb2.Blob, connection: Connection) -> None:
         resume, self._resume = self._resume, True
-        header, window = self._header(described, resume), LARGEST_WINDOW
-        call = line.stub.Upload(metadata=line.metadata)
+        header, window = self._header(blob, resume), LARGEST_WINDOW
+        call = connection.stub.Upload(metadata=connection.metadata)
 
         async def write(piece: Bytes) -> None:
             await call.write(Piece(piece))
@@ -176,7 +171,7 @@ class RoundRunner:
         async def read_received() -> int:
             nonlocal window
             if (response := await call.read()) is grpc.aio.EOF:
-                raise _Unwanted
+                raise _OrderWithdrawn
             window = min(response.window, LARGEST_WINDOW)
             received: int = response.received
             return received
@@ -185,7 +180,7 @@ class RoundRunner:
             await call.write(pb.UploadRequest(header=header))
             offset = await read_received() if resume else 0
             await send_pieces(update, offset, write, read_received, lambda: window)
-            await call.read()  # the verdict: the end of the stream, or an error
+            await call.read()  # the stream ends if the server accepts the update, and fails if not
         finally:
             call.cancel()
 
@@ -193,8 +188,8 @@ class RoundRunner:
         report = write_report(self._report("done"))
         return pb.UploadHeader(report=report, update=update, resume=resume)
 
-    def _outcome(self) -> Report:
-        if self.task.cancelled() or isinstance(error := self.task.exception(), _Unwanted):
+    def _final_report(self) -> Report:
+        if self.task.cancelled() or isinstance(error := self.task.exception(), _OrderWithdrawn):
             return self._report("stopped")
         if error is None:
             return self._report("done")
@@ -208,7 +203,7 @@ class RoundRunner:
             order=self.id,
             status=status,
             reason=reason,
-            metrics=self._effort,
+            metrics=self._metrics,
             download=download,
             model_tag=self._codec_state.model_tag,
         )

@@ -1,4 +1,4 @@
-"""What a device can tell of its own state. A sensor that fails gives no reading, never an error."""
+"""Reads a device's sensors. A sensor that fails gives no reading instead of an error."""
 
 import math
 import os
@@ -12,7 +12,7 @@ import psutil
 # Others mislead: a Jetson Nano's PMIC-Die always reads 100 C.
 _PROCESSOR_ZONES = ("cpu", "soc", "x86_pkg_temp")
 # A cgroup's limit, its usage and its idle file cache: in v2, and in v1.
-_MEMORY_NAMES = (
+_CGROUP_MEMORY_FILES = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 )
@@ -20,6 +20,8 @@ _MEMORY_NAMES = (
 
 @dataclass(frozen=True)
 class Readings:
+    """One sample of a device's CPU use, memory, temperature, battery and throttling state."""
+
     cpu_percent: float
     """This process's share of its usable cores since the previous reading, from 0 to 100."""
     memory_used_bytes: int
@@ -29,18 +31,19 @@ class Readings:
     battery_percent: float | None
     charging: bool = False
     throttled: int | None = None
-    """A Raspberry Pi's bits: see `throttling`."""
+    """A Raspberry Pi's throttling flags, which `throttling` decodes."""
 
 
 def throttling(bits: int) -> list[str]:
-    """What holds a Raspberry Pi back just now. Bits 16 to 19 say the same since boot."""
+    """Decode a Raspberry Pi's current throttling causes. Bits 16 to 19 hold those since boot."""
     causes = ("under-voltage", "frequency capped", "throttled", "soft temperature limit")
     return [cause for bit, cause in enumerate(causes) if bits >> bit & 1]
 
 
 class Telemetry:
+    """Reads a device's CPU, memory, temperature and battery from /sys and /proc under `root`."""
+
     def __init__(self, root: Path = Path("/")) -> None:
-        """`root` is where /sys and /proc are found."""
         self._root = root
         self._cores = usable_cores(root)
         self._process = psutil.Process()
@@ -60,19 +63,19 @@ class Telemetry:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """The cores that this process may run on, or fewer if its cgroup's quota says so."""
+    """Return the number of cores that this process may use, limited by its cgroup's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     limits = [cores or 1]
     for group in _cgroups(root, "cpu"):
-        quota, _, period = _text(group / "cpu.max").partition(" ")
+        quota, _, period = _read(group / "cpu.max").partition(" ")
         if not quota:
-            quota, period = _text(group / "cpu.cfs_quota_us"), _text(group / "cpu.cfs_period_us")
+            quota, period = _read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")
         if quota.isdigit() and period.isdigit():
             limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
 
 
-def _text(path: Path) -> str:
+def _read(path: Path) -> str:
     try:
         # Not read_text: it raises TypeError when a sleeping sensor answers EAGAIN.
         return (path.read_bytes() or b"").decode().strip()
@@ -80,17 +83,17 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _number(path: Path) -> int | None:
+def _read_int(path: Path) -> int | None:
     try:
-        return int(_text(path))
+        return int(_read(path))
     except ValueError:
         return None
 
 
 def _cgroups(root: Path, controller: str) -> list[Path]:
-    """This process's cgroups (v1 or v2) and those above them, since a limit on any one binds."""
+    """Return this process's cgroups (v1 or v2) and their ancestors, whose limits also apply."""
     groups = []
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
@@ -99,41 +102,41 @@ def _cgroups(root: Path, controller: str) -> list[Path]:
 
 
 def _available_memory(root: Path) -> int:
-    """psutil sees the host's memory; a container or a service may be allowed less."""
+    """Return the host's available memory, or less if a cgroup limits this process."""
     available = [psutil.virtual_memory().available]
     for group in _cgroups(root, "memory"):
-        for limit_file, usage_file, cache in _MEMORY_NAMES:
-            if (limit := _number(group / limit_file)) is not None:
-                stat = dict(line.split() for line in _text(group / "memory.stat").splitlines())
+        for limit_file, usage_file, cache in _CGROUP_MEMORY_FILES:
+            if (limit := _read_int(group / limit_file)) is not None:
+                stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
                 # Files read once are charged to the group, but the kernel drops them on demand.
-                used = (_number(group / usage_file) or 0) - int(stat.get(cache, 0))
+                used = (_read_int(group / usage_file) or 0) - int(stat.get(cache, 0))
                 available.append(max(limit - used, 0))
     return min(available)
 
 
 def _temperature(root: Path) -> float | None:
-    """The hottest of the processor's zones. psutil's own reader raises on a Jetson Orin."""
+    """Return the hottest processor zone's temperature. psutil's reader fails on a Jetson Orin."""
     readings = [
-        _number(zone / "temp")
+        _read_int(zone / "temp")
         for zone in (root / "sys/class/thermal").glob("thermal_zone*")
-        if _text(zone / "type").lower().startswith(_PROCESSOR_ZONES)
+        if _read(zone / "type").lower().startswith(_PROCESSOR_ZONES)
     ]
     # A Jetson's powered-down zone reads -256 C.
     return max((r / 1000 for r in readings if r is not None and r > -100_000), default=None)
 
 
 def _battery(root: Path) -> tuple[float | None, bool]:
-    """Its charge, and whether that is rising."""
+    """Return the battery's charge in percent and whether it is charging."""
     for supply in sorted((root / "sys/class/power_supply").glob("*")):
         # Scope "Device" marks the battery of a mouse or a keyboard.
-        powers_us = _text(supply / "type") == "Battery" and _text(supply / "scope") != "Device"
-        if powers_us and (percent := _number(supply / "capacity")) is not None:
-            return float(percent), _text(supply / "status") == "Charging"
+        is_main = _read(supply / "type") == "Battery" and _read(supply / "scope") != "Device"
+        if is_main and (percent := _read_int(supply / "capacity")) is not None:
+            return float(percent), _read(supply / "status") == "Charging"
     return None, False
 
 
 def _throttled(root: Path) -> int | None:
     for path in (root / "sys/devices/platform").glob("soc*/*firmware/get_throttled"):
         with suppress(ValueError):
-            return int(_text(path), 16) & 0xFFFFFFFF
+            return int(_read(path), 16) & 0xFFFFFFFF
     return None

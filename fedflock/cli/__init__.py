@@ -1,4 +1,4 @@
-"""The `fedflock` command. Each command imports what is slow only when it runs."""
+"""The `fedflock` command line. Commands import slow modules only when they run."""
 
 import sys
 from collections.abc import Callable
@@ -18,14 +18,14 @@ from fedflock.cli import (
     validate,
     watching,
 )
-from fedflock.cli.output import report_error, show_notices
+from fedflock.cli.output import configure_logging, report_error
 from fedflock_common.errors import FedflockError, InputError
 
 app = typer.Typer(
     help="Federated learning on real edge devices. Start with `fedflock demo`.",
     no_args_is_help=True,
     add_completion=False,
-    pretty_exceptions_enable=False,  # it would print local variables, and so secrets
+    pretty_exceptions_enable=False,  # it prints local variables, which may hold secrets
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
@@ -56,7 +56,7 @@ for _panel, _commands in _COMMANDS.items():
 
 
 def main() -> None:
-    show_notices()
+    configure_logging()
     try:
         app()
     except FedflockError as error:

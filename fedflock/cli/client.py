@@ -1,4 +1,4 @@
-"""`fedflock client`: be a device."""
+"""`fedflock client` runs this machine as a device."""
 
 import inspect
 import logging
@@ -29,12 +29,12 @@ OwnData = Annotated[
 ]
 OwnModel = Annotated[
     list[str] | None,
-    typer.Option(metavar="[TASK=]FILE.py:BUILD", help="A model of your own that it may run."),
+    typer.Option(metavar="[TASK=]FILE.py:BUILD", help="Allow the device to run this model."),
 ]
 
 
 def split_data(choices: list[str] | None) -> tuple[dict[str, str], Path | None]:
-    """The data by task, and the folder of the built-in datasets."""
+    """Split the --data options into paths by task and the folder of the built-in datasets."""
     own: dict[str, str] = {}
     folder = None
     for choice in choices or ():
@@ -56,17 +56,17 @@ def _device_options(
     state: State = None,
     data: OwnData = None,
     model: OwnModel = None,
-    name: Annotated[str | None, typer.Option(help="By default, the host's name.")] = None,
+    name: Annotated[str | None, typer.Option(help="By default, the hostname.")] = None,
     server: Server = None,
     shard: Annotated[
         int | None,
-        typer.Option(min=1, help="Take only this one of the fleet's shares of the data."),
+        typer.Option(min=1, help="Use only this partition of the data, counted from 1."),
     ] = None,
     speed: Annotated[
         float | None, typer.Option(min=0.01, help="Train at most this many samples a second.")
     ] = None,
     threads: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="By default, one for each usable core.")
+        int | None, typer.Option(min=1, max=1024, help="Training threads. By default one per core.")
     ] = None,
     max_temperature: Annotated[float, typer.Option(help="Decline work above this, in C.")] = 80,
     min_battery: Annotated[float, typer.Option(help="Decline work below this, in percent.")] = 20,
@@ -106,7 +106,7 @@ def _device_options(
 
 
 def takes_device_options(command: Callable[["DeviceOptions"], None]) -> Callable[..., None]:
-    """So that `doctor` understands whatever `client` does."""
+    """Give `command` the client's flags, so that `client` and `doctor` accept the same ones."""
 
     def with_flags(**flags: Any) -> None:
         command(_device_options(**flags))

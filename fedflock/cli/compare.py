@@ -1,4 +1,4 @@
-"""`fedflock compare`: simulate methods x settings x seeds, and tabulate them."""
+"""`fedflock compare` simulates each method, setting and seed, and tabulates the results."""
 
 import os
 from contextlib import closing
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedflock.cli.options import Data, Set
 from fedflock_common.errors import FedflockError, InputError, require_extra
 from fedflock_common.io.text import count, printable
 
@@ -20,23 +21,18 @@ def compare(
     out: Annotated[
         Path | None, typer.Option(help="The folder for results. By default runs/<study>.")
     ] = None,
-    data: Annotated[Path | None, typer.Option(help="The folder that holds the datasets.")] = None,
-    changes: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change every run's workflow."),
-    ] = None,
+    data: Data = None,
+    changes: Set = None,
     method: Annotated[list[str] | None, typer.Option(help="Run only these methods.")] = None,
     setting: Annotated[list[str] | None, typer.Option(help="Run only these settings.")] = None,
     seed: Annotated[list[int] | None, typer.Option(help="Run only these seeds.")] = None,
     jobs: Annotated[
-        int | None, typer.Option(min=1, help="Runs at a time. By default one a core, up to 8.")
+        int | None, typer.Option(min=1, help="Parallel runs. By default one per core, up to 8.")
     ] = None,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Spread the runs over this Ray cluster.")
     ] = None,
-    no_run: Annotated[
-        bool, typer.Option("--no-run", help="Only tabulate what has been run.")
-    ] = False,
+    no_run: Annotated[bool, typer.Option("--no-run", help="Only tabulate saved results.")] = False,
 ) -> None:
     """Compare methods in the simulator, over settings and seeds. Repeat it to resume."""
     require_extra("server", "scipy", "matplotlib")
@@ -68,7 +64,7 @@ def compare(
 
 
 def _collect(outcomes: "Outcomes", folder: "StudyFolder", total: int) -> int:
-    """Returns how many runs broke off. Bad input would spoil the others too, so it ends all."""
+    """Save the results and return the number of failed runs. Bad input stops the whole study."""
     failures = 0
     with closing(outcomes):
         for number, (trial, outcome) in enumerate(outcomes, 1):

@@ -1,4 +1,4 @@
-"""`fedflock doctor`: say what would keep this machine from being a device."""
+"""`fedflock doctor` reports what would prevent this machine from working as a device."""
 
 from typing import TYPE_CHECKING
 
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 @takes_device_options
 def doctor(options: "DeviceOptions") -> None:
     """Check torch, the server, the clock, the data and the board. It takes the client's options."""
-    from fedflock_client.doctor import examine
+    from fedflock_client.doctor import run_checks
 
     failed = False
-    for finding in examine(options):
+    for finding in run_checks(options):
         failed |= finding.level == "fail"
-        lines = finding.text.splitlines() + ([f"-> {finding.cure}"] if finding.cure else [])
+        lines = finding.text.splitlines() + ([f"-> {finding.remedy}"] if finding.remedy else [])
         head = f"{finding.level.replace('fail', 'FAIL'):<6}{finding.subject}"
         for line in lines:
             print(f"{head:<19}{printable(line, 2000)}", flush=True)

@@ -1,4 +1,4 @@
-"""`fedflock export`: a trained model as a PyTorch state dict or as ONNX."""
+"""`fedflock export` writes a trained model as a PyTorch state dict or as ONNX."""
 
 from enum import Enum
 from pathlib import Path
@@ -10,7 +10,9 @@ from fedflock.cli.predict import Model, RunFolder, Task
 from fedflock_common.io.text import printable
 
 
-class Format(str, Enum):
+class ExportFormat(str, Enum):
+    """The file formats that `fedflock export --format` accepts."""
+
     torch = "torch"
     onnx = "onnx"
 
@@ -19,7 +21,7 @@ def export(
     run: RunFolder,
     task: Task,
     format: Annotated[
-        Format | None,
+        ExportFormat | None,
         typer.Option(case_sensitive=False, help="By default torch, unless FILE ends in .onnx."),
     ] = None,
     to: Annotated[
@@ -33,7 +35,8 @@ def export(
     from fedflock.trained.model import load_model, model_path
 
     trained = load_model(run, task, model)
-    as_onnx = format is Format.onnx if format else to is not None and to.suffix.lower() == ".onnx"
+    named_onnx = to is not None and to.suffix.lower() == ".onnx"
+    as_onnx = format is ExportFormat.onnx if format else named_onnx
     to = to or model_path(run, task).with_suffix(".onnx" if as_onnx else ".pt")
-    guide = export_model(trained, "onnx" if as_onnx else "torch", to)
-    print(printable(f"wrote {to}, and its classes and preprocessing to {guide}", 2000))
+    sidecar = export_model(trained, "onnx" if as_onnx else "torch", to)
+    print(printable(f"wrote {to}, and its classes and preprocessing to {sidecar}", 2000))

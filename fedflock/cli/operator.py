@@ -1,4 +1,4 @@
-"""Commands that ask a live server: `invite`, `devices` and `health`."""
+"""The commands that call a running server: `invite`, `devices` and `health`."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 import typer
 
 from fedflock.cli.options import RUNS, Join, JoinFile, Server
-from fedflock.cli.output import figure, print_table
+from fedflock.cli.output import format_number, print_table
 from fedflock_common.errors import FedflockError, InputError
 from fedflock_common.io.text import count, printable
 
@@ -21,10 +21,11 @@ if TYPE_CHECKING:
     from fedflock_common.wire.v1.operator_pb2 import Device
 
 T = TypeVar("T")
+Call = Callable[["grpc.aio.Channel"], Awaitable[T]]
 
-_START_S = 15
-"""How long a server that has only just been started is waited for."""
-_CALL_S = 10
+_STARTUP_WAIT_S = 15
+"""How long to wait for a server that is starting to write the operator's credential."""
+_TIMEOUT_S = 10
 
 RunFolder = Annotated[
     Path | None,
@@ -40,15 +41,15 @@ OutFolder = Annotated[Path | None, typer.Option("--out", help="The same as RUN."
 def invite(
     run: RunFolder = None,
     uses: Annotated[int, typer.Option(min=1, max=10_000, help="How many devices it admits.")] = 100,
-    expires: Annotated[str, typer.Option(help="As in 30min, 24h or 7d.")] = "24h",
+    expires: Annotated[str, typer.Option(help="How long it is valid: 30min, 24h or 7d.")] = "24h",
     address: Annotated[
         list[str] | None,
-        typer.Option(metavar="HOST:PORT", help="How devices reach the server, if it cannot tell."),
+        typer.Option(metavar="HOST:PORT", help="The address that devices should connect to."),
     ] = None,
     out: OutFolder = None,
     server: Server = None,
 ) -> None:
-    """Print the one string that a device needs to join. It is a secret."""
+    """Print an invite, which is all that a device needs to join. Keep it secret."""
     from fedflock_common.links.units import parse_duration
     from fedflock_common.wire.addresses import dialable
     from fedflock_common.wire.join_tokens import format_join_token
@@ -59,7 +60,7 @@ def invite(
     except ValueError as error:
         raise InputError(f"--expires: {error}") from None
     addresses = [dialable(each) for each in address or ()]
-    join_token = _operate(run or out, server, "Invite", request).ticket
+    join_token = _operator_rpc(run or out, server, "Invite", request).ticket
     join_token.addresses[:] = addresses or list(join_token.addresses)
     print(format_join_token(join_token))
     if sys.stdout.isatty():
@@ -72,7 +73,7 @@ def invite(
 def devices(
     run: RunFolder = None,
     revoke: Annotated[
-        str | None, typer.Option(metavar="DEVICE", help="Shut it out, and cancel its invite.")
+        str | None, typer.Option(metavar="DEVICE", help="Revoke a device and cancel its invite.")
     ] = None,
     out: OutFolder = None,
     server: Server = None,
@@ -81,20 +82,12 @@ def devices(
     from fedflock_common.wire.v1.operator_pb2 import ListDevicesRequest, RevokeRequest
 
     if revoke is not None:
-        _operate(run or out, server, "Revoke", RevokeRequest(device=revoke))
+        _operator_rpc(run or out, server, "Revoke", RevokeRequest(device=revoke))
         print(f"{printable(revoke)} is revoked, and the invite that admitted it is cancelled")
         return
-    listed = _operate(run or out, server, "ListDevices", ListDevicesRequest()).devices
-    header = [
-        "device",
-        "state",
-        "last heard",
-        "machine",
-        "cpu",
-        "free memory",
-        "temperature",
-        "battery",
-    ]
+    listed = _operator_rpc(run or out, server, "ListDevices", ListDevicesRequest()).devices
+    header = ["device", "state", "last heard", "machine"]
+    header += ["cpu", "free memory", "temperature", "battery"]
     print_table(header, [_row(device) for device in listed])
 
 
@@ -107,22 +100,17 @@ def health(join: Join = None, join_file: JoinFile = None, server: Server = None)
         raise FedflockError(f"there is no invite in {join_file} yet")
     join_token = read_join_token(join_file) if join_file else parse_join_token(join or "")
 
-    if not _call(join_token, server, lambda channel: is_serving(channel, _CALL_S)):
+    if not _call(join_token, server, lambda channel: is_serving(channel, _TIMEOUT_S)):
         raise FedflockError("the server answers, but is not serving")
     print("the server is serving")
 
 
-def ask_status(join_token: "JoinToken", server: str | None) -> bytes:
-    """As JSON."""
-    from fedflock_common.wire.channels import TOKEN_KEY
+def fetch_status(join_token: "JoinToken", server: str | None) -> bytes:
+    """Return the server's status as JSON."""
     from fedflock_common.wire.v1.operator_pb2 import StatusRequest
-    from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
 
     async def ask(channel: "grpc.aio.Channel") -> bytes:
-        metadata = ((TOKEN_KEY, join_token.secret),)
-        call = OperatorServiceStub(channel).Status(
-            StatusRequest(), metadata=metadata, timeout=_CALL_S
-        )
+        call = _start_call(channel, join_token, "Status", StatusRequest())
         return b"".join([piece.json async for piece in call])
 
     return _call(join_token, server, ask)
@@ -134,33 +122,31 @@ def _row(device: "Device") -> list[str]:
         return [device.id, state, *"------"]
     from fedflock_client.telemetry import throttling
 
-    readings, able = device.readings, device.capabilities
+    readings, hardware = device.readings, device.capabilities
     temperature = readings.temperature_c if readings.HasField("temperature_c") else None
     return [
         device.id,
         state,
         f"{device.silent_s:.0f} s ago",
-        f"{able.machine}, {count(able.cores, 'core')}, {able.compute}",
+        f"{hardware.machine}, {count(hardware.cores, 'core')}, {hardware.compute}",
         f"{readings.cpu_percent:.0f}%",
         f"{readings.memory_available_bytes / 1e6:.0f} MB",
-        ", ".join([figure(temperature, ".0f"), *throttling(readings.throttled)]),
+        ", ".join([format_number(temperature, ".0f"), *throttling(readings.throttled)]),
         f"{readings.battery_percent:.0f}%" if readings.HasField("battery_percent") else "-",
     ]
 
 
-def _operate(run: Path | None, server: str | None, method: str, request: object) -> Any:
+def _operator_rpc(run: Path | None, server: str | None, method: str, request: object) -> Any:
+    token = _credential(run)
+    return _call(token, server, lambda channel: _start_call(channel, token, method, request))
+
+
+def _start_call(channel: "grpc.aio.Channel", token: "JoinToken", method: str, body: object) -> Any:
     from fedflock_common.wire.channels import TOKEN_KEY
     from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
 
-    join_token = _credential(run)
-    metadata = ((TOKEN_KEY, join_token.secret),)
-    return _call(
-        join_token,
-        server,
-        lambda channel: getattr(OperatorServiceStub(channel), method)(
-            request, metadata=metadata, timeout=_CALL_S
-        ),
-    )
+    rpc = getattr(OperatorServiceStub(channel), method)
+    return rpc(body, metadata=((TOKEN_KEY, token.secret),), timeout=_TIMEOUT_S)
 
 
 def _credential(run: Path | None) -> "JoinToken":
@@ -170,21 +156,19 @@ def _credential(run: Path | None) -> "JoinToken":
         return parse_join_token(text)
     if run and run.is_file():
         return read_join_token(run)
-    give_up_s = time.monotonic() + _START_S
+    deadline = time.monotonic() + _STARTUP_WAIT_S
     while True:
         folders = [run] if run else RUNS.glob("*")
         if found := [path for each in folders if (path := each / OPERATOR_FILE).exists()]:
             return read_join_token(max(found, key=lambda path: path.stat().st_mtime))
-        if time.monotonic() > give_up_s:
+        if time.monotonic() > deadline:
             raise InputError(
                 f"no server has run in {run or RUNS}; start `fedflock server`, and name its --out"
             )
         time.sleep(0.2)
 
 
-def _call(
-    join_token: "JoinToken", server: str | None, ask: Callable[["grpc.aio.Channel"], Awaitable[T]]
-) -> T:
+def _call(join_token: "JoinToken", server: str | None, ask: Call[T]) -> T:
     import asyncio
 
     import grpc

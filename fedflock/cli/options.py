@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflock.cli.output import ask_for_json_logs
+from fedflock.cli.output import set_json_logs
 from fedflock_common.errors import require_server
 
 if TYPE_CHECKING:
@@ -16,11 +16,11 @@ RUNS = Path("runs")
 WorkflowFile = Annotated[Path, typer.Argument(metavar="WORKFLOW", help="A YAML file of tasks.")]
 Out = Annotated[
     Path | None,
-    typer.Option(help="The run's folder; the same one resumes. By default a new one in runs/."),
+    typer.Option(help="The run's folder. Reuse it to resume. By default a new one in runs/."),
 ]
 Data = Annotated[
     Path | None,
-    typer.Option(help="Where built-in datasets go. By default FEDFLOCK_DATA, or your cache."),
+    typer.Option(help="The built-in datasets' folder. By default FEDFLOCK_DATA, or your cache."),
 ]
 Seed = Annotated[int | None, typer.Option(help="Replaces the workflow's seed.")]
 Set = Annotated[
@@ -29,21 +29,18 @@ Set = Annotated[
 ]
 Join = Annotated[
     str | None,
-    typer.Option(metavar="INVITE", envvar="FEDFLOCK_JOIN", help="From `fedflock invite`."),
+    typer.Option(metavar="INVITE", envvar="FEDFLOCK_JOIN", help="The output of `fedflock invite`."),
 ]
 JoinFile = Annotated[Path | None, typer.Option(help="A file that holds the invite.")]
 Server = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="Dial this, not the invite's addresses.")
+    str | None, typer.Option(metavar="HOST:PORT", help="Use this address, not the invite's.")
 ]
-Keepalive = Annotated[
-    float,
-    typer.Option(min=0.1, max=3600, help="Seconds of silence before a ping."),
-]
+Keepalive = Annotated[float, typer.Option(min=0.1, max=3600, help="Idle seconds before a ping.")]
 PageAddress = Annotated[
     str | None,
     typer.Option(
         metavar="HOST:PORT|off",
-        help="Where the live page and the metrics are. By default 127.0.0.1:7462, or a free port.",
+        help="The address of the live page and metrics. By default 127.0.0.1:7462, or a free port.",
     ),
 ]
 JsonLogs = Annotated[
@@ -51,7 +48,7 @@ JsonLogs = Annotated[
     typer.Option(
         "--json-logs",
         envvar="FEDFLOCK_JSON_LOGS",
-        callback=ask_for_json_logs,
+        callback=set_json_logs,
         help="Print each line as a JSON object.",
     ),
 ]

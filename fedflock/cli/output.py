@@ -1,50 +1,58 @@
-"""Notices and errors on the terminal. They may quote users and devices, so all is escaped."""
+"""Prints logs, errors and tables. All text is escaped, since it may quote users and devices."""
 
 import json
 import logging
 import sys
 from datetime import datetime, timezone
+from typing import TYPE_CHECKING
 
 from fedflock_common.io.text import printable
 
+if TYPE_CHECKING:
+    from fedflock_server.state.records import TaskSummary
 
-class _Lines(logging.Handler):
+TASK_HEADER = ["task", "status", "rounds", "metric", "validation", "target", "test"]
+
+
+class _ConsoleHandler(logging.Handler):
+    """A logging handler that prints each record to standard output, as escaped text or JSON."""
+
     as_json = False
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.as_json:
-            more = {"summary": record.summary} if hasattr(record, "summary") else {}
-            line = _json_line(record.levelname.lower(), record.getMessage(), **more)
+            extra = {"summary": record.summary} if hasattr(record, "summary") else {}
+            line = _json_line(record.levelname.lower(), record.getMessage(), **extra)
         else:
             prefix = "warning: " if record.levelno >= logging.WARNING else ""
             line = prefix + printable(record.getMessage(), 2000)
         try:
-            # Looked up each time: a live view replaces sys.stdout, to print above itself.
+            # sys.stdout is looked up each time, because the live progress view replaces it.
             print(line, file=sys.stdout, flush=True)
         except OSError:
-            logging.getLogger("fedflock").setLevel(logging.CRITICAL)  # the reader has gone
+            logging.getLogger("fedflock").setLevel(logging.CRITICAL)  # the pipe was closed
 
 
-_LINES = _Lines()
+_HANDLER = _ConsoleHandler()
 
 
-def _json_line(level: str, message: str, **more: object) -> str:
+def _json_line(level: str, message: str, **extra: object) -> str:
     time = datetime.now(timezone.utc).isoformat(timespec="milliseconds")
-    return json.dumps({"time": time, "level": level, "message": message[:2000], **more})
+    return json.dumps({"time": time, "level": level, "message": message[:2000], **extra})
 
 
-def ask_for_json_logs(wanted: bool) -> bool:
-    _LINES.as_json = wanted
-    return wanted
+def set_json_logs(enabled: bool) -> bool:
+    _HANDLER.as_json = enabled
+    return enabled
 
 
 def json_logs() -> bool:
-    return _LINES.as_json
+    return _HANDLER.as_json
 
 
-def show_notices() -> None:
+def configure_logging() -> None:
     log = logging.getLogger("fedflock")
-    log.addHandler(_LINES)
+    log.addHandler(_HANDLER)
     log.setLevel(logging.INFO)
     log.propagate = False
 
@@ -56,12 +64,17 @@ def report_error(error: Exception) -> None:
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:
-    """Plain columns, the same in a terminal and in a pipe."""
+    """Print aligned columns of plain text, which look the same in a terminal and in a pipe."""
     cells = [[printable(cell) for cell in row] for row in [header, *rows]]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def figure(value: float | None, pattern: str = ".3f") -> str:
+def task_row(name: str, task: "TaskSummary") -> list[str]:
+    status, metric = task.status.replace("_", " "), task.metric.replace("_", " ")
+    return [name, status, str(task.rounds), metric, *map(format_number, task.standing)]
+
+
+def format_number(value: float | None, pattern: str = ".3f") -> str:
     return "-" if value is None else format(value, pattern)

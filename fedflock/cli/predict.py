@@ -1,4 +1,4 @@
-"""`fedflock predict`: a trained model's answers for new rows, arrays or images, as CSV."""
+"""`fedflock predict` prints a trained model's predictions for rows, arrays or images as CSV."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ from fedflock_common.io.spreadsheet import Cell, to_csv
 from fedflock_common.io.text import printable
 
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
-Task = Annotated[str, typer.Argument(metavar="TASK", help="A task that finished in it.")]
+Task = Annotated[str, typer.Argument(metavar="TASK", help="A finished task of that run.")]
 Model = Annotated[
     str | None,
     typer.Option(metavar="FILE.py:FUNCTION", help="Your own model, if its file has moved."),
@@ -28,7 +28,7 @@ def predict(
         typer.Argument(metavar="INPUT", help="A CSV, TSV, .npz, .npy, image or folder of images."),
     ],
     probabilities: Annotated[
-        bool, typer.Option("--probabilities", help="Add a column for every class.")
+        bool, typer.Option("--probabilities", help="Add a probability column for every class.")
     ] = False,
     model: Model = None,
 ) -> None:
@@ -37,7 +37,7 @@ def predict(
     from fedflock.trained.model import load_model, predict_each
 
     out = sys.stdout
-    with redirect_stdout(sys.stderr):  # warnings, and whatever a user's model prints
+    with redirect_stdout(sys.stderr):  # keeps warnings and a model's prints out of the CSV
         trained = load_model(run, task, model)
         samples = read_input(input, trained.layout)
         shown = trained.classes if probabilities else ()
@@ -46,9 +46,9 @@ def predict(
         for each in predict_each(trained, samples):
             item = printable(each.item, 4096) if isinstance(each.item, str) else each.item
             if isinstance(each.value, str):
-                chances = [each.probabilities[name] for name in (each.value, *shown)]
+                scores = [each.probabilities[name] for name in (each.value, *shown)]
                 is_negative = re.fullmatch(r"-\d+(\.\d+)?", each.value)  # a number, not a formula
-                lines.append([item, Decimal(each.value) if is_negative else each.value, *chances])
+                lines.append([item, Decimal(each.value) if is_negative else each.value, *scores])
             else:
                 lines.append([item, Decimal(f"{each.value:.7g}")])
             out.buffer.write(to_csv(lines).encode())  # UTF-8, whatever the locale

@@ -1,4 +1,4 @@
-"""A run on the terminal: live bars while it goes, and a table when it ends."""
+"""Shows a run in the terminal: progress bars while it runs, and a table when it ends."""
 
 import logging
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from fedflock.cli.output import figure, json_logs, print_table
+from fedflock.cli.output import TASK_HEADER, format_number, json_logs, print_table, task_row
 from fedflock_common.io.text import printable
 from fedflock_server.jobs.run import Watcher
 from fedflock_server.state.records import Summary
@@ -20,7 +20,7 @@ from fedflock_server.web.document import REPORT
 
 @contextmanager
 def live_view() -> Iterator[Watcher | None]:
-    """In a pipe there is none: the notices are plain lines already."""
+    """Yield a callback that draws progress bars, or None in a pipe or with JSON logs."""
     console = Console(markup=False, highlight=False, emoji=False)
     if json_logs() or not console.is_terminal:
         yield None
@@ -34,12 +34,12 @@ def _bars(summary: Summary) -> Table:
     table.add_row("")
     for name, task in summary.tasks.items():
         reached, target, _ = task.standing
-        standing = f"{task.metric.replace('_', ' ')} {figure(reached)}"
+        score = f"{task.metric.replace('_', ' ')} {format_number(reached)}"
         table.add_row(
             Text(printable(name), "bold"),
             ProgressBar(total=1, completed=task.share_done, width=24),
             f"round {task.rounds}" if task.rounds else "",
-            standing + (f", target {target:g}" if target else "") if task.rounds else "",
+            score + (f", target {target:g}" if target else "") if task.rounds else "",
             Text(task.status.replace("_", " "), "green" if task.status == "completed" else "dim"),
         )
     return table
@@ -47,30 +47,19 @@ def _bars(summary: Summary) -> Table:
 
 def print_result(summary: Summary, out: Path) -> None:
     if json_logs():
-        keys = {"summary": summary.model_dump(mode="json")}
-        logging.getLogger("fedflock").info("the run is over: %s", summary.status, extra=keys)
+        extra = {"summary": summary.model_dump(mode="json")}
+        logging.getLogger("fedflock").info("the run is over: %s", summary.status, extra=extra)
         return
     print()
-    print_table(
-        ["task", "status", "rounds", "metric", "validation", "target", "test"],
-        [
-            [
-                name,
-                task.status.replace("_", " "),
-                str(task.rounds),
-                task.metric.replace("_", " "),
-                *map(figure, task.standing),
-            ]
-            for name, task in summary.tasks.items()
-        ],
-    )
+    print_table(TASK_HEADER, [task_row(name, task) for name, task in summary.tasks.items()])
     clock = "virtual seconds" if summary.clock == "virtual" else "s"
+    elapsed = format_number(summary.completion_s, ".1f")
     print(
-        f"\n{summary.status.replace('_', ' ')} in {figure(summary.completion_s, '.1f')} {clock}; "
+        f"\n{summary.status.replace('_', ' ')} in {elapsed} {clock}; "
         f"{summary.bytes_up / 1e6:.1f} MB up, {summary.bytes_down / 1e6:.1f} MB down"
     )
     if summary.status == "target_missed":
-        print("To go on, repeat the command with a higher max_rounds.")
+        print("To continue, repeat the command with a higher max_rounds.")
     if (out / "models").is_dir():
         print(f"The models are in {printable(str(out / 'models'))}")
     if (out / REPORT).exists():

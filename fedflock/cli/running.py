@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("fedflock")
 
 DEMO = Path(__file__).parents[1] / "demo.yaml"
-_INVITE_FILE_S = 24 * 3600
+_INVITE_VALID_S = 24 * 3600
 
 
 def demo(out: Out = None, page: PageAddress = None, json_logs: JsonLogs = False) -> None:
@@ -58,13 +58,13 @@ def run(
     from fedflock_common.data.datasets import data_folder
     from fedflock_server.jobs.run import open_run
 
-    settings, shown = for_local_fleet(settings), _page(page)
+    settings, live_page = for_local_fleet(settings), _page(page)
 
-    def play(folder: Path, watcher: "Watcher | None") -> "Summary":
+    def execute(folder: Path, watcher: "Watcher | None") -> "Summary":
         with open_run(settings, folder, data_folder(data), watcher) as opened:
-            return until_stopped(run_locally(opened, data_folder(data), shown))
+            return until_stopped(run_locally(opened, data_folder(data), live_page))
 
-    _present(play, out or _new_folder(workflow))
+    _run_and_report(execute, out or _new_folder(workflow))
 
 
 def simulate(
@@ -80,10 +80,10 @@ def simulate(
     from fedflock.simulation import simulator
     from fedflock_common.data.datasets import data_folder
 
-    _present(
-        lambda folder, watcher: simulator.simulate(settings, folder, data_folder(data), watcher),
-        out or _new_folder(workflow),
-    )
+    def execute(folder: Path, watcher: "Watcher | None") -> "Summary":
+        return simulator.simulate(settings, folder, data_folder(data), watcher)
+
+    _run_and_report(execute, out or _new_folder(workflow))
 
 
 def server(
@@ -91,21 +91,21 @@ def server(
     listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = f"0.0.0.0:{DEFAULT_PORT}",
     out: Annotated[
         Path | None,
-        typer.Option(help="The run's folder; the same one resumes. By default runs/WORKFLOW."),
+        typer.Option(help="The run's folder. Reuse it to resume. By default runs/WORKFLOW."),
     ] = None,
     data: Data = None,
     seed: Seed = None,
     set: Set = None,
     advertise: Annotated[
         list[str] | None,
-        typer.Option(metavar="HOST[:PORT]", help="What invites name, if not this machine."),
+        typer.Option(metavar="HOST[:PORT]", help="The server's address to put in invites."),
     ] = None,
     invite_file: Annotated[
-        Path | None, typer.Option(help="Write an invite here, good for the fleet for a day.")
+        Path | None, typer.Option(help="Write a one-day invite for the whole fleet to this file.")
     ] = None,
     keys: Annotated[
         Path | None,
-        typer.Option(help="Keep the authority and the enrolled devices here, for many runs."),
+        typer.Option(help="Keep the TLS keys and enrolled devices in this folder, across runs."),
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Serve without TLS.")] = False,
     keepalive: Keepalive = 20,
@@ -114,8 +114,8 @@ def server(
         bool,
         typer.Option(
             "--page-open",
-            help="Ask no credential for the page: in a container whose port is published on "
-            "the host's loopback.",
+            help="Serve the page without a credential. Use it in a container that publishes "
+            "the port only on the host's loopback.",
         ),
     ] = False,
     json_logs: JsonLogs = False,
@@ -139,18 +139,18 @@ def server(
 
     async def serve(opened: "Run") -> "Summary":
         async with serving(opened, endpoint) as started:
-            _open_doors(started, invite_file)
+            _announce(started, invite_file)
             return await started.finish()
 
-    def play(folder: Path, watcher: "Watcher | None") -> "Summary":
+    def execute(folder: Path, watcher: "Watcher | None") -> "Summary":
         with open_run(settings, folder, data_folder(data), watcher) as opened:
             return until_stopped(serve(opened))
 
-    # Not a new folder each time: after a crash, the same command must find its devices' keys.
-    _present(play, out or RUNS / workflow.stem)
+    # The default folder is fixed, so that after a crash the same command finds the devices' keys.
+    _run_and_report(execute, out or RUNS / workflow.stem)
 
 
-def _open_doors(server: "RunningServer", invite_file: Path | None) -> None:
+def _announce(server: "RunningServer", invite_file: Path | None) -> None:
     from fedflock_common.io.files import write_secret
     from fedflock_common.wire.join_tokens import format_join_token
 
@@ -158,7 +158,7 @@ def _open_doors(server: "RunningServer", invite_file: Path | None) -> None:
     workflow = run.workflow
     expected = max(workflow.fleet.devices, workflow.min_devices)
     if invite_file:
-        invite = format_join_token(server.invite(expected, _INVITE_FILE_S))
+        invite = format_join_token(server.invite(expected, _INVITE_VALID_S))
         try:
             write_secret(invite_file, f"{invite}\n".encode())
         except OSError as error:
@@ -174,16 +174,16 @@ def _open_doors(server: "RunningServer", invite_file: Path | None) -> None:
         )
 
 
-def _present(play: Callable[[Path, "Watcher | None"], "Summary"], out: Path) -> None:
+def _run_and_report(execute: Callable[[Path, "Watcher | None"], "Summary"], out: Path) -> None:
     from fedflock.cli.progress import live_view, print_result
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     log.info("the run is kept in %s", out)
     try:
         with live_view() as watcher:
-            summary = play(out, watcher)
+            summary = execute(out, watcher)
     except KeyboardInterrupt:
-        log.info("stopped; to go on, repeat the command with --out %s", shlex.quote(str(out)))
+        log.info("stopped; to resume, repeat the command with --out %s", shlex.quote(str(out)))
         raise typer.Exit(130) from None
     print_result(summary, out)
     raise typer.Exit(0 if summary.status == "completed" else 1)

@@ -1,4 +1,4 @@
-"""`fedflock shaper`: put one device behind an emulated link."""
+"""`fedflock shaper` puts one device behind an emulated link."""
 
 import signal
 import time
@@ -24,7 +24,7 @@ def shaper(
     ],
     interface: Annotated[str, typer.Option(help="The interface to shape with tc.")] = "eth0",
     seed: Annotated[int, typer.Option(help="Seeds fading, spread and random outages.")] = 0,
-    device: Annotated[str, typer.Option(help="Each name gets its own random draws.")] = "device",
+    device: Annotated[str, typer.Option(help="A name that also seeds those draws.")] = "device",
     ready_file: Annotated[
         Path | None, typer.Option(help="A file that exists while the link is shaped.")
     ] = None,
@@ -37,7 +37,7 @@ def shaper(
     ] = None,
 ) -> None:
     """Shape this device's traffic like a radio link, until stopped."""
-    _mark_ready(ready_file, False)  # A killed shaper's file must not vouch for this one.
+    _mark_ready(ready_file, False)  # Remove the file that a killed shaper may have left.
     channel = _read_link(link).channel(seed, device)
     with _stop_signals() as stopped:
         if relay is None:
@@ -52,8 +52,8 @@ def _shape(
     from fedflock.testbed.shaper import Shaper
 
     with Shaper(interface, channel) as running:
-        for shortfall in running.shortfalls:
-            typer.echo(f"warning: {shortfall}", err=True)
+        for warning in running.warnings:
+            typer.echo(f"warning: {warning}", err=True)
         with _ready(ready_file, f"shaping {interface}", channel):
             running.follow(stopped)
 
@@ -97,7 +97,7 @@ def _read_link(text: str) -> "Link":
 
 @contextmanager
 def _stop_signals() -> Iterator[Callable[[], bool]]:
-    """Signals are only noted, so that none can break off the installing or removing of rules."""
+    """Record stop signals instead of raising, so that none interrupts a change of the tc rules."""
     caught: list[int] = []
     numbers = [number for number in signal.Signals if number.name in _STOP_SIGNALS]
     previous = [signal.signal(number, lambda got, _: caught.append(got)) for number in numbers]
@@ -109,11 +109,11 @@ def _stop_signals() -> Iterator[Callable[[], bool]]:
 
 
 @contextmanager
-def _ready(path: Path | None, doing: str, channel: "Channel") -> Iterator[None]:
+def _ready(path: Path | None, activity: str, channel: "Channel") -> Iterator[None]:
     up, down = channel.rate("up", 0, 60) / 1e6, channel.rate("down", 0, 60) / 1e6
     _mark_ready(path, True)
     try:
-        typer.echo(f"{doing}: {up:.4g} Mbit/s up, {down:.4g} down (the first minute's mean)")
+        typer.echo(f"{activity}: {up:.4g} Mbit/s up, {down:.4g} down (the first minute's mean)")
         yield
     finally:
         _mark_ready(path, False)

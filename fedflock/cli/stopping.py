@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a command through its own clean-up."""
+"""Turns Ctrl-C and SIGTERM into cancellation, so that a command runs its clean-up code."""
 
 import asyncio
 import signal
@@ -11,12 +11,12 @@ T = TypeVar("T")
 def until_stopped(work: Coroutine[Any, Any, T]) -> T:
     """Run `work`. A signal cancels it, and then raises KeyboardInterrupt here."""
 
-    async def guarded() -> T:
+    async def run_with_handlers() -> T:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
 
         def stop(*_: object) -> None:
             for number in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(number, signal.SIG_DFL)  # a second one is not kept waiting
+                signal.signal(number, signal.SIG_DFL)  # a second signal ends the process at once
             loop.call_soon_threadsafe(task.cancel)
 
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -26,6 +26,6 @@ def until_stopped(work: Coroutine[Any, Any, T]) -> T:
         return await task
 
     try:
-        return asyncio.run(guarded())
+        return asyncio.run(run_with_handlers())
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None

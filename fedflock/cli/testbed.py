@@ -1,4 +1,4 @@
-"""`fedflock testbed`: write a docker-compose file for a workflow's fleet."""
+"""`fedflock testbed` writes a docker-compose file for a workflow's fleet."""
 
 import shlex
 from pathlib import Path
@@ -9,31 +9,30 @@ import typer
 from fedflock.cli.options import Data, Seed, Set, WorkflowFile, read_workflow
 from fedflock_common.errors import InputError
 
+_FILE = Path("docker-compose.yml")
 _MIN_CPUS, _MAX_CPUS = 0.01, 1024
 
 
 def testbed(
     workflow: WorkflowFile,
-    file: Annotated[Path, typer.Option("--file", "-f", help="The compose file to write.")] = Path(
-        "docker-compose.yml"
-    ),
+    file: Annotated[Path, typer.Option("--file", "-f", help="The compose file to write.")] = _FILE,
     out: Annotated[
         Path | None,
-        typer.Option(help="Gets a folder for each run. By default, runs/ beside the compose file."),
+        typer.Option(help="Where the runs are saved. By default runs/ beside the compose file."),
     ] = None,
     data: Data = None,
     seed: Seed = None,
     set: Set = None,
     cpus: Annotated[
         list[float] | None,
-        typer.Option(metavar="CORES", help="A device's limit, 0.5 by default. Several take turns."),
+        typer.Option(metavar="CORES", help="Cores per device (0.5). Repeat to alternate values."),
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it differs.")] = False,
 ) -> None:
     """Write a docker-compose file that runs the fleet in containers, on shaped links."""
-    # A container cannot follow a link out of its mount, so it reads the file where it really is.
+    # A container cannot follow a symbolic link out of its mount, so the link is resolved here.
     settings = read_workflow(workflow.resolve() if workflow.is_symlink() else workflow, seed, set)
-    from fedflock.testbed.compose import Testbed, own_files, user_who_can_read
+    from fedflock.testbed.compose import ComposeFile, own_files, user_who_can_read
     from fedflock_common.data.datasets import DATASETS, data_folder, fetch
     from fedflock_server.jobs.partitioning import partition_own_data
 
@@ -43,9 +42,9 @@ def testbed(
     files = own_files(settings)
     for name, task in settings.tasks.items():
         if task.own_data:
-            partition_own_data(settings, name)  # A bad file is refused now, and not by each device.
+            partition_own_data(settings, name)  # Report a bad file once, before any device starts.
 
-    # Fetched here, since a device's download would cross its shaped link.
+    # Download on the host, since a device's download would cross its shaped link.
     downloads = [name for name in settings.datasets if DATASETS[name].downloads]
     data = data_folder(data).resolve()
     for name in downloads:
@@ -58,8 +57,8 @@ def testbed(
     source = _checkout()
     try:
         results.mkdir(parents=True, exist_ok=True)  # Docker would make it as root.
-        read = [workflow_file.parent, workflow_file, results, *files, *[data] * bool(downloads)]
-        text = Testbed(
+        mounted = [workflow_file.parent, workflow_file, results, *files, *[data] * bool(downloads)]
+        text = ComposeFile(
             workflow=settings,
             workflow_file=workflow_file,
             folder=folder,
@@ -67,8 +66,8 @@ def testbed(
             source=source,
             data=data if downloads else None,
             assignments=[*(set or []), *([] if seed is None else [f"seed={seed}"])],
-            cpus=cpus or Testbed.cpus,
-            user=user_who_can_read(read),
+            cpus=cpus or ComposeFile.cpus,
+            user=user_who_can_read(mounted),
         ).render()
         _write(file, text.encode(), force)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""`fedflock status` and `fedflock report`."""
+"""The commands that report on a run: `status` and `report`."""
 
 import json
 import os
@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflock.cli.operator import ask_status
+from fedflock.cli.operator import fetch_status
 from fedflock.cli.options import RUNS, Server
-from fedflock.cli.output import figure, print_table
+from fedflock.cli.output import TASK_HEADER, format_number, print_table, task_row
 from fedflock_common.errors import FedflockError, InputError, require_server
 from fedflock_common.io.text import printable
 
 if TYPE_CHECKING:
     from fedflock_server.web.status import DeviceStatus, Status
 
-_WATCH_S = 2.0
+_REFRESH_S = 2.0
 _DEVICES_SHOWN = 12
 
 
@@ -34,9 +34,7 @@ def status(
             "FEDFLOCK_OPERATOR, or the latest run in runs/.",
         ),
     ] = None,
-    watch: Annotated[
-        bool, typer.Option("--watch", help="Show it every 2 s, until the run ends.")
-    ] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Repeat every 2 s until it ends.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
     out: Annotated[Path | None, typer.Option("--out", help="The same as RUN.")] = None,
     server: Server = None,
@@ -49,15 +47,15 @@ def status(
             else:
                 if watch:
                     print("\x1b[H\x1b[2J" if sys.stdout.isatty() else "\n", end="")
-                _print(shown)
+                _print_status(shown)
             sys.stdout.flush()
             if not watch or shown.status != "running":
                 return
-            time.sleep(_WATCH_S)
+            time.sleep(_REFRESH_S)
 
 
 def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]) -> None:
-    """Write a run's report.html again, also while it is going on."""
+    """Regenerate a run's report.html. This also works while the run is in progress."""
     require_server()
     from fedflock_server.web.document import write_report
 
@@ -65,7 +63,7 @@ def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's fold
 
 
 def _statuses(run: Path | None, server: str | None) -> Iterator["Status"]:
-    """From the server while it answers, and otherwise from its folder."""
+    """Yield the current status forever: from the server if it answers, or else from its folder."""
     from fedflock_common.wire.join_tokens import OPERATOR_FILE, parse_join_token, read_join_token
     from fedflock_server.web.status import Status
 
@@ -73,27 +71,27 @@ def _statuses(run: Path | None, server: str | None) -> Iterator["Status"]:
     if text or (run and run.is_file()):
         join_token = read_join_token(run) if run else parse_join_token(text or "")
         while True:
-            yield Status.model_validate_json(ask_status(join_token, server))
+            yield Status.model_validate_json(fetch_status(join_token, server))
     require_server()
     from fedflock_server.web.folder import RunFolder
 
-    folder = RunFolder(run or _latest())
+    folder = RunFolder(run or _latest_run())
     credential = folder.path / OPERATOR_FILE
     while True:
         answer = None
         if folder.summary().status == "running" and os.access(credential, os.R_OK):
             with suppress(FedflockError):
-                answer = ask_status(read_join_token(credential), server)
+                answer = fetch_status(read_join_token(credential), server)
         yield Status.model_validate_json(answer) if answer else folder.view().status
 
 
-def _latest() -> Path:
+def _latest_run() -> Path:
     if found := list(RUNS.glob("*/summary.json")):
         return max(found, key=lambda path: path.stat().st_mtime).parent
     raise InputError(f"there is no run in {RUNS}/; name a run's folder")
 
 
-def _print(status: "Status") -> None:
+def _print_status(status: "Status") -> None:
     from fedflock_server.web.formatting import duration
 
     for finding in status.diagnosis:
@@ -101,25 +99,16 @@ def _print(status: "Status") -> None:
     if status.page:
         print(f"{'page':9} {printable(status.page)}")
     print()
-    print_table(
-        ["task", "status", "rounds", "metric", "validation", "target", "test", "to go"],
-        [
-            [
-                name,
-                task.status.replace("_", " "),
-                str(task.rounds),
-                task.metric.replace("_", " "),
-                *map(figure, task.standing),
-                "-" if task.remaining_s is None else duration(task.remaining_s),
-            ]
-            for name, task in status.tasks.items()
-        ],
-    )
+    rows = [
+        [*task_row(name, task), "-" if task.remaining_s is None else duration(task.remaining_s)]
+        for name, task in status.tasks.items()
+    ]
+    print_table([*TASK_HEADER, "to go"], rows)
     devices = status.devices
     if len(devices) > _DEVICES_SHOWN:
         states = Counter(device.state or "unknown" for device in devices).most_common()
         print(f"\n{', '.join(f'{number:,} {state}' for state, number in states)}.", end=" ")
-        print("These were last most often; --json has all.", end="")
+        print("These finished last most often; --json lists every device.", end="")
         devices = sorted(devices, key=lambda device: -device.rounds_ended)[:_DEVICES_SHOWN]
     if devices:
         print()
@@ -132,9 +121,9 @@ def _row(device: "DeviceStatus") -> list[str]:
     return [
         device.id,
         device.state or "-",
-        figure(device.cluster, "d"),
-        figure(device.samples_per_second, ",.0f"),
-        figure(uplink and uplink / 1e6, ".2f"),
+        format_number(device.cluster, "d"),
+        format_number(device.samples_per_second, ",.0f"),
+        format_number(uplink and uplink / 1e6, ".2f"),
         str(device.rounds),
         str(device.rounds_ended),
         device.why or "-",

@@ -1,7 +1,7 @@
 """A workflow's fleet as a docker-compose file: a server, and each device behind its own shaper.
 
-The file is written as text, not dumped, because people read and edit it. Whatever comes from a
-user enters it through `_text`.
+The file is written as text, not dumped, because people read and edit it. Every value from a
+user is escaped by `_quote`.
 """
 
 import json
@@ -25,7 +25,7 @@ from fedflock_server.workflow import Workflow
 # Linux joins at most 1,023 containers to one network, and memory runs out long before.
 MAX_DEVICES = 500
 IMAGE_USER = "10001:10001"
-# Every device is on its way, but many that load torch on few cores arrive far apart.
+# Devices that load torch on a few shared cores join far apart, so the server waits longer.
 _JOIN_WAIT_S = 120
 
 _HEADER = """\
@@ -108,22 +108,22 @@ _BUILD = """
 
 
 @dataclass(frozen=True)
-class Testbed:
-    """All paths are the host's, and absolute."""
+class ComposeFile:
+    """Renders the docker-compose file for a workflow's fleet. Its paths are absolute host paths."""
 
     workflow: Workflow
     workflow_file: Path
     folder: Path
-    """Where the compose file will be. It names other paths relative to this."""
+    """The compose file's folder. Paths below it are written as relative paths."""
     results: Path
     source: Path | None
-    """The checkout that the images are built from. Without one they must exist already."""
+    """The checkout to build the images from. If it is None, the images must already exist."""
     data: Path | None = None
     """Where the built-in datasets are, if any task needs files."""
     assignments: Sequence[str] = ()
     """The `--set` flags that `workflow` was read with."""
     cpus: Sequence[float] = (0.5,)
-    """Dealt to the devices in turn."""
+    """CPU limits, assigned to the devices round-robin."""
     user: str = IMAGE_USER
 
     def render(self) -> str:
@@ -135,25 +135,25 @@ class Testbed:
             )
         if (needed := self.workflow.min_devices) > fleet.devices:
             raise InputError(f"min_devices is {needed}, but fleet.devices only {fleet.devices}")
-        shared = _text("shared:/shared")
+        shared = _quote("shared:/shared")
         workflow = self._mount(self.workflow_file.parent, "/workflow")
         results = self._mount(self.results, "/results", writable=True)
         data = [self._mount(self.data, "/data")] if self.data else []
-        traces = [self._mount(path, inside) for path, inside in self._traces.items()]
-        keeper = [self.user, self._workflow_inside, self._relative(self.results)]
+        traces = [self._mount(path, target) for path, target in self._traces.items()]
+        results_arguments = [self.user, self._workflow_in_container, self._relative(self.results)]
         return _HEADER.format(devices=count(fleet.devices, "device")) + _BODY.format(
             seed=self.workflow.seed,
             user=self.user,
             # Without DAC_OVERRIDE, even root cannot read another user's private trace.
             shaper_capabilities="NET_ADMIN" + ", DAC_OVERRIDE" * (self.user != IMAGE_USER),
-            shaper_volumes=_lines([shared, *traces], indent=4),
-            client_options="".join(f",\n    {_text(word)}" for word in self._client_options()),
-            device_volumes=_lines([shared, workflow, *data], indent=4),
-            results_arguments=", ".join(map(_text, keeper)),
-            results_volumes=_lines([shared, workflow, results], indent=6),
-            server_command=_lines([_text(word) for word in self._server_command()], indent=6),
+            shaper_volumes=_yaml_list([shared, *traces], indent=4),
+            client_options="".join(f",\n    {_quote(word)}" for word in self._client_options()),
+            device_volumes=_yaml_list([shared, workflow, *data], indent=4),
+            results_arguments=", ".join(map(_quote, results_arguments)),
+            results_volumes=_yaml_list([shared, workflow, results], indent=6),
+            server_command=_yaml_list([_quote(word) for word in self._server_command()], indent=6),
             page_port=PAGE_PORT,
-            server_volumes=_lines([shared, workflow, results, *data], indent=6),
+            server_volumes=_yaml_list([shared, workflow, results, *data], indent=6),
             build_shaper=self._build("shaper"),
             build_server=self._build("server"),
             devices="".join(self._device(index) for index in range(fleet.devices)),
@@ -166,7 +166,7 @@ class Testbed:
         if self._traces:
             assignments.append("fleet.links=[]")  # Only the shapers have the trace files.
         return [
-            self._workflow_inside,
+            self._workflow_in_container,
             f"--listen=0.0.0.0:{DEFAULT_PORT}",
             f"--advertise=server:{DEFAULT_PORT}",
             f"--page=0.0.0.0:{PAGE_PORT}",
@@ -178,7 +178,7 @@ class Testbed:
         ]
 
     def _client_options(self) -> list[str]:
-        """A device reads and runs only what its own command line names."""
+        """Return the --data and --model flags. A device uses only files that its flags name."""
         options = ["--data=/data"] * bool(self.data)
         for name, task in self.workflow.tasks.items():
             if task.own_data and task.own_data.path:
@@ -194,7 +194,7 @@ class Testbed:
         return _DEVICE.format(
             device=fleet.ids[index],
             shaper=fleet.ids[index].replace("device", "shaper"),
-            link=_text(link_text(link)),
+            link=_quote(link_text(link)),
             shard=index + 1,
             speed=f', --speed, "{speed:.15g}"' if speed else "",
             cpus=self.cpus[index % len(self.cpus)],
@@ -204,24 +204,24 @@ class Testbed:
     def _build(self, target: str) -> str:
         if self.source is None:
             return ""
-        return _BUILD.format(context=_text(self._relative(self.source)), target=target)
+        return _BUILD.format(context=_quote(self._relative(self.source)), target=target)
 
     @property
-    def _workflow_inside(self) -> str:
+    def _workflow_in_container(self) -> str:
         return str(PurePosixPath("/workflow", self.workflow_file.name))
 
     @cached_property
     def _traces(self) -> dict[Path, str]:
-        """Where each trace file is in a shaper's container."""
+        """Maps each trace file to its path in a shaper's container."""
         paths = dict.fromkeys(path for link in self.workflow.fleet.links for path in link.files())
         return {path: f"/traces/{number}" for number, path in enumerate(paths, start=1)}
 
-    def _mount(self, path: Path, inside: str, writable: bool = False) -> str:
+    def _mount(self, path: Path, target: str, writable: bool = False) -> str:
         source = self._relative(path)
-        if ":" not in source:  # Only this short form makes a folder that is missing.
-            return _text(f"{source}:{inside}{'' if writable else ':ro'}")
+        if ":" not in source:  # Only the short syntax creates a missing folder.
+            return _quote(f"{source}:{target}{'' if writable else ':ro'}")
         access = "" if writable else ", read_only: true"
-        return f"{{type: bind, source: {_text(source)}, target: {inside}{access}}}"
+        return f"{{type: bind, source: {_quote(source)}, target: {target}{access}}}"
 
     def _relative(self, path: Path) -> str:
         if path == self.folder:
@@ -232,10 +232,10 @@ class Testbed:
 
 
 def link_text(link: Link) -> str:
-    """The shortest `--link` that gives `link`: its preset, and the keys that differ from it."""
+    """Return the shortest `--link` value for `link`: its preset and the keys that differ."""
     keys = link.model_dump(mode="json", exclude_none=True)
-    usual = Link.model_validate({"preset": link.preset}).model_dump(mode="json", exclude_none=True)
-    own = {key for key in keys if keys[key] != usual[key]}
+    preset = Link.model_validate({"preset": link.preset}).model_dump(mode="json", exclude_none=True)
+    own = {key for key in keys if keys[key] != preset[key]}
     if link.preset and not own:
         return link.preset
     if "delay" in own and link.jitter:
@@ -245,7 +245,7 @@ def link_text(link: Link) -> str:
 
 
 def own_files(workflow: Workflow) -> list[Path]:
-    """The data, code and weights that the tasks name. Only the workflow's folder is mounted."""
+    """Return the files that the tasks name. Each must be in the workflow's folder to be mounted."""
     paths = []
     for name, task in workflow.tasks.items():
         references = [code for code in (task.model, task.selector.name) if ":" in code]
@@ -266,7 +266,7 @@ def own_files(workflow: Workflow) -> list[Path]:
 
 
 def user_who_can_read(paths: Sequence[Path]) -> str:
-    """The images' own user if `paths` are open to all, or else the owner of the private ones."""
+    """Return the images' user if all `paths` are world-readable, or else a private one's owner."""
     if sys.platform == "win32":
         return IMAGE_USER
     for path in paths:
@@ -284,12 +284,12 @@ def user_who_can_read(paths: Sequence[Path]) -> str:
     return IMAGE_USER
 
 
-def _text(text: str) -> str:
-    """`text` as YAML that compose reads back unchanged. It would take `$name` for a variable."""
+def _quote(text: str) -> str:
+    """Quote `text` as YAML, and escape `$` so that compose does not substitute variables."""
     if not text.isprintable():
         raise InputError(f"{text!r} has a character that a compose file cannot hold")
     return json.dumps(text.replace("$", "$$"), ensure_ascii=False)
 
 
-def _lines(items: Sequence[str], indent: int) -> str:
+def _yaml_list(items: Sequence[str], indent: int) -> str:
     return "".join(f"\n{' ' * indent}- {item}" for item in items)

@@ -1,4 +1,4 @@
-"""One relayed TCP connection. Its handshake, bytes and ending all cross the link's lanes."""
+"""One relayed TCP connection. Its handshake, data and shutdown all cross the emulated link."""
 
 import asyncio
 import socket
@@ -16,8 +16,8 @@ from fedflock.testbed.link_queue import SEGMENT_BYTES, LinkQueue
 _NO_LINGER = struct.pack("HH" if sys.platform == "win32" else "ii", 1, 0)
 
 
-def narrow(sock: socket.socket) -> None:
-    """Make a socket, before it listens or connects, look like one on a real network.
+def limit_buffers(sock: socket.socket) -> None:
+    """Give a socket a real network's segment and buffer sizes, before it listens or connects.
 
     Loopback's 64 kB segments make the sender's kernel buffer megabytes. On a slow link that is
     minutes of data, behind which keep-alive pings would wait.
@@ -28,7 +28,7 @@ def narrow(sock: socket.socket) -> None:
 
 
 class RelayedConnection:
-    """The socket that was accepted (`near`) and the one to the target (`far`)."""
+    """Forwards data between an accepted socket (`near`) and a socket to the target (`far`)."""
 
     def __init__(
         self,
@@ -38,13 +38,13 @@ class RelayedConnection:
         idle_timeout_s: float | None,
         on_end: Callable[["RelayedConnection"], None],
     ) -> None:
-        self.near, self.far = _End(self, up), _End(self, down)
+        self.near, self.far = _SocketEnd(self, up), _SocketEnd(self, down)
         self.near.peer, self.far.peer = self.far, self.near
         self._target = target
         self._idle_timeout_s = idle_timeout_s
         self._on_end = on_end
         self._active_at: float | None = None
-        self._forgotten = False
+        self._expired = False
         self._dialling: asyncio.Task[None] | None = None
         self._was_reset = False
 
@@ -55,21 +55,21 @@ class RelayedConnection:
         self.near.reset()
         self.far.reset()
 
-    def remembered(self) -> bool:
-        """Note some traffic, and say whether a NAT would still pass it."""
+    def note_traffic(self) -> bool:
+        """Record activity. Return False if an emulated NAT has dropped the connection as idle."""
         now = time.monotonic()
         if self._idle_timeout_s is not None and self._active_at is not None:
-            self._forgotten |= now - self._active_at > self._idle_timeout_s
+            self._expired |= now - self._active_at > self._idle_timeout_s
         self._active_at = now
-        return not self._forgotten
+        return not self._expired
 
-    def connected(self, end: "_End") -> None:
+    def connected(self, end: "_SocketEnd") -> None:
         if self._was_reset:
             end.reset()
         elif end is self.near:
-            self.near.lane.send(0, self._start_dialling)
+            self.near.queue.send(0, self._start_dialling)
         else:
-            self.far.lane.send(0, self.near.open)
+            self.far.queue.send(0, self.near.open)
             self.far.open()
 
     def disconnected(self) -> None:
@@ -87,23 +87,23 @@ class RelayedConnection:
             addresses = []
         for family, kind, protocol, _, address in addresses:
             with suppress(OSError), socket.socket(family, kind, protocol) as sock:
-                narrow(sock)
+                limit_buffers(sock)
                 sock.setblocking(False)
                 await loop.sock_connect(sock, address)
                 await loop.create_connection(lambda: self.far, sock=sock.dup())
                 return
-        self.far.lane.send(0, self.near.close)
+        self.far.queue.send(0, self.near.close)
 
 
-class _End(asyncio.BufferedProtocol):
-    """One socket. What it reads crosses `lane`, and is written by `peer`."""
+class _SocketEnd(asyncio.BufferedProtocol):
+    """One socket of a relayed connection. What it reads goes through `queue` to `peer`."""
 
-    peer: "_End"
+    peer: "_SocketEnd"
 
-    def __init__(self, flow: RelayedConnection, lane: LinkQueue) -> None:
-        self.lane = lane
+    def __init__(self, connection: RelayedConnection, queue: LinkQueue) -> None:
+        self.queue = queue
         self.transport: asyncio.Transport | None = None
-        self._flow = flow
+        self._connection = connection
         self._buffer = bytearray()
         self._last_read = 0
         self._open = self._congested = self._read_eof = self._wrote_eof = False
@@ -112,36 +112,36 @@ class _End(asyncio.BufferedProtocol):
         self.transport = cast(asyncio.Transport, transport)
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._throttle()
-        self._flow.connected(self)
+        self._connection.connected(self)
 
     def get_buffer(self, sizehint: int) -> bytearray:
         # Pieces start small and double, so that a transfer's first bytes arrive on time
         # and its bulk still costs few wake-ups.
-        starting = self._last_read < len(self._buffer) and self.lane.idle
+        starting = self._last_read < len(self._buffer) and self.queue.idle
         size = SEGMENT_BYTES if starting else max(2 * self._last_read, SEGMENT_BYTES)
-        self._buffer = bytearray(min(size, self.lane.piece_size()))
+        self._buffer = bytearray(min(size, self.queue.piece_size()))
         return self._buffer
 
     def buffer_updated(self, nbytes: int) -> None:
         self._last_read = nbytes
-        if self._flow.remembered():
-            self.lane.send(nbytes, partial(self.peer._write, self._buffer[:nbytes]))
+        if self._connection.note_traffic():
+            self.queue.send(nbytes, partial(self.peer._write, self._buffer[:nbytes]))
             self._throttle()
 
     def eof_received(self) -> bool:
         self._read_eof = True
-        if not self._flow.remembered():
+        if not self._connection.note_traffic():
             return False
-        self.lane.send(0, self.peer._write_eof)
+        self.queue.send(0, self.peer._write_eof)
         if self._wrote_eof:
             self.close()
         return True  # Half closed: the answer may still come.
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.transport = None
-        if exc is not None and self._flow.remembered():
-            self.lane.send(0, self.peer.close if self._read_eof else self.peer.reset)
-        self._flow.disconnected()
+        if exc is not None and self._connection.note_traffic():
+            self.queue.send(0, self.peer.close if self._read_eof else self.peer.reset)
+        self._connection.disconnected()
 
     def pause_writing(self) -> None:
         self._congested = True
@@ -169,13 +169,13 @@ class _End(asyncio.BufferedProtocol):
     def _throttle(self) -> None:
         if self.transport is None or self._read_eof:
             return
-        if self._open and not self.peer._congested and self.lane.has_room(self._throttle):
+        if self._open and not self.peer._congested and self.queue.has_room(self._throttle):
             self.transport.resume_reading()
         else:
             self.transport.pause_reading()
 
     def _write(self, data: bytearray) -> None:
-        if self.transport and not self.transport.is_closing() and self._flow.remembered():
+        if self.transport and not self.transport.is_closing() and self._connection.note_traffic():
             self.transport.write(data)
 
     def _write_eof(self) -> None:

@@ -1,4 +1,4 @@
-"""A process for each emulated device.
+"""Runs each emulated device in its own process.
 
 They are forked from one host that has imported torch, which saves each of them seconds and most
 of its memory. The host lives until its standard input closes, so nothing outlives the launcher.
@@ -26,27 +26,29 @@ _OPTIONS = TypeAdapter(list[DeviceOptions])
 
 
 class DeviceHost:
+    """Controls the helper process that imports torch once and forks the emulated devices."""
+
     def __init__(self, folder: Path) -> None:
-        """It loads from now on, and starts no device until it is told to."""
+        """Start the helper process, which imports its modules and then waits for `start`."""
         self._started = False
         self._process = subprocess.Popen(
             [sys.executable, "-m", __name__, Path.cwd()],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            cwd=folder,  # where no file of the user's can hide a module
-            start_new_session=True,  # Ctrl-C is for the launcher, which then ends it
+            cwd=folder,  # so that the user's files cannot shadow a module
+            start_new_session=True,  # Ctrl-C reaches only the launcher, which closes the host
         )
 
     def start(self, devices: Sequence[DeviceOptions]) -> None:
         assert self._process.stdin
         self._started = True
-        with suppress(BrokenPipeError):  # `next_death` will tell
-            # Through a pipe, since anyone may read a command line, and it holds the invite.
+        with suppress(BrokenPipeError):  # `next_death` reports that the host has gone
+            # The options contain the invite, and other users can read a command line.
             self._process.stdin.write(_OPTIONS.dump_json(list(devices)) + b"\n")
             self._process.stdin.flush()
 
     def next_death(self) -> str | None:
-        """Wait for a device to end by itself, and say how. None once there are no devices."""
+        """Wait for a device to fail and describe its exit. Return None once all have exited."""
         assert self._process.stdout
         return self._process.stdout.readline().decode().strip() or None
 
@@ -59,18 +61,18 @@ class DeviceHost:
         self._process.wait()
 
 
-def _end_with_host() -> None:
+def _exit_with_host() -> None:
     if host := multiprocessing.parent_process():
         host.join()
         os._exit(1)
 
 
-def _device(options: DeviceOptions) -> None:
+def _device_main(options: DeviceOptions) -> None:
     from fedflock_client.device import run_device
 
-    threading.Thread(target=_end_with_host, daemon=True).start()
-    os.dup2(2, 1)  # the host's own output is a channel to the launcher
-    logging.getLogger("fedflock").addHandler(logging.NullHandler())  # the server reports for it
+    threading.Thread(target=_exit_with_host, daemon=True).start()
+    os.dup2(2, 1)  # the host's standard output is its pipe to the launcher
+    logging.getLogger("fedflock").addHandler(logging.NullHandler())  # the server logs the events
     try:
         asyncio.run(run_device(options))
     except FedflockError as error:
@@ -79,29 +81,30 @@ def _device(options: DeviceOptions) -> None:
 
 
 def _main() -> None:
-    import torch.fx.experimental.symbolic_shapes  # noqa: F401  # build_model would: 0.7 s, 35 MB
+    # Each device's first build_model would import this, which takes 0.7 s and 35 MB.
+    import torch.fx.experimental.symbolic_shapes  # noqa: F401
 
     import fedflock_client.device
     import fedflock_client.learners.worker  # noqa: F401
 
     os.chdir(sys.argv[1])  # a user's code may open files as it does in the launcher
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    living = {}
+    running = {}
     for options in _OPTIONS.validate_json(sys.stdin.readline() or "[]"):
-        process = context.Process(target=_device, args=(options,), name=options.name)  # type: ignore[attr-defined]
+        process = context.Process(target=_device_main, args=(options,), name=options.name)  # type: ignore[attr-defined]
         process.start()
-        living[process.sentinel] = process
-    everyone = list(living.values())
+        running[process.sentinel] = process
+    processes = list(running.values())
 
-    def end_all() -> None:
+    def kill_all() -> None:
         sys.stdin.read()
-        for process in everyone:
+        for process in processes:
             process.kill()
 
-    threading.Thread(target=end_all, daemon=True).start()
-    while living:
-        for sentinel in wait(list(living)):
-            process = living.pop(sentinel)
+    threading.Thread(target=kill_all, daemon=True).start()
+    while running:
+        for sentinel in wait(list(running)):
+            process = running.pop(sentinel)
             process.join()
             if process.exitcode:
                 with suppress(BrokenPipeError):

@@ -1,4 +1,4 @@
-"""The tc commands that shape what leaves one interface. Nothing here runs them.
+"""Builds, but does not run, the tc commands that shape an interface's outgoing traffic.
 
 Three queueing disciplines are stacked, each for one job:
 
@@ -25,16 +25,18 @@ _BURST_S = 0.001
 
 @dataclass(frozen=True)
 class Qdiscs:
+    """Builds the tc commands that set one interface's outgoing rate, delay and outages."""
+
     interface: str
     mtu: int
     delay_s: float = 0.0
-    """Above 0, it needs netem."""
+    """A delay above 0 needs netem in the kernel."""
     jitter_s: float = 0.0
 
     def install(self, rate: float) -> list[str]:
-        """Start at `rate` bits a second, or shut if that is 0."""
+        """Return the commands that start shaping at `rate` bits a second. 0 blocks all traffic."""
         return [
-            self._auth("add", is_open=rate > 0),
+            self._gate("add", is_open=rate > 0),
             f"tc qdisc add dev {self.interface} parent {ROOT}1 handle 1: htb default 1",
             self._class("add", rate or 1e6),
             self._queue("add", rate),
@@ -43,10 +45,10 @@ class Qdiscs:
     def change(self, old_rate: float, rate: float) -> list[str]:
         commands = [self._class("change", rate), self._queue("change", rate)] if rate else []
         if (old_rate > 0) != (rate > 0):
-            commands.append(self._auth("change", is_open=rate > 0))
+            commands.append(self._gate("change", is_open=rate > 0))
         return commands
 
-    def _auth(self, verb: str, is_open: bool) -> str:
+    def _gate(self, verb: str, is_open: bool) -> str:
         # While shut, tbf tries its first packet again after size / rate. At 1 Mbit/s that
         # is within 12 ms, so it notices in time that the gate has opened.
         bucket = f"rate 40gbit burst {self._frame + 64}" if is_open else "rate 1mbit burst 16"
@@ -55,7 +57,7 @@ class Qdiscs:
     def _class(self, verb: str, rate: float) -> str:
         # A link's rate counts TCP payload, as in the relay and the simulator; tc counts frames.
         wire_rate = rate * self._frame / (self.mtu - _TCP_IP_HEADERS)
-        # htb lets a frame go on credit, so the bucket need only cover a late timer.
+        # htb sends a frame before it has the tokens, so the burst need only cover a late timer.
         burst = math.ceil(wire_rate / 8 * _BURST_S)
         return (
             f"tc class {verb} dev {self.interface} parent 1: classid 1:1 htb "
@@ -64,12 +66,12 @@ class Qdiscs:
 
     def _queue(self, verb: str, rate: float) -> str:
         start = f"tc qdisc {verb} dev {self.interface} parent 1:1 handle 2:"
-        packets_a_second = rate / 8 / self.mtu
-        limit = max(round(packets_a_second * _QUEUE_S), _MIN_QUEUE_PACKETS)
+        packet_rate = rate / 8 / self.mtu
+        limit = max(round(packet_rate * _QUEUE_S), _MIN_QUEUE_PACKETS)
         if not self.delay_s:
             return f"{start} pfifo limit {limit}"
         # Packets in flight count against netem's limit. Leave room for as many small ones.
-        limit += round(2 * packets_a_second * (self.delay_s + self.jitter_s))
+        limit += round(2 * packet_rate * (self.delay_s + self.jitter_s))
         delay = f"delay {self.delay_s * 1e6:.0f}us {self.jitter_s * 1e6:.0f}us"
         # With any rate set, netem keeps packets in order under jitter.
         return f"{start} netem limit {limit} {delay} rate 30gbit"

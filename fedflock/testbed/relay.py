@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Coroutine
 from functools import cache
 
-from fedflock.testbed.connection import RelayedConnection, narrow
+from fedflock.testbed.connection import RelayedConnection, limit_buffers
 from fedflock.testbed.link_queue import LinkQueue
 from fedflock_common.errors import FedflockError, InputError
 from fedflock_common.links import DIRECTIONS, Channel, Direction
@@ -17,11 +17,11 @@ _LOOP_LOCK = threading.Lock()
 
 
 class Relay:
-    """Passes connections made to `address` on to `target`, all sharing one `channel`.
+    """A TCP proxy from `address` to `target` that imposes a channel's rate, delay and outages.
 
-    "Up" is towards the target. The channel's clock starts with the relay. With `idle_timeout_s`,
-    a connection that is silent for longer passes nothing ever again and neither end is told, as
-    behind a NAT. Every method may be called from any thread, and has taken effect on return.
+    All connections share the channel, whose clock starts with the relay. "Up" is towards the
+    target. A connection that is idle for longer than `idle_timeout_s` silently stops passing data,
+    as behind a NAT. Methods may be called from any thread, and take effect before they return.
     """
 
     def __init__(
@@ -33,13 +33,13 @@ class Relay:
         listen: str = "127.0.0.1:0",
     ) -> None:
         self.connections = 0
-        """How many it has accepted, in all."""
+        """The number of connections accepted so far."""
         self._target = split_address(target)
         self._listen = split_address(listen, lowest_port=0)
         self._channel = channel
         self._idle_timeout_s = idle_timeout_s
-        self._lanes: dict[Direction, LinkQueue] = {}
-        self._flows: set[RelayedConnection] = set()
+        self._queues: dict[Direction, LinkQueue] = {}
+        self._live: set[RelayedConnection] = set()
         self._server: asyncio.Server | None = None
         self._port: int | None = None
 
@@ -51,7 +51,7 @@ class Relay:
 
     @property
     def address(self) -> str:
-        """Where to connect, as "host:port"."""
+        """The "host:port" that clients connect to."""
         if self._port is None:
             raise FedflockError("the relay has no address until it is started")
         return join_address(self._listen[0], self._port)
@@ -59,11 +59,11 @@ class Relay:
     @property
     def bytes_up(self) -> int:
         """The bytes that have crossed the link towards the target."""
-        return self._lanes["up"].delivered if self._lanes else 0
+        return self._queues["up"].delivered if self._queues else 0
 
     @property
     def bytes_down(self) -> int:
-        return self._lanes["down"].delivered if self._lanes else 0
+        return self._queues["down"].delivered if self._queues else 0
 
     def start(self) -> "Relay":
         if self._port is not None:
@@ -82,13 +82,13 @@ class Relay:
     def set_channel(self, channel: Channel) -> None:
         """Follow another channel, whose clock starts now. Connections stay open."""
         self._channel = channel
-        _run(self._each_lane(lambda lane: lane.set_channel(channel)))
+        _run(self._each_queue(lambda queue: queue.set_channel(channel)))
 
     def black_hole(self, on: bool) -> None:
-        """While on, nothing passes and nobody is told. Afterwards, what was sent arrives."""
+        """While on, silently hold all traffic. It is delivered when this is turned off."""
         if self._port is None:
             raise FedflockError("start the relay before making it a black hole")
-        _run(self._each_lane(lambda lane: lane.freeze(on)))
+        _run(self._each_queue(lambda queue: queue.freeze(on)))
 
     async def _start(self) -> None:
         host, port = self._listen
@@ -97,35 +97,33 @@ class Relay:
             listener = socket.create_server(self._listen, family=family)
         except OSError as error:
             raise InputError(f"cannot listen on {host}:{port}: {error.strerror}") from error
-        narrow(listener)
-        self._lanes = {direction: LinkQueue(direction, self._channel) for direction in DIRECTIONS}
+        limit_buffers(listener)
+        self._queues = {direction: LinkQueue(direction, self._channel) for direction in DIRECTIONS}
         self._server = await asyncio.get_running_loop().create_server(self._accept, sock=listener)
         self._port = listener.getsockname()[1]
 
     def _accept(self) -> asyncio.BaseProtocol:
-        up, down = self._lanes["up"], self._lanes["down"]
-        flow = RelayedConnection(
-            self._target, up, down, self._idle_timeout_s, on_end=self._flows.discard
-        )
-        self._flows.add(flow)
+        up, down, on_end = self._queues["up"], self._queues["down"], self._live.discard
+        connection = RelayedConnection(self._target, up, down, self._idle_timeout_s, on_end)
+        self._live.add(connection)
         self.connections += 1
-        return flow.near
+        return connection.near
 
     async def _close(self) -> None:
         if self._server is not None:
             self._server.close()
-            await asyncio.sleep(0)  # Lets a connection accepted just now join those to be cut.
+            await asyncio.sleep(0)  # Lets a connection that was just accepted be reset too.
         await self._cut()
 
     async def _cut(self) -> None:
-        for flow in list(self._flows):
-            flow.reset()
-        await self._each_lane(LinkQueue.clear)
+        for connection in list(self._live):
+            connection.reset()
+        await self._each_queue(LinkQueue.clear)
         await asyncio.sleep(0)  # The loop closes aborted sockets on its next turn.
 
-    async def _each_lane(self, action: Callable[[LinkQueue], None]) -> None:
-        for lane in self._lanes.values():
-            action(lane)
+    async def _each_queue(self, action: Callable[[LinkQueue], None]) -> None:
+        for queue in self._queues.values():
+            action(queue)
 
 
 def _run(job: Coroutine[None, None, None]) -> None:
@@ -136,7 +134,7 @@ def _run(job: Coroutine[None, None, None]) -> None:
 
 @cache
 def _shared_loop(_pid: int) -> asyncio.AbstractEventLoop:
-    """One thread serves all relays of a process; a forked child needs its own."""
+    """Return the event loop that all relays of a process share. A forked child gets its own."""
     # Windows's default loop would read ahead, past the sizes that pace a transfer.
     loop = asyncio.SelectorEventLoop()
     threading.Thread(target=loop.run_forever, name="fedflock-relays", daemon=True).start()

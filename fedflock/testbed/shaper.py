@@ -19,22 +19,23 @@ from fedflock_common.links.units import MIN_RATE, format_duration
 STEP_S = 0.1
 
 
-def step(channel: Channel, direction: Direction, time_s: float) -> tuple[float, float]:
-    """The rate to set at `time_s` (0 if nothing may pass), and when to look again."""
+def next_step(channel: Channel, direction: Direction, time_s: float) -> tuple[float, float]:
+    """Return the rate to set at `time_s` (0 during an outage) and the time of the next update."""
     end_s = min(time_s + STEP_S, channel.next_change(direction, time_s))
     rate = channel.rate(direction, time_s, end_s)
     return (rate if rate > MIN_RATE / 2 else 0.0), end_s
 
 
 class Shaper:
-    """Entering installs the rules, `follow` keeps them up to date, and leaving removes them.
+    """A context manager that shapes a network interface with tc rules to emulate a channel.
 
-    "Up" is what leaves the interface. The channel's clock starts on entering.
+    Entering installs the rules and starts the channel's clock, `follow` updates them, and leaving
+    removes them. "Up" is the traffic that leaves the interface.
     """
 
     def __init__(self, interface: str, channel: Channel) -> None:
-        self.shortfalls: list[str] = []
-        """What this kernel cannot emulate, for a person to read. Known once entered."""
+        self.warnings: list[str] = []
+        """Messages about what this kernel cannot emulate. They are filled in on entering."""
         self._interface = interface
         self._channel = channel
         # tc shapes only what leaves, so what arrives is sent out again through this device.
@@ -46,7 +47,7 @@ class Shaper:
 
     def __enter__(self) -> "Shaper":
         with ExitStack() as undo:
-            undo.enter_context(self._claim())
+            undo.enter_context(self._lock_interface())
             self._remove()
             self._refuse_foreign_rules()
             undo.callback(self._remove)
@@ -59,8 +60,8 @@ class Shaper:
         self._undo.close()
 
     def follow(self, stopped: Callable[[], bool]) -> None:
-        """Change the rates as the channel does, until `stopped()`, which is asked every step."""
-        batch = tc.Batch()
+        """Update the rates as the channel changes, until `stopped()` returns True."""
+        batch = tc.BatchProcess()
         self._undo.callback(batch.close)
         due = dict.fromkeys(self._qdiscs, 0.0)
         while not stopped():
@@ -69,15 +70,15 @@ class Shaper:
             for direction, qdiscs in self._qdiscs.items():
                 if due[direction] > now_s:
                     continue
-                rate, due[direction] = step(self._channel, direction, now_s)
+                rate, due[direction] = next_step(self._channel, direction, now_s)
                 if not math.isclose(rate, self._rates[direction], rel_tol=1e-3):
                     commands += qdiscs.change(self._rates[direction], rate)
                     self._rates[direction] = rate
             batch.send(commands)
             time.sleep(max(0.0, self._epoch + min(due.values()) - time.monotonic()))
 
-    def _claim(self) -> socket.socket:
-        """A lock that belongs to this network namespace, and that dies with the process."""
+    def _lock_interface(self) -> socket.socket:
+        """Bind an abstract socket as a lock: it is per network namespace, and freed on exit."""
         lock = socket.socket(socket.AF_UNIX)
         try:
             lock.bind(f"\0{self._ifb}")
@@ -97,35 +98,35 @@ class Shaper:
                 f"tc filter add dev {self._interface} parent ffff: protocol all "
                 f"u32 match u32 0 0 action mirred egress redirect dev {self._ifb}"
             )
-        except tc.NotInKernel as error:
+        except tc.MissingKernelFeature as error:
             self._qdiscs.pop("down", None)
-            self.shortfalls.append(
+            self.warnings.append(
                 f"the downlink is NOT shaped: that needs ifb, u32 and mirred in the kernel "
-                f"({error}); --relay does not"
+                f"({error}); --relay needs none of them"
             )
 
     def _shape(self, direction: Direction, interface: str, mtu: int) -> None:
-        rate, _ = step(self._channel, direction, 0.0)
+        rate, _ = next_step(self._channel, direction, 0.0)
         qdiscs = Qdiscs(interface, mtu, self._channel.delay_s, self._channel.jitter_s)
         *stack, queue = qdiscs.install(rate)
         for command in stack:
             tc.run(command)
         try:
             tc.run(queue)
-        except tc.NotInKernel:
+        except tc.MissingKernelFeature:
             if not qdiscs.delay_s:
                 raise
             qdiscs = Qdiscs(interface, mtu)
             tc.run(qdiscs.install(rate)[-1])
             if direction == "up":
-                self.shortfalls.append(
+                self.warnings.append(
                     f"delay ({format_duration(self._channel.delay_s)}) and jitter are NOT "
                     "emulated: this kernel has no netem; --relay needs none"
                 )
         self._qdiscs[direction], self._rates[direction] = qdiscs, rate
 
     def _configured(self) -> dict[str, str]:
-        """The kinds of the qdiscs that somebody set, by handle. The kernel's defaults have 0."""
+        """Map each configured qdisc's handle to its kind. The kernel's defaults have handle 0."""
         rows = tc.query(f"tc -json qdisc show dev {self._interface}")
         return {str(row["handle"]): str(row["kind"]) for row in rows if row["handle"] != "0:"}
 
@@ -138,7 +139,7 @@ class Shaper:
             )
 
     def _remove(self) -> None:
-        """Undo `_install`, ours or a killed shaper's, however far it came."""
+        """Remove the rules of this shaper or of a killed one, even if only some were installed."""
         interfaces = [name for _, name in socket.if_nameindex()]
         configured = self._configured() if self._interface in interfaces else {}
         if self._ifb in interfaces:

@@ -1,4 +1,4 @@
-"""Running iproute2's `tc` and `ip`, with their failures turned into errors that name the cure."""
+"""Runs iproute2's `tc` and `ip`, and turns their failures into errors that say what to do."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from contextlib import suppress
 from fedflock_common.errors import FedflockError
 
 
-class NotInKernel(FedflockError):
+class MissingKernelFeature(FedflockError):
     """The kernel lacks the queueing discipline, filter, action or device that was asked for."""
 
 
@@ -30,13 +30,13 @@ def run(command: str) -> str:
 
 
 def query(command: str) -> list[dict[str, object]]:
-    """Run a line that has the `-json` option."""
+    """Run a command that has the `-json` option, and return its parsed output."""
     rows: list[dict[str, object]] = json.loads(run(command) or "[]")
     return rows
 
 
-class Batch:
-    """One long-lived `tc`, fed through a pipe: a process for each change would cost too much."""
+class BatchProcess:
+    """A long-lived `tc -batch` process, which avoids starting a process for each rate change."""
 
     def __init__(self) -> None:
         self._process = subprocess.Popen(
@@ -62,7 +62,7 @@ class Batch:
 
 
 def _find(program: str) -> str:
-    # An ordinary user's PATH often lacks sbin, and they should hear of NET_ADMIN instead.
+    # A non-root PATH often lacks sbin, and the useful error for that user is about NET_ADMIN.
     path = shutil.which(program) or shutil.which(program, path="/usr/sbin:/sbin")
     if path is None:
         raise FedflockError(f"`{program}` is not installed: install iproute2, or use --relay")
@@ -70,12 +70,13 @@ def _find(program: str) -> str:
 
 
 def _explain(command: str, stderr: str) -> FedflockError:
-    said = " ".join(stderr.split()) or "it was killed"
-    if "not permitted" in said:
+    message = " ".join(stderr.split()) or "it was killed"
+    if "not permitted" in message:
         return FedflockError(
             "shaping with tc needs NET_ADMIN: run as root, give the container "
             "`cap_add: [NET_ADMIN]`, or use --relay"
         )
     missing = ("unknown", "not found", "not supported", "no such file", "failed to load")
-    kind = NotInKernel if any(words in said.lower() for words in missing) else FedflockError
-    return kind(f"`{command}` failed: {said}")
+    is_missing = any(words in message.lower() for words in missing)
+    kind = MissingKernelFeature if is_missing else FedflockError
+    return kind(f"`{command}` failed: {message}")

@@ -1,4 +1,4 @@
-"""A trained model for use without fedflock: a PyTorch state dict, or an ONNX graph."""
+"""Exports a trained model for use without fedflock, as a PyTorch state dict or an ONNX graph."""
 
 import copy
 import io
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fedflock.trained.model import Pipeline, TrainedModel
+from fedflock.trained.model import InferencePipeline, TrainedModel
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.errors import FedflockError, InputError, require_extra
 from fedflock_common.io.files import write_atomically
@@ -31,22 +31,22 @@ _TOLERANCE = 1e-3  # of a probability, or of the label's deviation
 
 
 def export_model(model: TrainedModel, format: Format, path: Path) -> Path:
-    """Write the model to `path`, and how to feed and read it to the JSON file that is returned."""
-    guide = json.dumps(_guide(model, format), indent=2, ensure_ascii=False) + "\n"
+    """Write the model, and a JSON file that describes its inputs and outputs. Return that file."""
+    metadata = json.dumps(_metadata(model, format), indent=2, ensure_ascii=False) + "\n"
     if path.is_dir() or path.suffix == ".safetensors":
         raise InputError(f"cannot export to {path}; name a file such as {model.task}.pt or .onnx")
-    content = _as_onnx(model, guide) if format == "onnx" else _as_state_dict(model)
-    beside = path.with_name(f"{path.name}.json")
+    content = _as_onnx(model, metadata) if format == "onnx" else _as_state_dict(model)
+    sidecar = path.with_name(f"{path.name}.json")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, content)
-        write_atomically(beside, guide.encode())
+        write_atomically(sidecar, metadata.encode())
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from error
-    return beside
+    return sidecar
 
 
-def _guide(model: TrainedModel, format: Format) -> dict[str, object]:
+def _metadata(model: TrainedModel, format: Format) -> dict[str, object]:
     layout = model.layout
     if format == "onnx":
         scaling = "none: the graph scales its input, and reads NaN as the mean"
@@ -73,7 +73,7 @@ def _as_state_dict(model: TrainedModel) -> bytes:
     return content.getvalue()
 
 
-def _as_onnx(model: TrainedModel, guide: str) -> bytes:
+def _as_onnx(model: TrainedModel, metadata: str) -> bytes:
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
     import onnx
 
@@ -81,8 +81,8 @@ def _as_onnx(model: TrainedModel, guide: str) -> bytes:
     noise = derive_rng(0, "export").standard_normal((3, *layout.shape), np.float32)
     examples = noise * layout.scaling.deviation + layout.scaling.mean
     output = "probabilities" if layout.classes else "prediction"
-    pipeline = Pipeline(copy.deepcopy(model.module), layout).cpu().eval()
-    with tempfile.TemporaryDirectory() as scratch, _quietly():
+    pipeline = InferencePipeline(copy.deepcopy(model.module), layout).cpu().eval()
+    with tempfile.TemporaryDirectory() as scratch, _silence_exporter():
         draft = str(Path(scratch, "model.onnx"))
         try:
             torch.onnx.export(
@@ -98,17 +98,18 @@ def _as_onnx(model: TrainedModel, guide: str) -> bytes:
             raise FedflockError(
                 f"torch cannot export {model.name} to ONNX ({cause}); --format torch still works"
             ) from error
-        graph = onnx.load(draft)  # which gathers the weights into the one file
+        graph = onnx.load(draft)  # this merges external weights into one file
     for node in graph.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
-    onnx.helper.set_model_props(graph, {"fedflock": guide, "classes": json.dumps(layout.classes)})
+        del node.metadata_props[:]  # they hold stack traces with local paths
+    properties = {"fedflock": metadata, "classes": json.dumps(layout.classes)}
+    onnx.helper.set_model_props(graph, properties)
     content: bytes = graph.SerializeToString()
     _check_onnx(model, content, examples)
     return content
 
 
 def _check_onnx(model: TrainedModel, content: bytes, examples: NDArray[np.float32]) -> None:
-    """Tracing can silently fix a branch or a batch size, so try other samples than it saw."""
+    """Compare outputs on new samples, since tracing can silently fix a branch or a batch size."""
     import onnxruntime
 
     tolerance = _TOLERANCE * model.layout.label_deviation
@@ -127,8 +128,8 @@ def _check_onnx(model: TrainedModel, content: bytes, examples: NDArray[np.float3
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter reports its progress and its own deprecations, which are not the user's."""
+def _silence_exporter() -> Iterator[None]:
+    """Hide the exporter's progress messages and deprecation warnings."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -1,4 +1,4 @@
-"""New, unlabelled input, read exactly as the training data was."""
+"""Reads new, unlabelled input in the same way as the training data was read."""
 
 import logging
 import os
@@ -30,20 +30,21 @@ Input = str | os.PathLike[str] | Mapping[str, object] | Sequence[Mapping[str, ob
 
 
 @dataclass(frozen=True, eq=False)
-class Unlabelled:
+class UnlabelledSamples:
+    """The unscaled inputs to predict for, with an identifier for each sample."""
+
     inputs: Inputs | LazyInputs
-    """Unscaled."""
     items: Sequence[int | str]
-    """What tells the samples apart."""
+    """Each sample's row number, file path or index, as `unit` says."""
     unit: Literal["row", "file", "index"]
 
 
-def read_input(given: Input, layout: Layout) -> Unlabelled:
-    value: Any = given
+def read_input(source: Input, layout: Layout) -> UnlabelledSamples:
+    value: Any = source
     if isinstance(value, str | os.PathLike):
         with explained(str(value)):
             return _read_path(Path(value).expanduser(), layout)
-    if hasattr(value, "columns") and hasattr(value, "to_dict"):  # a DataFrame has names to go by
+    if hasattr(value, "columns") and hasattr(value, "to_dict"):  # a DataFrame, matched by name
         value = value.to_dict("records")
     if isinstance(value, Mapping):
         value = [value]
@@ -52,15 +53,15 @@ def read_input(given: Input, layout: Layout) -> Unlabelled:
     try:
         array = npz.as_numpy(value)
     except (ValueError, TypeError) as error:
-        raise InputError(f"the input is no path, list of dicts or array: {error}") from error
+        raise InputError(f"the input is not a path, list of dicts or array: {error}") from error
     return _indexed(_arrange("the input", array, layout))
 
 
-def _indexed(inputs: Inputs) -> Unlabelled:
-    return Unlabelled(inputs, range(len(inputs)), "index")
+def _indexed(inputs: Inputs) -> UnlabelledSamples:
+    return UnlabelledSamples(inputs, range(len(inputs)), "index")
 
 
-def _read_path(path: Path, layout: Layout) -> Unlabelled:
+def _read_path(path: Path, layout: Layout) -> UnlabelledSamples:
     path.stat()  # so that a missing file is reported as that
     if path.suffix.lower() in (".npz", ".npy"):
         arrays = npz.load_arrays(path)
@@ -70,16 +71,18 @@ def _read_path(path: Path, layout: Layout) -> Unlabelled:
         return _indexed(_arrange(str(path), array, layout))
     if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
         if layout.kind != "images":
-            raise InputError(f"the model takes {_wanted(layout)}, not images or a folder: {path}")
+            raise InputError(
+                f"the model takes {_input_kind(layout)}, not images or a folder: {path}"
+            )
         files = list_images(path) if path.is_dir() else [str(path)]
         images = LazyInputs(
             lambda position: read_image(files[position], layout.shape),
             np.arange(len(files)),
             layout.shape,
         )
-        return Unlabelled(images, files, "file")
+        return UnlabelledSamples(images, files, "file")
     if layout.kind != "table":
-        raise InputError(f"the model takes {_wanted(layout)}, which {path} is not")
+        raise InputError(f"the model takes {_input_kind(layout)}, which {path} is not")
     check_table_path(path)
     rows = read_columns(path, [column.name for column in layout.columns], layout.encoding)
     inputs = rows.arrange(layout)
@@ -87,13 +90,13 @@ def _read_path(path: Path, layout: Layout) -> Unlabelled:
     numbers = inputs.reshape(len(inputs), -1)[:, is_number]
     if numbers.size and len(blank := rows.rows[np.isnan(numbers).all(1)]):
         log.warning(
-            "%s: no numbers in %s, the first being row %d; the means stand in for them",
+            "%s: no numbers in %s, the first being row %d; the training means are used",
             *(path, count(len(blank), "row"), blank[0]),
         )
-    return Unlabelled(inputs, rows.rows.tolist(), "row")
+    return UnlabelledSamples(inputs, rows.rows.tolist(), "row")
 
 
-def _wanted(layout: Layout) -> str:
+def _input_kind(layout: Layout) -> str:
     return KIND_NAMES[layout.kind] + (" in an .npz or .npy" if layout.kind == "array" else "")
 
 
@@ -105,18 +108,18 @@ def _table(rows: Sequence[Mapping[Any, object]], layout: Layout) -> Table:
             if keys[name] in cells:
                 cells[keys[name]].append("" if value is None else str(value))
         pairs = zip(layout.columns, cells.values(), strict=True)
-        if faulty := [column.name for column, held in pairs if len(held) != number + 1]:
+        if faulty := [column.name for column, values in pairs if len(values) != number + 1]:
             raise InputError(
                 f"the input, row {number}, must name {listing(faulty)} once; it has "
                 f"{listing(map(str, row))}. Give None for an empty cell"
             )
     columns = {}
-    for column, (key, held) in zip(layout.columns, cells.items(), strict=True):
+    for column, (key, values) in zip(layout.columns, cells.items(), strict=True):
         builder = ColumnBuilder(column.name, None)
         try:
-            builder.add(held)
+            builder.add(values)
         except AmbiguousNumberError as error:
-            where = f"the input, row {held.index(error.cell)}, column {column.name!r}"
+            where = f"the input, row {values.index(error.cell)}, column {column.name!r}"
             raise InputError(f"{where}: {error}") from None
         columns[key] = builder.finish()
     return Table("the input", columns, np.arange(len(rows)))

@@ -1,4 +1,4 @@
-"""A task's final model, with the names and the scaling that it was trained with."""
+"""Loads a task's final model, with its class names and input scaling, and predicts with it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from fedflock.trained.inputs import Input, Unlabelled, read_input
+from fedflock.trained.inputs import Input, UnlabelledSamples, read_input
 from fedflock_common.config.settings import unknown
 from fedflock_common.data.datasets.samples import LazyInputs
 from fedflock_common.data.own_data import Layout
@@ -27,16 +27,18 @@ _BATCH_VALUES = 1 << 20  # fewer samples at a time where they are large
 
 @dataclass(frozen=True)
 class Prediction:
+    """A trained model's predicted class or value for one sample, with the class probabilities."""
+
     item: int | str
     """A file's row number, an image's path, or a position in an array or list."""
     value: str | float
     """The likeliest class or, for regression, the number in the label's own units."""
     probabilities: Mapping[str, float] = field(default_factory=dict)
-    """Of every class. Empty for regression."""
+    """The probability of each class. Empty for regression."""
 
 
-class Pipeline(nn.Module):
-    """From unscaled inputs to probabilities, or to values in the label's units."""
+class InferencePipeline(nn.Module):
+    """Wraps a model to take unscaled inputs and return probabilities or unscaled values."""
 
     mean: Tensor
     deviation: Tensor
@@ -59,21 +61,23 @@ class Pipeline(nn.Module):
 
 @dataclass(frozen=True, eq=False)
 class TrainedModel:
+    """A finished task's model with its preprocessing, ready to predict on new input."""
+
     task: str
     name: str
     """A built-in model, or `file.py:function`."""
     module: nn.Module = field(repr=False)
-    """In evaluation mode. It takes scaled inputs, and gives logits or a scaled value."""
+    """The network in evaluation mode. It maps scaled inputs to logits or a scaled value."""
     layout: Layout = field(repr=False)
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """In the order of the outputs. Empty for regression."""
+        """The class names, in the order of the outputs. Empty for regression."""
         return self.layout.classes
 
     @property
     def columns(self) -> list[str]:
-        """What the columns of a bare array stand for, if the model takes a table."""
+        """The names of an input array's columns, if the model takes a table."""
         return self.layout.inputs
 
     def predict(self, input: Input) -> list[Prediction]:
@@ -84,23 +88,23 @@ class TrainedModel:
         return list(predict_each(self, read_input(input, self.layout)))
 
     def prepare(self, input: Input) -> NDArray[np.float32]:
-        """The unscaled array that `predict` makes of `input`, which is what ONNX exports take."""
-        return _read(read_input(input, self.layout), None)
+        """Convert `input` to the unscaled array that `outputs` and ONNX exports take."""
+        return _load(read_input(input, self.layout), None)
 
     @torch.inference_mode()
     def outputs(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
-        """For what `prepare` gives: a row of probabilities, or of one value, for each sample."""
+        """Return a row of probabilities, or of one value, for each sample from `prepare`."""
         device = next(self.module.parameters()).device
-        pipeline = Pipeline(self.module, self.layout).to(device).eval()
+        pipeline = InferencePipeline(self.module, self.layout).to(device).eval()
         outputs: Tensor = pipeline(torch.tensor(inputs, device=device))
         return outputs.cpu().numpy()
 
 
-def predict_each(model: TrainedModel, samples: Unlabelled) -> Iterator[Prediction]:
+def predict_each(model: TrainedModel, samples: UnlabelledSamples) -> Iterator[Prediction]:
     size = min(_BATCH_SIZE, _BATCH_VALUES // prod(model.layout.shape) + 1)
     for start in range(0, len(samples.items), size):
         items = samples.items[start : start + size]
-        outputs = model.outputs(_read(samples, np.arange(start, start + len(items))))
+        outputs = model.outputs(_load(samples, np.arange(start, start + len(items))))
         for item, row in zip(items, outputs, strict=True):
             if model.classes:
                 probabilities = dict(zip(model.classes, row.tolist(), strict=True))
@@ -109,13 +113,13 @@ def predict_each(model: TrainedModel, samples: Unlabelled) -> Iterator[Predictio
                 yield Prediction(item, float(row[0]))
 
 
-def _read(samples: Unlabelled, indices: NDArray[np.int64] | None) -> NDArray[np.float32]:
+def _load(samples: UnlabelledSamples, indices: NDArray[np.int64] | None) -> NDArray[np.float32]:
     inputs = samples.inputs if indices is None else samples.inputs[indices]
     return inputs.read() if isinstance(inputs, LazyInputs) else inputs.astype(np.float32, "C")
 
 
 def load_model(run: Path | str, task: str, model: str | None = None) -> TrainedModel:
-    """The final model of `task` in a run's folder.
+    """Load the final model of `task` from a run's folder.
 
     A model of your own is built by running the `file.py:function` that the run recorded, or
     `model` if that file has moved. Raises InputError.
@@ -146,8 +150,8 @@ def model_path(run: Path, task: str) -> Path:
     if finished:
         raise InputError(f"{run}: {unknown('finished task', task, finished)}")
     if (run / "summary.json").exists():
-        raise InputError(f"{run} has no model yet: a task's is written when the task finishes")
-    raise InputError(f"{run} is no run's folder; give the folder that holds summary.json")
+        raise InputError(f"{run} has no model yet: a model is written when its task finishes")
+    raise InputError(f"{run} is not a run's folder; give the folder that holds summary.json")
 
 
 def _read_model(path: Path) -> tuple[Weights, str, Layout]:

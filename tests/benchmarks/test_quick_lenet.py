@@ -22,14 +22,14 @@ class Noise:
 
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 32)])
 @pytest.mark.parametrize("training", [Training(epochs=2), Training(batch_size=8, proximal_mu=0.1)])
-def test_the_studies_steps_are_the_trainer_s(shape, training, monkeypatch):
+def test_the_compiled_steps_match_the_trainers(shape, training, monkeypatch):
     trainer = Trainer(build_model("lenet", shape, 10, seed=0).cpu(), Noise(shape))
     start = get_weights(trainer.model)
     expected, usual = trainer.train(start, training, seed=1)
     monkeypatch.setattr(LeNet, "forward", quick_lenet.forward)
-    monkeypatch.setattr(Trainer, "_descend", quick_lenet.descend)
-    monkeypatch.delattr(quick_lenet, "_plain_descend")
-    monkeypatch.delattr(quick_lenet, "_plain_forward")
+    monkeypatch.setattr(Trainer, "_run_steps", quick_lenet.run_steps)
+    monkeypatch.delattr(quick_lenet, "_torch_run_steps")
+    monkeypatch.delattr(quick_lenet, "_torch_forward")
     weights, metrics = trainer.train(start, training, seed=1)
 
     for name, before in start.items():

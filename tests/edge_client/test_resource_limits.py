@@ -5,7 +5,7 @@ import pytest
 from fedflock_client.resource_limits import ResourceLimits
 from fedflock_client.telemetry import Readings, Telemetry, throttling
 
-WELL = Readings(5, 10**8, 200 * 10**6, 60.0, 90.0)
+HEALTHY = Readings(5, 10**8, 200 * 10**6, 60.0, 90.0)
 
 
 @pytest.mark.parametrize(
@@ -19,8 +19,8 @@ WELL = Readings(5, 10**8, 200 * 10**6, 60.0, 90.0)
         ({}, 51, "it has 200 MB of memory free, and wants 203"),
     ],
 )
-def test_when_a_device_declines(changes, model_mb, objection):
-    assert ResourceLimits().objection(replace(WELL, **changes), model_mb * 10**6) == objection
+def test_a_device_declines_work_beyond_its_limits(changes, model_mb, objection):
+    assert ResourceLimits().objection(replace(HEALTHY, **changes), model_mb * 10**6) == objection
 
 
 def test_a_pis_throttling_and_a_charging_battery_are_read(tmp_path):

@@ -1,4 +1,4 @@
-"""Randomness derived from names, so that no generator's state ever has to be saved."""
+"""Random generators seeded from names, so that no generator's state has to be saved."""
 
 import hashlib
 
@@ -6,7 +6,7 @@ import numpy as np
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends only on `parts`, on any machine."""
+    """Return a 63-bit seed that depends only on `parts` and is the same on every machine."""
     digest = hashlib.sha256(repr(parts).encode()).digest()
     return int.from_bytes(digest[:8], "big") >> 1
 

@@ -1,4 +1,4 @@
-"""The base of everything that a user writes in a workflow file."""
+"""The base class of the workflow file's sections, and helpers for their error messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,7 +10,7 @@ _NUMBERS = (int, float, int | None, float | None)
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> str:
-    """Say that `name` is no known `kind`, and offer the nearest one or else all of them."""
+    """Return an "unknown `kind`" message that suggests the closest known name, or lists all."""
     options = sorted(known)
     nearest = get_close_matches(str(name).lower(), options, n=1)
     if nearest:
@@ -19,7 +19,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
 
 
 def refusal(message: str, *keys: str) -> ValidationError:
-    """For a validator to raise, when the fault lies at `keys` within the value that it checks."""
+    """Build a ValidationError that points at `keys` inside the value that a validator checks."""
     return ValidationError.from_exception_data(
         "Settings",
         [{"type": "value_error", "loc": keys, "input": None, "ctx": {"error": message}}],
@@ -27,17 +27,17 @@ def refusal(message: str, *keys: str) -> ValidationError:
 
 
 class Settings(BaseModel):
-    """Frozen, finite, and strict about keys: a misspelt one must not pass as a default."""
+    """Base class of workflow settings: immutable, and rejects unknown keys, NaN and infinity."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
     _unlisted: ClassVar[frozenset[str]] = frozenset()
-    """Fields that a user is not offered as keys."""
+    """Fields that are left out of the suggestions for an unknown key."""
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_slips(cls, data: Any) -> Any:
+    def _check_keys(cls, data: Any) -> Any:
         if isinstance(data, dict):
             for key, value in data.items():
                 if key not in cls.model_fields:

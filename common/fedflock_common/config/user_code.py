@@ -1,4 +1,4 @@
-"""Objects that a user names as `file.py:name`."""
+"""Loads the Python objects that a user refers to as `file.py:name`."""
 
 import importlib.util
 import sys
@@ -9,23 +9,23 @@ from fedflock_common.config.settings import unknown
 
 
 def load_object(reference: str, folder: Path) -> object:
-    """Run the file, and return what it defines under that name. Raises ValueError."""
+    """Run the file and return the named object. Raise ValueError if either step fails."""
     file, _, name = reference.rpartition(":")
     try:
         path = (folder / file).resolve(strict=True)
         source = path.read_bytes() if path.is_file() else b""
     except (OSError, RuntimeError):  # RuntimeError: a loop of symbolic links
         raise ValueError(f"there is no file {folder / file}") from None
-    # Under a name of our own, so that a user's `random.py` hides nothing, and a file that
-    # has been edited since is run again.
+    # The module's name comes from the path and the content, so a user's `random.py` does not
+    # shadow the standard module, and an edited file is run again.
     module_name = f"fedflock_user_{derive_seed(str(path), source.hex()):x}"
     if module_name not in sys.modules:
         spec = importlib.util.spec_from_file_location(module_name, path)
         if spec is None or spec.loader is None or not path.is_file():
-            raise ValueError(f"{path} is no Python file; write it as file.py:name")
+            raise ValueError(f"{path} is not a Python file; write it as file.py:name")
         sys.modules[module_name] = module = importlib.util.module_from_spec(spec)
         try:
-            exec(compile(source, path, "exec"), vars(module))  # a .pyc may miss a quick edit
+            exec(compile(source, path, "exec"), vars(module))  # a cached .pyc can be stale
         except (Exception, SystemExit) as error:
             del sys.modules[module_name]
             raise ValueError(f"{path} raised {type(error).__name__}: {error}") from error
@@ -37,6 +37,6 @@ def load_object(reference: str, folder: Path) -> object:
 
 
 def located(reference: str, folder: Path) -> str:
-    """A `file.py:name` that holds wherever it is used. A built-in model's name stays as it is."""
+    """Make the path in `file.py:name` absolute. A built-in model's name is returned unchanged."""
     file, colon, name = reference.rpartition(":")
     return f"{(folder / file).resolve()}:{name}" if colon else reference

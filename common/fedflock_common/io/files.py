@@ -1,4 +1,4 @@
-"""Files that survive a crash whole, and folders that one process owns."""
+"""Atomic file writes and folder locks."""
 
 import os
 from contextlib import ExitStack
@@ -8,9 +8,9 @@ from filelock import FileLock, Timeout
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o644, durable: bool = True) -> None:
-    """Leave the old content or the new, never a part. If `durable`, also through a power cut."""
+    """Replace the file atomically. With `durable`, the new content also survives a power cut."""
     draft = path.with_name(f".{path.name}.draft")
-    draft.unlink(missing_ok=True)  # a leftover would keep its own mode
+    draft.unlink(missing_ok=True)  # a leftover file would keep its old permissions
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)

@@ -1,8 +1,8 @@
-"""Text from users and peers, made safe to show."""
+"""Helpers that format text for messages and logs."""
 
 
 def printable(text: str, limit: int = 500) -> str:
-    """Spell out control characters, so that they cannot drive a terminal or forge a log line."""
+    """Escape control characters, so that text cannot control a terminal or forge a log line."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text[:limit])
 
 

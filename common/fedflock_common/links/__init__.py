@@ -1,4 +1,4 @@
-"""Emulated links: what a user writes (`Link`) and the seeded model that follows (`Channel`).
+"""Emulated links: their settings (`Link`) and their seeded behaviour over time (`Channel`).
 
 The shaper runs beside every device, so nothing here imports numpy or torch.
 """

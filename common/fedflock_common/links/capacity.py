@@ -1,5 +1,3 @@
-"""How many bits one direction of a link can carry over time."""
-
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,15 +6,19 @@ from typing import Protocol
 
 
 class Capacity(Protocol):
+    """Converts between time and bits for one direction of a link."""
+
     def carried(self, start_s: float, end_s: float) -> float:
-        """The bits that can pass between two times."""
+        """Return the number of bits that can be sent between two times."""
 
     def finish(self, start_s: float, bits: float) -> float:
-        """When the last of `bits` (more than 0) has passed, if the first sets out at `start_s`."""
+        """Return the time at which sending `bits` (more than 0) ends if it starts at `start_s`."""
 
 
 @dataclass(frozen=True)
-class Steady:
+class ConstantRate:
+    """A link capacity with a constant rate, in bits a second."""
+
     rate: float
 
     def carried(self, start_s: float, end_s: float) -> float:
@@ -27,8 +29,8 @@ class Steady:
 
 
 @dataclass(frozen=True)
-class Slotted:
-    """A rate that holds for one slot of time, and is then another."""
+class SlottedRate:
+    """A link capacity whose rate is constant within each time slot and differs between slots."""
 
     slot_s: float
     rate_in_slot: Callable[[int], float]

@@ -1,11 +1,11 @@
-"""One device's link as a pure function of time, shared by the relay, tc and the simulator."""
+"""One device's link as a pure, thread-safe function of time, for the relay, tc and simulator."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from fedflock_common.links.capacity import Capacity, Steady
+from fedflock_common.links.capacity import Capacity, ConstantRate
 from fedflock_common.links.draws import uniform
 
 Direction = Literal["up", "down"]
@@ -13,38 +13,38 @@ DIRECTIONS: tuple[Direction, Direction] = ("up", "down")
 
 
 @dataclass(frozen=True)
-class Override:
-    """A time during which `rate` replaces the link's own. An outage has rate 0."""
+class RateOverride:
+    """A time interval in which `rate` replaces a link's normal rate. An outage has rate 0."""
 
     start_s: float
     duration_s: float
     rate: float
     every_s: float | None = None
-    """If set, it comes once in each period of this length, at a random moment."""
+    """If set, the interval recurs once in each period of this length, at a random time."""
 
 
 @dataclass(frozen=True)
 class Channel:
-    """Times are seconds since the link started. Made by `Link.channel`; safe across threads."""
+    """Computes an emulated link's rate, delay and transfer times, in seconds since its start."""
 
     seed: int
     device: str
     capacities: Mapping[Direction, Capacity]
-    overrides: Mapping[Direction, Sequence[Override]]
-    """Where two overlap, the later in the list wins."""
+    overrides: Mapping[Direction, Sequence[RateOverride]]
+    """Where two overrides overlap, the later one in the list applies."""
     delay_s: float
     jitter_s: float
 
     def arrival(self, direction: Direction, start_s: float, size: int) -> float:
-        """When the last of `size` bytes, sent at `start_s`, reaches the other end."""
+        """Return the time at which the last of `size` bytes, sent at `start_s`, arrives."""
         sent_s = self.departure(direction, start_s, size)
         return sent_s + self.delay(direction, sent_s)
 
     def departure(self, direction: Direction, start_s: float, size: int) -> float:
-        """When the last of `size` bytes has left. Even 0 bytes wait for an outage to end."""
+        """Return the time at which the last byte leaves. Even 0 bytes wait for an outage to end."""
         bits = 8.0 * size
-        for begin, end, capacity in self._stretches(direction, start_s):
-            if capacity == _SILENCE:
+        for begin, end, capacity in self._intervals(direction, start_s):
+            if capacity == ConstantRate(0.0):  # an outage
                 continue
             # Less than a thousandth of a bit is a rounding error, not worth waiting for.
             finish = capacity.finish(begin, bits) if bits > 1e-3 else begin
@@ -56,38 +56,38 @@ class Channel:
         return finish
 
     def carried(self, direction: Direction, start_s: float, end_s: float) -> float:
-        """The bytes that can leave between two times."""
+        """Return the number of bytes that can be sent between two times."""
         bits = 0.0
-        for begin, end, capacity in self._stretches(direction, start_s):
+        for begin, end, capacity in self._intervals(direction, start_s):
             bits += capacity.carried(begin, min(end, end_s))
             if end >= end_s:
                 break
         return bits / 8
 
     def rate(self, direction: Direction, start_s: float, end_s: float) -> float:
-        """The mean bits a second between two times."""
+        """Return the mean rate between two times, in bits a second."""
         return 8 * self.carried(direction, start_s, end_s) / (end_s - start_s)
 
     def next_change(self, direction: Direction, time_s: float) -> float:
-        """When an outage or a scheduled change may next begin or end; infinite if never."""
-        return next(self._stretches(direction, time_s))[1]
+        """Return the next time an outage or rate change may begin or end, or infinity if never."""
+        return next(self._intervals(direction, time_s))[1]
 
     def delay(self, direction: Direction, time_s: float) -> float:
-        """The one-way delay of a byte that leaves at `time_s`, within `jitter_s` of `delay_s`.
+        """Return the one-way delay of a byte that leaves at `time_s`: `delay_s` plus jitter.
 
         It drifts from one random value to the next, slowly enough that no byte overtakes another.
         """
         if not self.jitter_s:
             return self.delay_s
-        knot, part = divmod(time_s / (4 * self.jitter_s), 1)
+        knot, fraction = divmod(time_s / (4 * self.jitter_s), 1)
         before = uniform(self.seed, self.device, direction, int(knot))
         after = uniform(self.seed, self.device, direction, int(knot) + 1)
-        return self.delay_s + self.jitter_s * (2 * (before + (after - before) * part) - 1)
+        return self.delay_s + self.jitter_s * (2 * (before + (after - before) * fraction) - 1)
 
-    def _stretches(
+    def _intervals(
         self, direction: Direction, begin: float
     ) -> Iterator[tuple[float, float, Capacity]]:
-        """All time from `begin` on, in stretches that each have one source of capacity."""
+        """Yield consecutive (start, end, capacity) intervals that cover all time from `begin`."""
         while begin < math.inf:
             capacity, end = self.capacities[direction], math.inf
             for override in self.overrides[direction]:
@@ -95,12 +95,12 @@ class Channel:
                 if begin < start:
                     end = min(end, start)
                 elif begin < stop:
-                    capacity, end = Steady(override.rate), stop
+                    capacity, end = ConstantRate(override.rate), stop
             yield begin, end, capacity
             begin = end
 
-    def _occurrence(self, override: Override, time_s: float) -> tuple[float, float]:
-        """The start and end of the occurrence that is in force at `time_s`, or else the next."""
+    def _occurrence(self, override: RateOverride, time_s: float) -> tuple[float, float]:
+        """Return the start and end of the occurrence in force at `time_s`, or of the next one."""
         if override.every_s is None:
             return override.start_s, override.start_s + override.duration_s
         period = max(0, int((time_s - override.start_s) // override.every_s))
@@ -111,6 +111,3 @@ class Channel:
             if time_s < start + override.duration_s:
                 return start, start + override.duration_s
             period += 1
-
-
-_SILENCE = Steady(0.0)

@@ -1,4 +1,4 @@
-"""Random numbers that depend only on their names, so that they can be asked for in any order."""
+"""Stateless random numbers: each is a hash of its arguments, so call order does not matter."""
 
 import hashlib
 from statistics import NormalDist
@@ -7,7 +7,7 @@ _NORMAL = NormalDist()
 
 
 def uniform(*names: int | str) -> float:
-    """Strictly between 0 and 1."""
+    """Return a uniformly distributed number strictly between 0 and 1."""
     digest = hashlib.blake2b(repr(names).encode(), digest_size=6).digest()
     return (int.from_bytes(digest, "big") + 0.5) / 2**48
 

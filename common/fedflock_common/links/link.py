@@ -1,4 +1,4 @@
-"""A link as a user writes it in `fleet.links`."""
+"""The settings of an emulated link, as written in `fleet.links`."""
 
 import math
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from typing import Annotated
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from fedflock_common.config.settings import Settings, unknown
-from fedflock_common.links.capacity import Capacity, Steady
-from fedflock_common.links.channel import DIRECTIONS, Channel, Direction, Override
+from fedflock_common.links.capacity import Capacity, ConstantRate
+from fedflock_common.links.channel import DIRECTIONS, Channel, Direction, RateOverride
 from fedflock_common.links.draws import normal
 from fedflock_common.links.shannon import Shannon
 from fedflock_common.links.trace import Trace
@@ -32,9 +32,9 @@ def _expand_shannon(value: object) -> object:
     return {} if isinstance(value, str) and value.strip().lower() == "shannon" else value
 
 
-def _kind(value: object) -> str:
+def _source_kind(value: object) -> str:
     if isinstance(value, dict):
-        # By likeness, so that a misspelt key is corrected against the right model.
+        # Match keys approximately, so that a misspelt key gets suggestions from the right class.
         keys = (str(key).lower() for key in value)
         is_trace = any(get_close_matches(key, Trace.model_fields) for key in keys)
         return "trace" if is_trace else "shannon"
@@ -43,17 +43,17 @@ def _kind(value: object) -> str:
     return "shannon" if isinstance(value, Shannon) else "rate"
 
 
-Source = Annotated[
+RateSource = Annotated[
     Annotated[Rate, Tag("rate")]
     | Annotated[Trace, Tag("trace")]
     | Annotated[Shannon, Tag("shannon")],
-    Discriminator(_kind),
+    Discriminator(_source_kind),
     BeforeValidator(_expand_shannon),
 ]
 
 
 def _expand_rate(data: object) -> object:
-    """`rate` stands for both `uplink` and `downlink`."""
+    """Expand the shorthand key `rate` into `uplink` and `downlink`."""
     if not isinstance(data, dict) or "rate" not in data:
         return data
     rest = {key: value for key, value in data.items() if key != "rate"}
@@ -61,18 +61,15 @@ def _expand_rate(data: object) -> object:
 
 
 class Change(Settings):
-    """Other rates, from a given time on."""
+    """A scheduled change of a link's rates, starting at a given time."""
 
     at: Duration
     duration: Duration | None = None
-    """After this the earlier rates return. Without it, they never do."""
+    """How long the change lasts before the earlier rates return. By default it is permanent."""
     uplink: Rate | None = None
     downlink: Rate | None = None
 
-    @model_validator(mode="before")
-    @classmethod
-    def _expand(cls, data: object) -> object:
-        return _expand_rate(data)
+    _expand = model_validator(mode="before")(_expand_rate)
 
     @model_validator(mode="after")
     def _check(self) -> "Change":
@@ -82,10 +79,10 @@ class Change(Settings):
 
 
 class Outage(Settings):
-    """A time in which nothing passes, in either direction."""
+    """An interval in which a link carries no traffic in either direction."""
 
     at: Duration | None = None
-    """When it starts or, with `every`, when the first period does."""
+    """When the outage starts or, with `every`, when the first period starts."""
     every: Duration | None = None
     """One outage in each period of this length, at a random moment that differs by device."""
     duration: Duration
@@ -102,20 +99,20 @@ class Outage(Settings):
 
 
 class Link(Settings):
-    """A preset's name, a rate for both directions, or a mapping of the keys below."""
+    """An emulated network link: a preset's name, a rate for both directions, or the keys below."""
 
     preset: str | None = None
-    """Fills in the keys that are left out."""
-    uplink: Source = 1e9
-    """From the device to the server: a rate, `{trace: FILE}` or `shannon`."""
-    downlink: Source = 1e9
-    """From the server to the device, likewise."""
+    """A named link that supplies the defaults for the other keys."""
+    uplink: RateSource = 1e9
+    """The rate from the device to the server: a fixed rate, `{trace: FILE}` or `shannon`."""
+    downlink: RateSource = 1e9
+    """The rate from the server to the device, in the same forms as `uplink`."""
     delay: Duration = 0.0
-    """One way; the round trip is twice this."""
+    """The one-way delay. A round trip takes twice as long."""
     jitter: Duration = 0.0
-    """The delay wanders this far to either side."""
+    """The delay varies by up to this much in either direction."""
     spread: float = Field(0.0, ge=0, le=3)
-    """The sigma of a log-normal factor on the fixed rates, drawn once a device."""
+    """The sigma of a log-normal factor on the fixed rates, drawn once for each device."""
     changes: tuple[Change, ...] = Field((), max_length=100)
     outages: tuple[Outage, ...] = Field((), max_length=100)
 
@@ -124,7 +121,7 @@ class Link(Settings):
     def _expand(cls, data: object) -> object:
         if isinstance(data, str | int | float):
             text = str(data).strip()
-            # "3g" is the preset, and "4g" is far likelier a missing one than 4 Gbit/s.
+            # "3g" is a preset, and "4g" more likely means an unknown preset than 4 Gbit/s.
             is_rate = text[:1].isdigit() and not text.lower().endswith("g")
             data = {"rate" if is_rate else "preset": text}
         data = _expand_rate(data)
@@ -133,14 +130,14 @@ class Link(Settings):
         name = str(data["preset"]).lower().replace("-", "").replace(" ", "")
         if name not in PRESETS:
             raise ValueError(unknown("link preset", data["preset"], PRESETS))
-        figures = dict(PRESETS[name])
+        defaults = dict(PRESETS[name])
         if "delay" in data:
-            figures.pop("jitter", None)  # It was sized for the preset's own delay.
-        return {**figures, **data, "preset": name}
+            defaults.pop("jitter", None)  # It was sized for the preset's own delay.
+        return {**defaults, **data, "preset": name}
 
     @field_validator("changes", "outages", mode="before")
     @classmethod
-    def _one_or_many(cls, value: object) -> object:
+    def _wrap_in_list(cls, value: object) -> object:
         return [value] if isinstance(value, dict) else value
 
     @model_validator(mode="after")
@@ -156,23 +153,23 @@ class Link(Settings):
         return self
 
     def channel(self, seed: int, device: str) -> Channel:
-        """This link as `device` meets it. The same arguments give the same channel anywhere."""
+        """Build this link's channel for `device`. Equal arguments always give an equal channel."""
         return Channel(
             seed=seed,
             device=device,
-            capacities={way: self._capacity(way, seed, device) for way in DIRECTIONS},
-            overrides={way: self._overrides(way) for way in DIRECTIONS},
+            capacities={each: self._capacity(each, seed, device) for each in DIRECTIONS},
+            overrides={each: self._overrides(each) for each in DIRECTIONS},
             delay_s=self.delay,
             jitter_s=self.jitter,
         )
 
     def files(self) -> list[Path]:
-        """The trace files that this link reads, as absolute paths."""
+        """Return the absolute paths of the trace files that this link reads."""
         sources = self._sources().values()
         return list(dict.fromkeys(source.trace for source in sources if isinstance(source, Trace)))
 
     def with_files(self, move: Callable[[Path], Path]) -> "Link":
-        """A copy that names `move(path)` for each of `files()`. The new paths need not exist."""
+        """Return a copy with each trace path replaced by `move(path)`, which need not exist."""
         moved = {
             f"{direction}link": source.model_copy(update={"trace": move(source.trace)})
             for direction, source in self._sources().items()
@@ -188,13 +185,13 @@ class Link(Settings):
         if isinstance(source, Trace | Shannon):
             return source.capacity(seed, device)
         rate = source * math.exp(self.spread * normal(seed, device, "spread"))
-        return Steady(min(max(rate, MIN_RATE), MAX_RATE))
+        return ConstantRate(min(max(rate, MIN_RATE), MAX_RATE))
 
-    def _overrides(self, direction: Direction) -> list[Override]:
+    def _overrides(self, direction: Direction) -> list[RateOverride]:
         changes = [
-            Override(change.at, math.inf if change.duration is None else change.duration, rate)
+            RateOverride(change.at, math.inf if change.duration is None else change.duration, rate)
             for change in sorted(self.changes, key=lambda change: change.at)
             if (rate := change.uplink if direction == "up" else change.downlink) is not None
         ]
-        outages = [Override(out.at or 0.0, out.duration, 0.0, out.every) for out in self.outages]
+        outages = [RateOverride(o.at or 0.0, o.duration, 0.0, o.every) for o in self.outages]
         return changes + outages

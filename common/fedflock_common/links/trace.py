@@ -15,16 +15,16 @@ from fedflock_common.links.draws import uniform
 
 PACKET_BITS = 1500 * 8
 MAX_FILE_BYTES = 20_000_000
-# In packets. Without it, a rounding error would make a transfer wait out the trace's next gap.
+# A tolerance in packets. Without it, a rounding error could delay a transfer by a whole gap.
 _ROUNDING = 1e-6
 
 
 @dataclass(frozen=True)
-class Replay:
-    """Each packet's bits are spread over the millisecond that the trace names."""
+class TraceReplay:
+    """A link capacity that replays a trace in a loop. Each packet takes its millisecond."""
 
-    stamps: Sequence[int]
-    """Sorted, and all below `period_ms`."""
+    times_ms: Sequence[int]
+    """The packet times, sorted and all below `period_ms`."""
     period_ms: int
     offset_s: float
 
@@ -33,20 +33,22 @@ class Replay:
 
     def finish(self, start_s: float, bits: float) -> float:
         packets = self._packets_by(start_s) + bits / PACKET_BITS
-        loops, index = divmod(math.ceil(packets - _ROUNDING) - 1, len(self.stamps))
-        stamp = self.stamps[index]
-        first, last = bisect_left(self.stamps, stamp), bisect_right(self.stamps, stamp)
-        part = (packets - loops * len(self.stamps) - first) / (last - first)
-        return max(start_s, (loops * self.period_ms + stamp + part) / 1000 - self.offset_s)
+        loops, index = divmod(math.ceil(packets - _ROUNDING) - 1, len(self.times_ms))
+        ms = self.times_ms[index]
+        first, last = bisect_left(self.times_ms, ms), bisect_right(self.times_ms, ms)
+        fraction = (packets - loops * len(self.times_ms) - first) / (last - first)
+        return max(start_s, (loops * self.period_ms + ms + fraction) / 1000 - self.offset_s)
 
     def _packets_by(self, time_s: float) -> float:
         loops, within = divmod((time_s + self.offset_s) * 1000, self.period_ms)
-        stamp = int(within)
-        first, last = bisect_left(self.stamps, stamp), bisect_right(self.stamps, stamp)
-        return loops * len(self.stamps) + first + (last - first) * (within - stamp)
+        ms = int(within)
+        first, last = bisect_left(self.times_ms, ms), bisect_right(self.times_ms, ms)
+        return loops * len(self.times_ms) + first + (last - first) * (within - ms)
 
 
 class Trace(Settings):
+    """A link rate that follows a recorded Mahimahi trace file."""
+
     trace: Path
     """A Mahimahi file, relative to the workflow file."""
     random_start: bool = False
@@ -63,10 +65,10 @@ class Trace(Settings):
             raise ValueError(f"there is no trace file at {path}") from None
         return path
 
-    def capacity(self, seed: int, device: str) -> Replay:
-        stamps, period_ms = _read(self.trace)
+    def capacity(self, seed: int, device: str) -> TraceReplay:
+        times_ms, period_ms = _read(self.trace)
         offset_ms = int(uniform(seed, device, "start") * period_ms) if self.random_start else 0
-        return Replay(stamps, period_ms, offset_ms / 1000)
+        return TraceReplay(times_ms, period_ms, offset_ms / 1000)
 
 
 def _read(path: Path) -> tuple[Sequence[int], int]:
@@ -85,8 +87,8 @@ def _read(path: Path) -> tuple[Sequence[int], int]:
 
 @lru_cache(maxsize=64)
 def _parse(path: Path, _version: tuple[int, int]) -> tuple[Sequence[int], int]:
-    """Cached, so that a fleet on one trace holds one copy."""
-    stamps = array("q")
+    """Return the packet times and the period. The cache lets all devices share one copy."""
+    times_ms = array("q")
     with path.open(encoding="utf-8-sig") as lines:
         for number, line in enumerate(lines, start=1):
             if not (text := line.strip()):
@@ -96,12 +98,12 @@ def _parse(path: Path, _version: tuple[int, int]) -> tuple[Sequence[int], int]:
                     f"{path}, line {number}: expected whole milliseconds from the start of the "
                     f"trace, as in Mahimahi's format, but found {text[:40]!r}"
                 )
-            if stamps and int(text) < stamps[-1]:
-                raise ValueError(f"{path}, line {number}: time goes back to {text}")
-            stamps.append(int(text))
-    if not stamps or stamps[-1] == 0:
+            if times_ms and int(text) < times_ms[-1]:
+                raise ValueError(f"{path}, line {number}: the time decreases to {text}")
+            times_ms.append(int(text))
+    if not times_ms or times_ms[-1] == 0:
         raise ValueError(f"the trace {path} has no time above 0")
     # The last millisecond of one loop is millisecond 0 of the next.
-    period_ms = stamps[-1]
-    wrapped = bisect_left(stamps, period_ms)
-    return array("q", [0]) * (len(stamps) - wrapped) + stamps[:wrapped], period_ms
+    period_ms = times_ms[-1]
+    wrapped = bisect_left(times_ms, period_ms)
+    return array("q", [0]) * (len(times_ms) - wrapped) + times_ms[:wrapped], period_ms

@@ -1,4 +1,4 @@
-"""Rates and durations as people type them. Inside, they are bits a second and seconds."""
+"""Parses and formats rates (held as bits a second) and durations (held as seconds)."""
 
 import re
 from decimal import Decimal
@@ -33,7 +33,7 @@ def _split(value: object, kind: str, examples: str) -> tuple[Decimal, str]:
 
 
 def parse_rate(value: object) -> float:
-    """Bits a second. `mbps` is megabits, as in speech; tc alone reads it as megabytes."""
+    """Return bits a second. `mbps` means megabits here, although tc reads it as megabytes."""
     examples = "250kbit or 2.5Mbit"
     number, unit = _split(value, "rate", examples)
     match = _RATE_UNIT.fullmatch(unit)
@@ -53,7 +53,6 @@ def parse_rate(value: object) -> float:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds."""
     examples = "40ms, 20s or 5min"
     number, unit = _split(value, "duration", examples)
     if unit and unit.lower() not in _TIME_UNITS:

@@ -29,7 +29,7 @@ def _mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
 
 
 class LeNet(nn.Module):
-    """LeNet-5 (LeCun et al. 1998) with ReLU and max-pooling."""
+    """The LeNet-5 image classifier (LeCun et al. 1998), with ReLU and max-pooling."""
 
     def __init__(self, shape: tuple[int, ...], classes: int) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class LeNet(nn.Module):
 
 
 class Cnn1d(nn.Module):
-    """Three strided convolutions with BatchNorm, averaged over time."""
+    """A classifier for signals: three strided convolutions with BatchNorm, averaged over time."""
 
     def __init__(self, shape: tuple[int, ...], classes: int) -> None:
         super().__init__()
@@ -73,22 +73,24 @@ class Cnn1d(nn.Module):
         return logits
 
 
-class _Residual(nn.Module):
-    def __init__(self, before: int, after: int) -> None:
+class _ResidualBlock(nn.Module):
+    """ResNet's basic block: two 3x3 convolutions and a shortcut connection."""
+
+    def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        stride = after // before
-        self.conv1 = nn.Conv2d(before, after, 3, stride, padding=1, bias=False)
-        self.norm1 = nn.BatchNorm2d(after)
-        self.conv2 = nn.Conv2d(after, after, 3, padding=1, bias=False)
-        self.norm2 = nn.BatchNorm2d(after)
+        stride = out_channels // in_channels
+        self.conv1 = nn.Conv2d(in_channels, out_channels, 3, stride, padding=1, bias=False)
+        self.norm1 = nn.BatchNorm2d(out_channels)
+        self.conv2 = nn.Conv2d(out_channels, out_channels, 3, padding=1, bias=False)
+        self.norm2 = nn.BatchNorm2d(out_channels)
         self.shortcut = nn.Sequential()
         if stride > 1:
-            self.shortcut.append(nn.Conv2d(before, after, 1, stride, bias=False))
-            self.shortcut.append(nn.BatchNorm2d(after))
+            self.shortcut.append(nn.Conv2d(in_channels, out_channels, 1, stride, bias=False))
+            self.shortcut.append(nn.BatchNorm2d(out_channels))
 
     def forward(self, x: Tensor) -> Tensor:
-        change = self.norm2(self.conv2(relu(self.norm1(self.conv1(x)))))
-        return relu(change + self.shortcut(x))
+        residual = self.norm2(self.conv2(relu(self.norm1(self.conv1(x)))))
+        return relu(residual + self.shortcut(x))
 
 
 class ResNet18(nn.Module):
@@ -99,7 +101,7 @@ class ResNet18(nn.Module):
         self.conv = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
         self.norm = nn.BatchNorm2d(64)
         widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
-        self.blocks = nn.Sequential(*map(_Residual, widths, widths[1:]))
+        self.blocks = nn.Sequential(*map(_ResidualBlock, widths, widths[1:]))
         self.output = nn.Linear(512, classes)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -109,7 +111,7 @@ class ResNet18(nn.Module):
 
 
 def build_model(name: str, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
-    """A model on `compute_device()`, whose weights depend on nothing but the arguments."""
+    """Build a model on `compute_device()`. Its initial weights depend only on the arguments."""
     if ":" in name:
         return build_own_model(name, shape, classes, seed).to(compute_device())
     try:
@@ -117,7 +119,7 @@ def build_model(name: str, shape: tuple[int, ...], classes: int, seed: int) -> n
     except ValueError as error:
         raise InputError(str(error)) from None
     build = {"mlp": _mlp, "lenet": LeNet, "cnn1d": Cnn1d, "resnet18": ResNet18}[name]
-    # Layers draw their weights from torch's global generator, unless they have no storage.
+    # On the meta device, layers do not draw initial weights from torch's global generator.
     with torch.device("meta"):
         model = build(shape, classes)
     model.to_empty(device=compute_device())
@@ -129,7 +131,7 @@ def build_model(name: str, shape: tuple[int, ...], classes: int, seed: int) -> n
 
 @torch.no_grad()
 def _initialise(layer: nn.Module, rng: np.random.Generator) -> None:
-    """PyTorch's default distributions, drawn from `rng`."""
+    """Initialise `layer` from PyTorch's default distributions, using `rng`."""
     if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
         layer.reset_parameters()
     elif isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d):
@@ -143,18 +145,18 @@ def compute_device() -> torch.device:
 
 
 def view_weights(model: nn.Module, skip: Collection[str] = ()) -> Weights:
-    """The parameters and buffers. On a CPU they change as the model does."""
+    """Return the parameters and buffers. On a CPU the arrays share the model's memory."""
     state = model.state_dict()
     return {name: value.cpu().numpy() for name, value in state.items() if name not in skip}
 
 
 def get_weights(model: nn.Module, skip: Collection[str] = ()) -> Weights:
-    """Copies, in C order whatever the model's own layout."""
+    """Return copies of the parameters and buffers, always in C order."""
     return {name: value.copy() for name, value in view_weights(model, skip).items()}
 
 
 def outline(model: nn.Module, skip: Collection[str] = ()) -> Weights:
-    """Arrays with the shapes and types of `get_weights`, which take no memory."""
+    """Return placeholders that have the shapes and dtypes of `get_weights` and use no memory."""
     return {
         name: np.broadcast_to(torch.zeros((), dtype=value.dtype).numpy(), value.shape)
         for name, value in model.state_dict().items()
@@ -163,7 +165,7 @@ def outline(model: nn.Module, skip: Collection[str] = ()) -> Weights:
 
 
 def set_weights(model: nn.Module, weights: Weights) -> None:
-    """Tensors that `weights` leaves out stay as they are."""
+    """Copy `weights` into the model. Tensors that are not in `weights` keep their values."""
     state = model.state_dict()
     for name, value in weights.items():
         # from_numpy warns of a read-only array, although we only read it.

@@ -1,4 +1,4 @@
-"""A user's own model, `file.py:build`, and the tensors of any model that do not train."""
+"""Builds a user's own model from `file.py:build`, and freezes layers of any model."""
 
 import inspect
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from fedflock_common.errors import InputError
 
 
 def build_own_model(reference: str, shape: tuple[int, ...], outputs: int, seed: int) -> nn.Module:
-    """On the CPU. It has run once, so that a model that does not fit is refused now."""
+    """Build the model on the CPU and run it once, so that an unsuitable model fails early."""
     try:
         build = load_object(reference, Path())
     except ValueError as error:
@@ -33,13 +33,13 @@ def build_own_model(reference: str, shape: tuple[int, ...], outputs: int, seed: 
             ) from error
         if not isinstance(model, nn.Module):
             raise InputError(f"{name} returned {type(model).__name__}, not a torch.nn.Module")
-        _try_out(name, model.cpu(), shape, outputs)  # this also gives lazy layers their weights
-        _try_training(name, model, shape)
+        _check_forward(name, model.cpu(), shape, outputs)  # this also initialises lazy layers
+        _check_backward(name, model, shape)
     return model
 
 
 @torch.no_grad()
-def _try_out(name: str, model: nn.Module, shape: tuple[int, ...], outputs: int) -> None:
+def _check_forward(name: str, model: nn.Module, shape: tuple[int, ...], outputs: int) -> None:
     try:
         result = model.eval()(torch.zeros(2, *shape))
     except Exception as error:
@@ -49,14 +49,14 @@ def _try_out(name: str, model: nn.Module, shape: tuple[int, ...], outputs: int) 
     allowed = [(2, outputs), (2,)] if outputs == 1 else [(2, outputs)]
     if not isinstance(result, Tensor) or tuple(result.shape) not in allowed:
         got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
-        raise InputError(f"{name} gives {got} for 2 samples, and the data calls for {allowed[0]}")
+        raise InputError(f"{name} gives {got} for 2 samples, and the data needs {allowed[0]}")
     for key, value in model.state_dict().items():
         if not isinstance(value, Tensor) or value.dtype == torch.bfloat16 or value.is_complex():
             raise InputError(f"{name}: {key} cannot be exchanged; make it a float32 tensor")
 
 
-def _try_training(name: str, model: nn.Module, shape: tuple[int, ...]) -> None:
-    kept = [buffer.clone() for buffer in model.buffers()]
+def _check_backward(name: str, model: nn.Module, shape: tuple[int, ...]) -> None:
+    saved_buffers = [buffer.clone() for buffer in model.buffers()]
     try:
         with torch.enable_grad():
             total = model.train()(torch.zeros(2, *shape)).sum()
@@ -65,25 +65,25 @@ def _try_training(name: str, model: nn.Module, shape: tuple[int, ...]) -> None:
     except Exception as error:
         raise InputError(f"{name} runs, but cannot be trained: {error}") from error
     with torch.no_grad():
-        for buffer, value in zip(model.buffers(), kept, strict=False):
+        for buffer, value in zip(model.buffers(), saved_buffers, strict=False):
             buffer.copy_(value)
 
 
 def freeze(model: nn.Module, layers: Sequence[str]) -> frozenset[str]:
-    """Stop `layers` from training. Returns the name of every tensor that never changes."""
+    """Exclude `layers` from training, and return the names of all tensors that never change."""
     state = model.state_dict(keep_vars=True)
     frozen: set[str] = set()
     for layer in layers:
-        if not (inside := {name for name in state if f"{name}.".startswith(f"{layer}.")}):
+        if not (matching := {name for name in state if f"{name}.".startswith(f"{layer}.")}):
             known = (name for name, _ in model.named_modules() if name)
             raise InputError(f"freeze: {unknown('layer', layer, known)}")
-        frozen |= inside
+        frozen |= matching
     for name in frozen:
         state[name].requires_grad_(False)
     for name, tensor in state.items():
         if isinstance(tensor, nn.Parameter):
             fixed = not tensor.requires_grad
-        else:  # an attention mask holds infinities, which no update may
+        else:  # an attention mask contains infinities, which are rejected in an update
             fixed = not bool(tensor.isfinite().all())
         if fixed:
             frozen.add(name)

@@ -1,5 +1,6 @@
-"""Losses, and scoring a model with them."""
+"""Loss functions and model evaluation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from fedflock_common.errors import InputError
 from fedflock_common.models.score import REGRESSION_LOSSES, Loss, Score
 
 _BATCH_SIZE = 128
-_REGRESSION = {
+_REGRESSION: dict[str, Callable[..., Tensor]] = {
     "mse": functional.mse_loss,
     "mae": functional.l1_loss,
     "huber": functional.huber_loss,
@@ -21,15 +22,16 @@ _REGRESSION = {
 
 @dataclass(frozen=True)
 class Objective:
+    """A task's loss function, with the scale of its labels in regression."""
+
     loss: Loss = "cross_entropy"
     label_deviation: float = 1.0
-    """In regression the model sees labels divided by this."""
+    """In regression, the model is trained on labels divided by this value."""
 
     def losses(self, outputs: Tensor, labels: Tensor) -> Tensor:
-        """One for each sample."""
+        """Return one loss for each sample."""
         if self.loss in REGRESSION_LOSSES:
-            regression: Tensor = _REGRESSION[self.loss](outputs.flatten(), labels, reduction="none")  # type: ignore[operator]
-            return regression
+            return _REGRESSION[self.loss](outputs.flatten(), labels, reduction="none")
         entropy = functional.cross_entropy(outputs, labels, reduction="none")
         if self.loss == "focal":  # Lin et al. 2017, with gamma = 2
             return (1 - torch.exp(-entropy)).square() * entropy
@@ -42,7 +44,6 @@ CLASSIFICATION = Objective()
 def batch_tensors(
     samples: Samples, indices: Indices, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Inputs and labels, ready for a model on `device`."""
     inputs, labels = samples.batch(indices)
     return torch.from_numpy(inputs).to(device), torch.from_numpy(labels).to(device)
 
@@ -55,19 +56,19 @@ def evaluate(model: nn.Module, samples: Samples, objective: Objective = CLASSIFI
     model.eval()
     device = next(model.parameters()).device
     regression = objective.loss in REGRESSION_LOSSES
-    loss_sum, guesses = 0.0, []
+    loss_sum, predictions = 0.0, []
     for start in range(0, len(samples), _BATCH_SIZE):
         indices = np.arange(start, min(start + _BATCH_SIZE, len(samples)))
         inputs, labels = batch_tensors(samples, indices, device)
         outputs = model(inputs)
         loss_sum += float(objective.losses(outputs, labels).sum())
-        guesses.append(outputs.flatten() if regression else outputs.argmax(1))
-    guessed, truth = torch.cat(guesses).cpu().numpy(), samples.labels
+        predictions.append(outputs.flatten() if regression else outputs.argmax(1))
+    predicted, truth = torch.cat(predictions).cpu().numpy(), samples.labels
     if regression:
-        errors = (guessed.astype(np.float64) - truth) * objective.label_deviation
+        errors = (predicted.astype(np.float64) - truth) * objective.label_deviation
         return Score(len(samples), loss_sum, squared_error_sum=float(np.square(errors).sum()))
     seen, correct = (
         tuple(np.bincount(each, minlength=outputs.shape[1]).tolist())
-        for each in (truth, truth[guessed == truth])
+        for each in (truth, truth[predicted == truth])
     )
     return Score(len(samples), loss_sum, seen, correct)

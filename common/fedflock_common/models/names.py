@@ -1,4 +1,4 @@
-"""The built-in models and the samples each can take. No torch here, so `validate` is quick."""
+"""The built-in models' names and input shapes. It imports no torch, to keep `validate` fast."""
 
 from fedflock_common.config.settings import unknown
 

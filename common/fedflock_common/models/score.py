@@ -1,5 +1,3 @@
-"""How well a model does on samples that it did not train on. Sums, so that devices' scores add."""
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +10,15 @@ REGRESSION_LOSSES = ("mse", "mae", "huber")
 
 @dataclass(frozen=True)
 class Score:
+    """A model's loss and accuracy or error on held-out samples, as sums that add across devices."""
+
     samples: int = 0
     loss_sum: float = 0.0
     seen: tuple[int, ...] = ()
-    """Samples in each class. Empty in regression."""
+    """The number of samples in each class. Empty in regression."""
     correct: tuple[int, ...] = ()
     squared_error_sum: float | None = None
-    """Only in regression, in the label's own units."""
+    """Set only in regression, and computed in the label's own units."""
 
     @property
     def loss(self) -> float:
@@ -35,19 +35,19 @@ class Score:
 
     @property
     def balanced_accuracy(self) -> float | None:
-        """The mean over the classes that occur."""
+        """The mean of the accuracies of the classes that have samples."""
         known = [each for each in self.class_accuracies if each is not None]
         return fmean(known) if known else None
 
     @property
     def error(self) -> float | None:
-        """The root mean square."""
+        """The root mean squared error, or None in classification."""
         total = self.squared_error_sum
         return None if total is None else math.sqrt(total / self.samples)
 
 
 def pool(scores: Sequence[Score]) -> Score | None:
-    """As if one party had scored all the samples. None if there were none."""
+    """Merge scores into the score of all their samples. Return None if there are no samples."""
     scores = [score for score in scores if score.samples]
     if not scores:
         return None

@@ -1,5 +1,3 @@
-"""What a device is asked to do with a model, and what it measures while doing it."""
-
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -10,22 +8,22 @@ from fedflock_common.models.score import Score
 
 
 class Training(Settings):
-    """One device's local training in one round."""
+    """The hyperparameters of a device's local training in one round."""
 
     epochs: int = Field(1, ge=1, le=1000)
     batch_size: int = Field(32, ge=1, le=65536)
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     learning_rate: float = Field(0.03, gt=0, le=100)
-    """With Adam, the default is 0.001."""
+    """The optimizer's step size. With Adam or AdamW, the default is 0.001."""
     momentum: float = Field(0.9, ge=0, lt=1)
-    """With Adam, its first beta."""
+    """SGD's momentum. With Adam or AdamW, it is the first beta."""
     weight_decay: float = Field(0.0, ge=0, le=1)
     proximal_mu: float = Field(0.0, ge=0, le=100)
     """FedProx: the loss gains mu / 2 times the squared distance from the global model."""
 
     @model_validator(mode="before")
     @classmethod
-    def _rate_for_adam(cls, data: Any) -> Any:
+    def _default_adam_learning_rate(cls, data: Any) -> Any:
         if not isinstance(data, dict) or not isinstance(data.get("optimizer"), str):
             return data
         name = data["optimizer"].strip().lower()
@@ -34,17 +32,17 @@ class Training(Settings):
 
 @dataclass(frozen=True)
 class WorkMetrics:
-    """What a device measured while it trained or scored a model."""
+    """The sample count, time and losses that a device measured while training or evaluating."""
 
     samples_seen: int = 0
-    """Every pass counts: three epochs over 100 samples are 300."""
+    """Counts repeated samples: three epochs over 100 samples give 300."""
     compute_s: float = 0.0
     loss: float | None = None
-    """The mean over the samples seen in training."""
+    """The mean loss over the samples seen in training."""
     rms_loss: float | None = None
     """The root mean square of those samples' losses."""
     loss_before: float | None = None
     """The mean loss of the model as it was received, on a few batches."""
     validation: Score = field(default_factory=Score)
-    """Of the model as it was received, on the samples that the device holds back."""
+    """The score of the received model on the device's validation samples."""
     test: Score = field(default_factory=Score)

@@ -1,7 +1,7 @@
-"""Models as bytes: the safetensors format, which holds numbers and cannot hold code.
+"""Serializes and validates weights in the safetensors format, which cannot contain code.
 
-Its own library copies a model three times to write it and once to read it, which would be most of a
-large round's memory. Here writing copies once, and reading not at all.
+The safetensors library copies a model three times to write it and once to read it, which would be
+most of a large round's memory. This module copies once to write and never to read.
 """
 
 import json
@@ -22,7 +22,7 @@ Bytes = bytes | memoryview
 
 MAX_MODEL_BYTES = 2 << 30
 MAX_GROWTH = 1000
-"""Of a tensor's largest value, in one round."""
+"""The largest factor by which a tensor's largest value may grow in one round."""
 
 _MAX_HEADER_BYTES = 16 << 20
 _TYPES = {"BOOL": np.dtype(bool)} | {
@@ -33,19 +33,21 @@ _TYPES = {"BOOL": np.dtype(bool)} | {
 _TYPE_NAMES = {dtype: name for name, dtype in _TYPES.items()}
 
 
-class _Entry(TypedDict):
+class _HeaderEntry(TypedDict):
+    """One tensor's dtype, shape and byte range in a safetensors header."""
+
     dtype: str
     shape: tuple[NonNegativeInt, ...]
     data_offsets: tuple[int, int]
 
 
-_HEADER = TypeAdapter(dict[str, _Entry | dict[str, str]])
+_HEADER = TypeAdapter(dict[str, _HeaderEntry | dict[str, str]])
 
 
 def encode(weights: Weights, metadata: dict[str, str] | None = None) -> bytes:
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     bodies, end = [], 0
-    for name in sorted(weights, key=lambda name: (-weights[name].itemsize, name)):  # so all align
+    for name in sorted(weights, key=lambda name: (-weights[name].itemsize, name)):  # for alignment
         tensor = weights[name]
         start, end = end, end + tensor.nbytes
         kind = _TYPE_NAMES[tensor.dtype]
@@ -57,7 +59,7 @@ def encode(weights: Weights, metadata: dict[str, str] | None = None) -> bytes:
 
 
 def decode(blob: Bytes) -> Weights:
-    """Views of `blob`, which can be written to only if it can."""
+    """Return the tensors as views of `blob`. They are writable only if `blob` is."""
     try:
         return _views(memoryview(blob))
     except (KeyError, TypeError, ValueError) as error:
@@ -67,51 +69,51 @@ def decode(blob: Bytes) -> Weights:
 def _views(blob: memoryview) -> Weights:
     length = int.from_bytes(blob[:8], "little")
     if length > min(_MAX_HEADER_BYTES, len(blob) - 8):
-        raise ValueError("its header does not fit")
+        raise ValueError("its header is too long")
     header: dict[str, Any] = _HEADER.validate_json(bytes(blob[8 : 8 + length]))
     header.pop("__metadata__", None)
-    body, weights, reached = blob[8 + length :], {}, 0
+    body, weights, offset = blob[8 + length :], {}, 0
     for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
         start, end = entry["data_offsets"]
-        if not reached == start <= end <= len(body):
-            raise ValueError(f"tensor {name[:100]!r} is not where it should be")
+        if not offset == start <= end <= len(body):
+            raise ValueError(f"tensor {name[:100]!r} has invalid offsets")
         values = np.frombuffer(body[start:end], _TYPES[entry["dtype"]])
-        weights[name], reached = values.reshape(entry["shape"]), end
-    if reached != len(body):
-        raise ValueError("bytes are left over")
+        weights[name], offset = values.reshape(entry["shape"]), end
+    if offset != len(body):
+        raise ValueError("it has trailing bytes")
     return weights
 
 
 def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]]) -> None:
-    """Refuse `weights` unless they match in every name, shape and type."""
+    """Raise PeerError unless `weights` match `expected` in every name, shape and dtype."""
     if missing := expected.keys() - weights.keys():
         raise PeerError(f"tensor {min(missing)!r} is missing")
     if extra := weights.keys() - expected.keys():
         raise PeerError(f"tensor {min(extra)[:100]!r} is not part of the model")
     for name, tensor in weights.items():
-        like = expected[name]
-        if tensor.shape != like.shape:
-            raise PeerError(f"tensor {name!r} has shape {tensor.shape}, not {like.shape}")
-        if tensor.dtype != like.dtype:
-            raise PeerError(f"tensor {name!r} has type {tensor.dtype}, not {like.dtype}")
+        wanted = expected[name]
+        if tensor.shape != wanted.shape:
+            raise PeerError(f"tensor {name!r} has shape {tensor.shape}, not {wanted.shape}")
+        if tensor.dtype != wanted.dtype:
+            raise PeerError(f"tensor {name!r} has type {tensor.dtype}, not {wanted.dtype}")
 
 
 def check_update(update: Weights, base: Weights) -> None:
-    """As `check_like`. Values that have blown up would ruin the mean as surely as a NaN."""
+    """Run `check_like`, and reject NaN, infinity and exploded values, which would ruin the mean."""
     check_like(update, base)
     for name, tensor in update.items():
-        if tensor.dtype.kind != "f" or (peak := _peak(tensor)) <= MAX_GROWTH:
+        if tensor.dtype.kind != "f" or (peak := _max_abs(tensor)) <= MAX_GROWTH:
             continue
         if not math.isfinite(peak):
             raise PeerError(f"tensor {name!r} holds NaN or infinity")
         growth = MAX_GROWTH**2 if name.endswith("running_var") else MAX_GROWTH
-        if peak > growth * (1 + _peak(base[name])):
+        if peak > growth * (1 + _max_abs(base[name])):
             raise PeerError(
                 f"tensor {name!r} has blown up to {peak:.1e}; "
                 "check the units of its data, or lower learning_rate"
             )
 
 
-def _peak(tensor: NDArray[Any]) -> float:
-    """NaN if there is one. It makes no copy."""
+def _max_abs(tensor: NDArray[Any]) -> float:
+    """Return the largest absolute value, or NaN if there is one, without copying the tensor."""
     return float(np.maximum(tensor.max(initial=0), -tensor.min(initial=0)))

@@ -1,4 +1,4 @@
-"""HOST:PORT, as people type it."""
+"""Parses and formats HOST:PORT addresses."""
 
 from fedflock_common.errors import InputError
 

@@ -1,4 +1,4 @@
-"""Every gRPC option, each with its reason, and what a failure to connect means."""
+"""Opens gRPC channels, sets their options, and explains connection failures."""
 
 import atexit
 import gc
@@ -15,18 +15,17 @@ from fedflock_common.wire.transfer import LARGEST_WINDOW
 # gRPC reads these when it first opens a channel.
 os.environ.setdefault("GRPC_DNS_RESOLVER", "native")  # its own resolver misses raspberrypi.local
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # we report failures ourselves, once
-# A channel that is freed only as Python shuts down waits for a thread that is gone: grpcio 1.66
-# then spins for ever.
+# grpcio 1.66 spins forever if a channel is freed during interpreter shutdown, so free them first.
 atexit.register(gc.collect)
 
 SERVER_NAME = "fedflock"
-"""The name in every server's certificate. Trust rests on the pinned authority, so any address
-that reaches the server will do."""
+"""The name in every server's certificate. Devices pin the certificate authority, so they may reach
+the server at any address."""
 
 DEVICE_KEY, TOKEN_KEY = "fedflock-device-bin", "fedflock-token-bin"
 
 KEEPALIVE_S = 20.0
-"""Well under the minute after which NATs begin to forget a flow."""
+"""This is well under the minute after which NATs begin to drop idle connections."""
 CONNECT_S = 30.0
 MAX_MESSAGE_BYTES = 4 << 20
 
@@ -35,17 +34,17 @@ Options = list[tuple[str, int | str]]
 
 def _shared_options(keepalive_s: float) -> Options:
     # Cellular links go silent for 12 s and recover, so the wait for an answer is long.
-    patience_ms = int(1500 * keepalive_s)
+    timeout_ms = int(1500 * keepalive_s)
     return [
         ("grpc.keepalive_time_ms", int(1000 * keepalive_s)),
-        ("grpc.keepalive_timeout_ms", patience_ms),  # also TCP_USER_TIMEOUT
-        ("grpc.http2.ping_timeout_ms", patience_ms),
+        ("grpc.keepalive_timeout_ms", timeout_ms),  # also TCP_USER_TIMEOUT
+        ("grpc.http2.ping_timeout_ms", timeout_ms),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.max_pings_without_data", 0),  # an idle device goes on pinging
         # Left to grow its own window, gRPC buffers whole models.
         ("grpc.http2.bdp_probe", 0),
         ("grpc.http2.lookahead_bytes", LARGEST_WINDOW),
-        ("grpc.http2.max_frame_size", LARGEST_WINDOW),  # a piece is one frame, and cheaper so
+        ("grpc.http2.max_frame_size", LARGEST_WINDOW),  # one frame per piece is cheaper
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ]
 
@@ -77,13 +76,13 @@ def dial(join_token: JoinToken, address: str, keepalive_s: float = KEEPALIVE_S) 
 
 
 async def is_serving(channel: grpc.aio.Channel, timeout_s: float) -> bool:
-    # As bytes, since a device does not install the health service's own package.
+    # Raw bytes are used because devices do not install grpcio-health-checking.
     check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
     return bool(await check(b"", timeout=timeout_s) == b"\x08\x01")  # status: SERVING
 
 
 def explain(error: grpc.aio.AioRpcError) -> str:
-    """Why a call failed, in words that the owner can act on."""
+    """Describe why a call failed, in words that tell the user what to check."""
     details = error.details() or ""
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return "no answer; check the address and any firewall"
@@ -93,9 +92,9 @@ def explain(error: grpc.aio.AioRpcError) -> str:
     if "not yet valid" in details or "has expired" in details:
         today = time.strftime("%Y-%m-%d")
         return f"its certificate is not valid by this machine's clock ({today}); set the clock"
-    for sign, meaning in _MEANINGS.items():
-        if sign in details:
-            return meaning
+    for fragment, explanation in _EXPLANATIONS.items():
+        if fragment in details:
+            return explanation
     return "the connection broke"
 
 
@@ -103,7 +102,7 @@ _ANOTHER_SERVER = (
     "another server than the invite's answers there; "
     "a server with a new --out and no --keys needs new invites"
 )
-_MEANINGS = {
+_EXPLANATIONS = {
     "CERTIFICATE_VERIFY_FAILED": _ANOTHER_SERVER,
     "certificate signature failure": _ANOTHER_SERVER,  # every authority has the same name
     "WRONG_VERSION_NUMBER": "what answers there does not speak TLS",

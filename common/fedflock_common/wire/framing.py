@@ -1,4 +1,4 @@
-"""The messages that carry a model's pieces, written with one copy and read with none.
+"""Serializes the messages that carry model pieces, with one copy to write and none to read.
 
 Protobuf's own copies were a fifth of a large round. The bytes on the wire are the same, so a peer
 with plain generated stubs sees no difference.
@@ -24,12 +24,14 @@ _DOWNLOAD, _UPLOAD = "/fedflock.v1.FleetService/Download", "/fedflock.v1.FleetSe
 
 @dataclass(frozen=True)
 class Piece:
-    """Stands in for a message that holds nothing else."""
+    """One chunk of a model's bytes, used in place of a protobuf message with only that field."""
 
     piece: Bytes
 
 
-class Framing:
+class PieceSerializer:
+    """Converts model pieces to and from protobuf's wire format without protobuf's extra copies."""
+
     def __init__(self, message: type[DownloadResponse | UploadRequest]) -> None:
         self._message = message
         self._tag = message(piece=b".").SerializeToString()[:1]
@@ -39,14 +41,14 @@ class Framing:
             return self._prefix(len(message.piece)) + message.piece
         return message.SerializeToString()
 
-    def read(self, wire: bytes) -> Piece | DownloadResponse | UploadRequest:
-        for start in range(2, min(len(wire), 6)):
-            if wire[:start] == self._prefix(len(wire) - start):
-                return Piece(memoryview(wire)[start:])
-        return self._message.FromString(wire)
+    def read(self, data: bytes) -> Piece | DownloadResponse | UploadRequest:
+        for start in range(2, min(len(data), 6)):
+            if data[:start] == self._prefix(len(data) - start):
+                return Piece(memoryview(data)[start:])
+        return self._message.FromString(data)
 
     def _prefix(self, size: int) -> bytes:
-        """The field's tag, then `size` as a varint: seven bits a byte, the lowest first."""
+        """Return the field's tag and then `size` as a varint: seven bits a byte, lowest first."""
         prefix = bytearray(self._tag)
         while size > 0x7F:
             prefix.append(size & 0x7F | 0x80)
@@ -54,11 +56,11 @@ class Framing:
         return bytes([*prefix, size])
 
 
-_DOWN, _UP = Framing(DownloadResponse), Framing(UploadRequest)
+_DOWN, _UP = PieceSerializer(DownloadResponse), PieceSerializer(UploadRequest)
 
 
 def piece_stub(channel: grpc.aio.Channel) -> FleetServiceStub:
-    """A device's end."""
+    """Return a client stub whose Download and Upload calls use PieceSerializer."""
     stub = FleetServiceStub(channel)
     stub.Download = channel.stream_stream(_DOWNLOAD, DownloadRequest.SerializeToString, _DOWN.read)
     stub.Upload = channel.stream_stream(_UPLOAD, _UP.write, UploadResponse.FromString)
@@ -66,16 +68,16 @@ def piece_stub(channel: grpc.aio.Channel) -> FleetServiceStub:
 
 
 class PieceInterceptor(grpc.aio.ServerInterceptor):
-    """The server's end."""
+    """A gRPC server interceptor that makes Download and Upload use PieceSerializer."""
 
     async def intercept_service(
         self,
-        find: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
+        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         call: grpc.HandlerCallDetails,
     ) -> Any:
-        plain, framed = await find(call), grpc.stream_stream_rpc_method_handler
+        handler, make_handler = await continuation(call), grpc.stream_stream_rpc_method_handler
         if call.method == _DOWNLOAD:
-            return framed(plain.stream_stream, plain.request_deserializer, _DOWN.write)
+            return make_handler(handler.stream_stream, handler.request_deserializer, _DOWN.write)
         if call.method == _UPLOAD:
-            return framed(plain.stream_stream, _UP.read, plain.response_serializer)
-        return plain
+            return make_handler(handler.stream_stream, _UP.read, handler.response_serializer)
+        return handler

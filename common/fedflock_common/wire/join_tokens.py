@@ -1,4 +1,4 @@
-"""Invites and operators' credentials as one line of text."""
+"""Encodes join tokens, which are invites or operator credentials, as one line of text."""
 
 import base64
 import zlib
@@ -10,11 +10,10 @@ from fedflock_common.errors import InputError
 from fedflock_common.wire.v1 import operator_pb2
 
 JoinToken = operator_pb2.Ticket
-"""A server's addresses, its certificate authority and a secret: an invite, or the operator's
-credential."""
+"""A server's addresses, its certificate authority and a secret."""
 
 OPERATOR_FILE = Path("state", "operator")
-"""Where in a run's folder its server leaves the operator's credential."""
+"""The path of the operator's credential, relative to a run's folder."""
 
 _PREFIX = "ff1-"
 _MAX_BYTES = 16 << 10
@@ -26,11 +25,11 @@ def format_join_token(join_token: JoinToken) -> str:
 
 
 def parse_join_token(text: str) -> JoinToken:
-    """No message repeats `text`: it is a secret."""
+    """Decode a join token. Error messages never quote `text`, because it is a secret."""
     text = "".join(text.split()).strip("'\"")  # mail and terminals wrap long lines
     if not text.startswith(_PREFIX):
         raise InputError(
-            f"that is no invite: one starts with {_PREFIX}, and `fedflock invite` on the server "
+            f"that is not an invite: one starts with {_PREFIX}, and `fedflock invite` on the server "
             "prints it"
         )
     try:

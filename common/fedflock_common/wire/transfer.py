@@ -1,4 +1,4 @@
-"""Sending a model in pieces, a window ahead of the receiver's word that they arrived.
+"""Sends a model in pieces, at most one window ahead of the receiver's acknowledgements.
 
 A write that has returned is only buffered. Without the window, a slow link would hold minutes of
 data, and pings and heartbeats would wait behind it.
@@ -18,17 +18,17 @@ from fedflock_common.wire.v1.work_pb2 import Blob
 SMALLEST_WINDOW = 256 << 10
 LARGEST_WINDOW = 2 << 20
 SMALL_MODEL_BYTES = 1 << 20
-"""Up to here, hashing and copying take less time than handing them to a thread."""
+"""Up to this size, hashing and copying take less time than handing them to a thread."""
 
-_FIRST_PIECE = 16 << 10
-"""Each piece is a sign of life, so on a slow link it must not take long: 2 s at 64 kbit/s."""
+_MIN_PIECE_BYTES = 16 << 10
+"""Pieces show that the peer is alive, so they must be quick on a slow link: 2 s at 64 kbit/s."""
 _PIECE_S = 0.5
-_MEMORY_S = 2.0
+_RATE_HISTORY_S = 2.0
 
 T = TypeVar("T")
 
 Digest = xxh3_128
-"""It finds damage; forgery is TLS's concern. A Pi 4 has no instructions for SHA-256."""
+"""Detects corruption; TLS prevents forgery. SHA-256 has no hardware support on a Pi 4."""
 
 
 def describe(model: Bytes) -> Blob:
@@ -36,7 +36,7 @@ def describe(model: Bytes) -> Blob:
 
 
 async def off_loop(size: int, work: Callable[[], T]) -> T:
-    """Do work whose time grows with a model's `size`, without holding up the event loop."""
+    """Run `work` in a thread if the model's `size` is large enough to block the event loop."""
     return work() if size <= SMALL_MODEL_BYTES else await asyncio.to_thread(work)
 
 
@@ -45,23 +45,23 @@ async def send_pieces(
     offset: int,
     write: Callable[[Bytes], Awaitable[None]],
     read_received: Callable[[], Awaitable[int]],
-    widest: Callable[[], int],
+    max_window: Callable[[], int],
 ) -> None:
-    """Return once the receiver holds it all. Window and pieces grow with what arrived lately."""
+    """Send until every byte is acknowledged. The window and piece size follow recent throughput."""
     sent = received = offset
-    marks = deque([(time.monotonic(), received)])
+    acks = deque([(time.monotonic(), received)])
     while received < len(model):
-        lately, seconds = received - marks[0][1], marks[-1][0] - marks[0][0]
-        window = SMALLEST_WINDOW + min(lately, max(widest() - SMALLEST_WINDOW, 0))
-        timely = min(int(lately * _PIECE_S / (seconds or 1)), 4 * lately)
-        # On boundaries of a power of two, the receiver's file system works in large pages.
-        size = 1 << min(max(timely, _FIRST_PIECE), window // 2).bit_length() - 1
+        recent_bytes, seconds = received - acks[0][1], acks[-1][0] - acks[0][0]
+        window = SMALLEST_WINDOW + min(recent_bytes, max(max_window() - SMALLEST_WINDOW, 0))
+        wanted_size = min(int(recent_bytes * _PIECE_S / (seconds or 1)), 4 * recent_bytes)
+        # Aligning pieces to a power of two lets the receiver's file system use large pages.
+        size = 1 << min(max(wanted_size, _MIN_PIECE_BYTES), window // 2).bit_length() - 1
         end = min(sent - sent % size + size, len(model))
         if sent < end <= received + window:
             await write(memoryview(model)[sent:end])
             sent = end
             continue
         received = max(received, min(await read_received(), sent))
-        marks.append((now := time.monotonic(), received))
-        while marks[0][0] < now - _MEMORY_S:
-            marks.popleft()
+        acks.append((now := time.monotonic(), received))
+        while acks[0][0] < now - _RATE_HISTORY_S:
+            acks.popleft()

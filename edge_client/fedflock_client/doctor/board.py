@@ -1,4 +1,4 @@
-"""The board itself: its clock, heat, power and memory."""
+"""Checks the board's clock, temperature, power supply and memory."""
 
 import ssl
 import subprocess
@@ -10,30 +10,29 @@ from fedflock_client.resource_limits import ResourceLimits
 from fedflock_client.telemetry import Readings, throttling
 from fedflock_common.wire.join_tokens import JoinToken
 
-_ROOM_FOR_TORCH_MB = 300
+_TORCH_MEMORY_MB = 300
 _SET_CLOCK = "sudo timedatectl set-ntp true, or without a time server: sudo date -s 'DATE TIME'"
 _COOL = "add a heat sink or a fan, or give fewer --threads"
 
 
 def clock_is_synchronised() -> bool | None:
-    """None where there is no systemd to ask."""
+    """Ask systemd whether NTP has set the clock. Return None if systemd is not available."""
     command = ["timedatectl", "show", "--property=NTPSynchronized", "--value"]
     try:
-        said = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
+        output = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return {"yes": True, "no": False}.get(said.strip())
+    return {"yes": True, "no": False}.get(output.strip())
 
 
 def check_clock(now: float, join_token: JoinToken | None, synchronised: bool | None) -> Finding:
-    """Only TLS needs the clock: messages carry durations."""
+    """Check that the server's certificate is valid now. Only TLS depends on the clock."""
     shown = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(now))
     if join_token and not join_token.plaintext:
         trust = ssl.create_default_context(cadata=join_token.authority)
-        about = trust.get_ca_certs()[0]
-        first, last = (
-            ssl.cert_time_to_seconds(str(about[end])) for end in ("notBefore", "notAfter")
-        )
+        certificate = trust.get_ca_certs()[0]
+        first = ssl.cert_time_to_seconds(str(certificate["notBefore"]))
+        last = ssl.cert_time_to_seconds(str(certificate["notAfter"]))
         if not first <= now <= last:
             text = f"{shown}, when the server's certificate is not valid"
             return Finding("fail", "clock", text, _SET_CLOCK)
@@ -55,11 +54,11 @@ def check_readings(readings: Readings, limits: ResourceLimits) -> Iterator[Findi
             yield Finding("ok", "battery", f"{percent:.0f}%")
     free_mb = readings.memory_available_bytes / 1e6
     text = f"{free_mb:,.0f} MB free"
-    cure = "stop other programs, or raise the limit of the container or service"
+    remedy = "stop other programs, or raise the limit of the container or service"
     if free_mb < limits.min_memory_mb:
-        yield Finding("fail", "memory", f"{text}: under --min-memory, so it declines work", cure)
-    elif free_mb < limits.min_memory_mb + _ROOM_FOR_TORCH_MB:
-        yield Finding("warn", "memory", f"{text}: little room for torch and a model", cure)
+        yield Finding("fail", "memory", f"{text}: under --min-memory, so it declines work", remedy)
+    elif free_mb < limits.min_memory_mb + _TORCH_MEMORY_MB:
+        yield Finding("warn", "memory", f"{text}: little room for torch and a model", remedy)
     else:
         yield Finding("ok", "memory", text)
 
@@ -78,5 +77,6 @@ def _check_throttling(bits: int) -> Finding:
     if not (causes := now or earlier):
         return Finding("ok", "throttling", "none since boot")
     weak_supply = "under-voltage" in causes
-    cure = "use a stronger power supply, or a shorter cable" if weak_supply else _COOL
-    return Finding("warn", "throttling", f"{', '.join(causes)} {'now' if now else 'earlier'}", cure)
+    remedy = "use a stronger power supply, or a shorter cable" if weak_supply else _COOL
+    text = f"{', '.join(causes)} {'now' if now else 'earlier'}"
+    return Finding("warn", "throttling", text, remedy)

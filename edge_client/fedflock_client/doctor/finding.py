@@ -1,16 +1,13 @@
-"""One line of `fedflock doctor`."""
-
 from dataclasses import dataclass
 from typing import Literal
-
-Level = Literal["ok", "warn", "fail"]
 
 
 @dataclass(frozen=True)
 class Finding:
-    level: Level
-    """With a `fail`, the client cannot do what it was asked to."""
+    """The outcome of one `fedflock doctor` check: its severity, a description and a remedy."""
+
+    level: Literal["ok", "warn", "fail"]
+    """The level `fail` means that the client cannot work with the given options."""
     subject: str
     text: str
-    cure: str = ""
-    """What to do, if the text does not say."""
+    remedy: str = ""

@@ -1,4 +1,4 @@
-"""The way to the server. It enrols nothing, and takes no lock that a running client holds."""
+"""Checks the connection to the server, without enrolling or taking the client's lock."""
 
 import asyncio
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import grpc
 
 from fedflock_client.device import read_invite
 from fedflock_client.doctor.finding import Finding
-from fedflock_client.identity import Credential, kept_credential
+from fedflock_client.identity import Credential, find_credential
 from fedflock_client.options import DeviceOptions
 from fedflock_common.errors import InputError
 from fedflock_common.io.text import count
@@ -17,7 +17,7 @@ from fedflock_common.wire.join_tokens import JoinToken, parse_join_token
 from fedflock_common.wire.v1.fleet_pb2 import GetTasksRequest, GetTasksResponse
 from fedflock_common.wire.v1.fleet_pb2_grpc import FleetServiceStub
 
-_CALL_S = 15
+_TIMEOUT_S = 15
 _NEW_INVITE = "run `fedflock invite` on the server, and give it with --join or --join-file"
 _FIND_SERVER = (
     "check that `fedflock server` is running, and that its port is open to this machine; "
@@ -26,68 +26,67 @@ _FIND_SERVER = (
 
 
 @dataclass(frozen=True)
-class Visit:
+class ServerCheck:
+    """The findings from contacting the server, with the token and tasks that later checks need."""
+
     findings: list[Finding]
     join_token: JoinToken | None = None
     tasks: GetTasksResponse | None = None
-    """Told only to a device that has joined."""
+    """The server lists its tasks only to a device that has joined."""
 
 
-def visit(options: DeviceOptions) -> Visit:
+async def check_server(options: DeviceOptions) -> ServerCheck:
     try:
         invite = read_invite(options)
-        credential = kept_credential(options.state, invite)
+        credential = find_credential(options.state, invite)
         named = [dialable(options.server)] if options.server else []
     except InputError as error:
-        return Visit([Finding("fail", "server", str(error))])
+        return ServerCheck([Finding("fail", "server", str(error))])
     join_token = invite or (parse_join_token(credential.ticket) if credential else None)
     if join_token is None:
+        finding = Finding("warn", "server", "not checked, without an invite", _NEW_INVITE)
         if options.join_file:
             text = f"there is no invite in {options.join_file} yet"
-            return Visit(
-                [Finding("fail", "server", text, "put the output of `fedflock invite` there")]
-            )
-        return Visit([Finding("warn", "server", "not checked, without an invite", _NEW_INVITE)])
+            finding = Finding("fail", "server", text, "put the output of `fedflock invite` there")
+        return ServerCheck([finding])
     if join_token.plaintext and not options.insecure:
         text = "the invite is for a server without TLS"
-        return Visit([Finding("fail", "server", text, "add --insecure to accept it")], join_token)
-    return asyncio.run(_call(join_token, named or list(join_token.addresses), invite, credential))
+        finding = Finding("fail", "server", text, "add --insecure to accept it")
+        return ServerCheck([finding], join_token)
+    addresses = named or list(join_token.addresses)
+    failures = await asyncio.gather(*(_probe(join_token, address) for address in addresses))
+    if all(failures):
+        text = "\n".join(map("{}: {}".format, addresses, failures))
+        return ServerCheck([Finding("fail", "server", text, _FIND_SERVER)], join_token)
+    address = addresses[failures.index(None)]
+    tls = "" if join_token.plaintext else ", with TLS"
+    reachable = Finding("ok", "server", f"{address} answers{tls}")
+    enrolment, tasks = await _check_enrolment(join_token, address, invite, credential)
+    return ServerCheck([reachable, enrolment], join_token, tasks)
 
 
-async def _call(
-    join_token: JoinToken,
-    addresses: list[str],
-    invite: JoinToken | None,
-    credential: Credential | None,
-) -> Visit:
-    faults = await asyncio.gather(*(_fault(join_token, address) for address in addresses))
-    if all(faults):
-        text = "\n".join(map("{}: {}".format, addresses, faults))
-        return Visit([Finding("fail", "server", text, _FIND_SERVER)], join_token)
-    address = addresses[faults.index(None)]
-    answers = Finding(
-        "ok", "server", f"{address} answers{'' if join_token.plaintext else ', with TLS'}"
-    )
+async def _check_enrolment(
+    join_token: JoinToken, address: str, invite: JoinToken | None, credential: Credential | None
+) -> tuple[Finding, GetTasksResponse | None]:
     if not (credential and credential.device):
-        return Visit([answers, Finding("ok", "device", "has not joined yet")], join_token)
+        return Finding("ok", "device", "has not joined yet"), None
     try:
         async with dial(join_token, address) as channel:
             ask = FleetServiceStub(channel).GetTasks
-            tasks = await ask(GetTasksRequest(), metadata=credential.metadata, timeout=_CALL_S)
+            tasks = await ask(GetTasksRequest(), metadata=credential.metadata, timeout=_TIMEOUT_S)
     except grpc.aio.AioRpcError as error:
         refused = error.code() == grpc.StatusCode.UNAUTHENTICATED
-        if refused and invite and not credential.knows(invite):
-            text = "will join anew, with its new invite"
-            return Visit([answers, Finding("ok", "device", text)], join_token)
-        cure = _NEW_INVITE if refused else _FIND_SERVER
-        return Visit([answers, Finding("fail", "device", explain(error), cure)], join_token)
+        if refused and invite and not credential.was_issued_for(invite):
+            return Finding("ok", "device", "will enrol again with its new invite"), None
+        remedy = _NEW_INVITE if refused else _FIND_SERVER
+        return Finding("fail", "device", explain(error), remedy), None
     text = f"enrolled as {credential.device}; the run has {count(len(tasks.tasks), 'task')}"
-    return Visit([answers, Finding("ok", "device", text)], join_token, tasks)
+    return Finding("ok", "device", text), tasks
 
 
-async def _fault(join_token: JoinToken, address: str) -> str | None:
+async def _probe(join_token: JoinToken, address: str) -> str | None:
     try:
         async with dial(join_token, address) as channel:
-            return None if await is_serving(channel, _CALL_S) else "it is not serving"
+            return None if await is_serving(channel, _TIMEOUT_S) else "it is not serving"
     except grpc.aio.AioRpcError as error:
         return explain(error)

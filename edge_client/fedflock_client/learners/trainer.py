@@ -27,7 +27,10 @@ _CALIBRATION_S = 0.1
 
 
 class Trainer:
-    """Every call loads the weights it is given, so trainers that take turns can share a model."""
+    """Trains and evaluates a torch model on one device's samples, at an optional maximum speed.
+
+    Every call loads the weights that it is given, so trainers can take turns with one model.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,7 @@ class Trainer:
             raise ValueError(f"samples_per_second must be above 0, not {samples_per_second}")
         self.model = model
         self.samples, self.objective, self.frozen = samples, objective, frozen
-        self._least_sample_s = 1 / samples_per_second if samples_per_second else 0.0
+        self._min_sample_s = 1 / samples_per_second if samples_per_second else 0.0
         self._device = next(model.parameters()).device
 
     def train(
@@ -54,10 +57,10 @@ class Trainer:
         *,
         samples: int = 0,
     ) -> tuple[Weights, WorkMetrics]:
-        """Train from `weights`, to its end or until `stop` is set.
+        """Train from `weights` until done or `stop` is set. Return the new weights and metrics.
 
-        The scoring that comes first counts in `compute_s`, and not in `samples_seen`. Given
-        `samples`, it trains on that many, in place of whole epochs.
+        With `score_first`, the loss is measured before training, which counts in `compute_s` but
+        not in `samples_seen`. A nonzero `samples` sets how many to train on in place of epochs.
         """
         started = time.perf_counter()
         stop = stop or threading.Event()
@@ -68,40 +71,40 @@ class Trainer:
         batches = self._batches(training, samples, derive_rng(seed, "train"))
         with torch.random.fork_rng(devices=[]):  # dropout draws from the global generator
             torch.default_generator.manual_seed(seed)
-            metrics = self._descend(_paced(batches, self._least_sample_s, stop), training)
+            metrics = self._run_steps(_paced(batches, self._min_sample_s, stop), training)
         trained = get_weights(self.model, skip=self.frozen)
         elapsed = time.perf_counter() - started
         return trained, replace(metrics, compute_s=elapsed, loss_before=before.loss_before)
 
     def score(self, weights: Weights, batches: int, batch_size: int, seed: int) -> WorkMetrics:
-        """The mean loss of `weights` on up to `batches` random batches."""
+        """Measure the mean loss of `weights` on up to `batches` random batches."""
         started = time.perf_counter()
         set_weights(self.model, weights)
         metrics = self._score(batches, batch_size, seed, threading.Event())
         return replace(metrics, compute_s=time.perf_counter() - started)
 
     def calibrate(self, training: Training) -> float:
-        """Seconds a sample, measured on a few steps. The model is left as it was.
+        """Time a few steps and return the seconds per sample, leaving the weights unchanged.
 
-        The steps run unpaced: the cap's effect is known without waiting for it.
+        The steps are not throttled, because the speed limit can be applied to the result.
         """
         if not len(self.samples):
-            return self._least_sample_s
-        kept = get_weights(self.model, skip=self.frozen)
+            return self._min_sample_s
+        saved_weights = get_weights(self.model, skip=self.frozen)
         batch = np.arange(min(training.batch_size, len(self.samples)))
-        self._descend([batch], training)  # the first step also prepares kernels and memory
+        self._run_steps([batch], training)  # the first step also prepares kernels and memory
         steps_s: list[float] = []
         while len(steps_s) < _CALIBRATION_STEPS and sum(steps_s) < _CALIBRATION_S:
             started = time.perf_counter()
-            self._descend([batch], training)
+            self._run_steps([batch], training)
             steps_s.append(time.perf_counter() - started)
-        set_weights(self.model, kept)
-        return max(float(np.median(steps_s)) / len(batch), self._least_sample_s)
+        set_weights(self.model, saved_weights)
+        return max(float(np.median(steps_s)) / len(batch), self._min_sample_s)
 
     def _batches(
         self, training: Training, samples: int, rng: np.random.Generator
     ) -> Iterator[Indices]:
-        """Batches of nearly equal size, so that no epoch ends on a step led by one sample."""
+        """Yield batches of nearly equal size, so that no epoch ends with a tiny, noisy batch."""
         count = len(self.samples)
         left = (samples or training.epochs * count) if count else 0
         while left > 0:
@@ -115,12 +118,12 @@ class Trainer:
         chosen = derive_rng(seed, "score").permutation(len(self.samples))[: batches * size]
         split = (chosen[start : start + size] for start in range(0, len(chosen), size))
         seen, total = 0, 0.0
-        for indices in _paced(split, self._least_sample_s / SCORING_SPEEDUP, stop):
+        for indices in _paced(split, self._min_sample_s / SCORING_SPEEDUP, stop):
             seen += len(indices)
             total += float(self._losses(indices).sum())
         return WorkMetrics(samples_seen=seen, loss_before=total / seen if seen else None)
 
-    def _descend(self, batches: Iterable[Indices], training: Training) -> WorkMetrics:
+    def _run_steps(self, batches: Iterable[Indices], training: Training) -> WorkMetrics:
         self.model.train()
         norms = {
             layer: f"{name}.running_mean" not in self.frozen
@@ -130,18 +133,18 @@ class Trainer:
         optimizer = Optimizer([p for p in self.model.parameters() if p.requires_grad], training)
         seen = []
         for indices in batches:
-            for norm, learns in norms.items():
-                norm.training = learns and len(indices) > 1  # one sample has no batch statistics
+            for norm, trainable in norms.items():
+                norm.training = trainable and len(indices) > 1  # BatchNorm needs two samples
             losses = self._losses(indices)
             optimizer.step(losses.mean())
             seen.append(losses.detach())
         if not seen:
             return WorkMetrics()
-        every = torch.cat(seen).double()
+        all_losses = torch.cat(seen).double()
         return WorkMetrics(
-            samples_seen=len(every),
-            loss=float(every.mean()),
-            rms_loss=float(every.square().mean().sqrt()),
+            samples_seen=len(all_losses),
+            loss=float(all_losses.mean()),
+            rms_loss=float(all_losses.square().mean().sqrt()),
         )
 
     def _losses(self, indices: Indices) -> Tensor:

@@ -71,7 +71,7 @@ def test_spread_is_log_normal_across_devices_and_keeps_the_ratio():
     assert links[0].rate("down", 50, 51) == approx(4 * links[0].rate("up", 0, 1))
 
 
-def test_shannon_at_the_mean_gain():
+def test_the_shannon_rate_at_the_mean_gain_matches_the_formula():
     # 5 MHz x log2(1 + 0.05 x 2.5e-7 / 1.995e-14) = 5 x 19.257
     assert Shannon().rate(2.5e-7) == approx(96.28e6, rel=1e-4)
 
@@ -120,7 +120,7 @@ def test_devices_can_start_a_trace_at_their_own_points(trace):
         (b"", "no time above 0"),
         (b"0\n0\n", "no time above 0"),
         (b"1\n2.5\n", "line 2: expected whole milliseconds"),
-        (b"5\n\n4\n", "line 3: time goes back"),
+        (b"5\n\n4\n", "line 3: the time decreases"),
         (b"\xff\xfe1\x00", "not UTF-8"),
     ],
 )

@@ -33,7 +33,7 @@ def test_a_bare_string_is_a_preset_or_a_rate():
     ],
     ids=str,
 )
-def test_it_survives_json(spec):
+def test_a_link_survives_a_json_round_trip(spec):
     link = Link.model_validate(spec)
     assert Link.model_validate(json.loads(json.dumps(link.model_dump(mode="json")))) == link
 
@@ -47,7 +47,7 @@ def test_it_survives_json(spec):
         ({"uplnk": "1Mbit"}, "did you mean 'uplink'"),
         ({"uplink": {"trce": "a.up"}}, "did you mean 'trace'"),
         ({"uplink": {"power": 1}}, "did you mean 'power_w'"),
-        ({"uplink": {"mean_gain": 1e-30}}, "this radio carries"),
+        ({"uplink": {"mean_gain": 1e-30}}, "this radio's rate is"),
         ({"delay": "5ms", "jitter": "6ms"}, "must not exceed delay"),
         ({"delay": "40s"}, "at most 10s"),
         ({"preset": "shannon", "spread": 1}, "fixed rates"),

@@ -39,7 +39,7 @@ def test_doubtful_rates_are_refused(value, cause):
 @pytest.mark.parametrize(
     ("value", "seconds"), [("40ms", 0.04), ("40 MS", 0.04), ("1.5 s", 1.5), ("2min", 120), (0, 0)]
 )
-def test_durations(value, seconds):
+def test_durations_are_parsed_to_seconds(value, seconds):
     assert parse_duration(value) == seconds
 
 

@@ -49,7 +49,7 @@ def test_a_model_gives_a_logit_for_each_class(name, shape):
         ("resnet18", (3, 32, 32), 10, 11_173_962),
     ],
 )
-def test_the_number_of_parameters(name, shape, classes, parameters):
+def test_each_model_has_the_expected_number_of_parameters(name, shape, classes, parameters):
     model = build_model(name, shape, classes, seed=0)
     assert sum(parameter.numel() for parameter in model.parameters()) == parameters
 

@@ -1,12 +1,13 @@
-"""The checks that need no torch: the way to the server, the clock and the board."""
+"""The checks that need no torch: the connection to the server, the clock and the board."""
 
+import asyncio
 import time
 from dataclasses import replace
 
 import pytest
 
 from fedflock_client.doctor.board import check_clock, check_readings
-from fedflock_client.doctor.server import visit
+from fedflock_client.doctor.server import check_server
 from fedflock_client.options import DeviceOptions
 from fedflock_client.resource_limits import ResourceLimits
 from fedflock_client.telemetry import Readings
@@ -24,43 +25,46 @@ def join_token(tmp_path):
     return JoinToken(authority=authority, addresses=[f"127.0.0.1:{free_port()}"], secret=b"x" * 32)
 
 
-def said(**options):
-    findings = visit(DeviceOptions(**options)).findings
-    return [f"{each.level}: {each.text} -> {each.cure}".removesuffix(" -> ") for each in findings]
+def findings_for(**options):
+    findings = asyncio.run(check_server(DeviceOptions(**options))).findings
+    return [f"{each.level}: {each.text} -> {each.remedy}".removesuffix(" -> ") for each in findings]
 
 
-def test_the_way_to_a_real_server(terminals, join_token):
+def test_the_server_check_follows_a_device_from_invite_to_revocation(terminals, join_token):
     task = {"dataset": "iris", "model": "mlp"}
     terminals.workflow(
         {"scheduler": "heft", "fleet": {"devices": 2}, "join_wait_s": 600, "tasks": {"t": task}}
     )
     terminals.server().says("listening on")
     mine = {"join_file": terminals.folder / "invite", "state": terminals.folder / "state-pi"}
-    assert said(**mine) == [f"ok: {terminals.address} answers, with TLS", "ok: has not joined yet"]
+    assert findings_for(**mine) == [
+        f"ok: {terminals.address} answers, with TLS",
+        "ok: has not joined yet",
+    ]
     assert not mine["state"].exists()
 
-    (text,) = said(**mine, server=join_token.addresses[0])
+    (text,) = findings_for(**mine, server=join_token.addresses[0])
     assert text.startswith("fail") and "nothing listens there" in text and "--server" in text
-    (text,) = said(
+    (text,) = findings_for(
         join=format_join_token(join_token), state=mine["state"], server=terminals.address
     )
     assert text.startswith("fail") and "another server than the invite's" in text
 
     (client := terminals.client("pi")).says("joined")
-    assert said(**mine)[1] == "ok: enrolled as pi; the run has 1 task"
+    assert findings_for(**mine)[1] == "ok: enrolled as pi; the run has 1 task"
     terminals.run("devices", "out", "--revoke", "pi")
     assert client.wait() == 1
-    text = said(**mine)[1]
+    text = findings_for(**mine)[1]
     assert text.startswith("fail") and "revoked" in text and "`fedflock invite`" in text
     mine["join_file"].write_text(terminals.run("invite", "out"))
-    assert said(**mine)[1] == "ok: will join anew, with its new invite"
+    assert findings_for(**mine)[1] == "ok: will enrol again with its new invite"
 
 
-def test_an_invite_that_cannot_be_used(tmp_path, join_token):
-    assert "no invite in" in said(join_file=tmp_path / "absent", state=tmp_path)[0]
-    assert "cut short" in said(join=format_join_token(join_token)[:-9], state=tmp_path)[0]
+def test_an_unusable_invite_is_explained(tmp_path, join_token):
+    assert "no invite in" in findings_for(join_file=tmp_path / "absent", state=tmp_path)[0]
+    assert "cut short" in findings_for(join=format_join_token(join_token)[:-9], state=tmp_path)[0]
     join_token.plaintext = True
-    assert "add --insecure" in said(join=format_join_token(join_token), state=tmp_path)[0]
+    assert "add --inseremedy" in findings_for(join=format_join_token(join_token), state=tmp_path)[0]
 
 
 @pytest.mark.parametrize(
@@ -75,11 +79,11 @@ def test_an_invite_that_cannot_be_used(tmp_path, join_token):
 )
 def test_the_clock_must_suit_the_certificate(years, synchronised, level, join_token):
     finding = check_clock(time.time() + years * YEAR_S, join_token, synchronised)
-    assert (finding.level, "timedatectl" in finding.cure) == (level, level != "ok")
+    assert (finding.level, "timedatectl" in finding.remedy) == (level, level != "ok")
 
 
 @pytest.mark.parametrize(
-    "change, level, cause, cure",
+    "change, level, cause, remedy",
     [
         ({"temperature_c": 85}, "fail", "85 C", "fan"),
         ({"battery_percent": 5}, "fail", "5%", "charge"),
@@ -89,9 +93,9 @@ def test_the_clock_must_suit_the_certificate(years, synchronised, level, join_to
         ({"throttled": 0x80000}, "warn", "soft temperature limit earlier", "fan"),
     ],
 )
-def test_a_board_in_trouble_is_told_what_to_do(change, level, cause, cure):
+def test_a_board_in_trouble_is_told_what_to_do(change, level, cause, remedy):
     readings = replace(HEALTHY, **change)
     (finding,) = [each for each in check_readings(readings, ResourceLimits()) if each.level != "ok"]
-    assert finding.level == level and cause in finding.text and cure in finding.cure
+    assert finding.level == level and cause in finding.text and remedy in finding.remedy
     # It fails exactly when the client would decline work.
     assert (level == "fail") == bool(ResourceLimits().objection(readings, model_bytes=0))

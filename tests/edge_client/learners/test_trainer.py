@@ -75,7 +75,7 @@ def test_fedprox_pulls_toward_the_global_model(mu, moved):
         assert trained["weight"].ravel() == pytest.approx([start + moved, start - moved], abs=1e-5)
 
 
-def test_the_losses_that_it_reports():
+def test_the_mean_rms_and_initial_losses_are_reported():
     # The classes get the probabilities 3/4 and 1/4, and each has one sample.
     losses = np.array([math.log(4 / 3), math.log(4)])
     trainer, start = two_weights([1, 1], [0, 1]), weights_of(math.log(3), 0)
@@ -176,7 +176,7 @@ def test_a_speed_must_be_above_zero(speed):
 
 
 @pytest.mark.parametrize(("samples", "seen"), [(3, 4), (7, 7), (10, 10), (25, 25), (21, 24)])
-def test_sized_work_goes_round_the_shard_and_ends_on_a_whole_batch(samples, seen):
+def test_a_sample_budget_cycles_through_the_shard_and_ends_on_a_whole_batch(samples, seen):
     trainer = Trainer(nn.Linear(1, 2), unscaled([[1]] * 10, [0, 1] * 5))
     _, metrics = trainer.train(
         get_weights(trainer.model), Training(batch_size=4), 0, samples=samples

@@ -22,7 +22,7 @@ from fedflock_common.io.files import try_lock
 from fedflock_server.workflow import load_workflow
 from tests import netns
 
-PATIENCE_S = 240
+TIMEOUT_S = 240
 PROGRAM = "import typer; from fedflock.cli.compare import compare; typer.run(compare)"
 COMPARE = [sys.executable, "-c", PROGRAM]
 
@@ -87,7 +87,7 @@ def results(out):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_S
+    deadline = time.monotonic() + TIMEOUT_S
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.1)
@@ -237,7 +237,7 @@ def on_cluster(tmp_path):
         start_node("head", "--head", "--port=6379", "--include-dashboard=false")
         start_node("second", "--address=127.0.0.1:6379")
         yield lambda *command: subprocess.run(
-            host.command(*command), env=env, capture_output=True, text=True, timeout=PATIENCE_S
+            host.command(*command), env=env, capture_output=True, text=True, timeout=TIMEOUT_S
         )
 
 

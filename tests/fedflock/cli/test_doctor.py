@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from fedflock_client.doctor.trials import check_torch
+from fedflock_client.doctor.torch_checks import check_torch
 
 MODEL = """
 from torch import nn
@@ -45,7 +45,7 @@ def test_a_torch_that_cannot_serve_is_named(source, cause, tmp_path, monkeypatch
     (tmp_path / "torch.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     (finding,) = check_torch()
-    assert finding.level == "fail" and cause in finding.text and "install.sh" in finding.cure
+    assert finding.level == "fail" and cause in finding.text and "install.sh" in finding.remedy
 
 
 def test_the_other_checks_go_on_when_torch_kills_its_process(terminals):

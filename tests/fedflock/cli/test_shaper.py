@@ -14,7 +14,7 @@ from fedflock.cli.shaper import shaper
 from fedflock_common.errors import InputError
 from tests import netns
 
-PATIENCE_S = 30
+TIMEOUT_S = 30
 SHAPER = [sys.executable, "-m", "fedflock", "shaper"]
 
 
@@ -38,23 +38,23 @@ class Bench:
 
     def refusal(self, *arguments, **options):
         process = self.launch(*arguments, **options)
-        _, said = process.communicate(timeout=PATIENCE_S)
+        _, said = process.communicate(timeout=TIMEOUT_S)
         assert process.returncode
         return " ".join(said.split())
 
     def connect(self, through=None):
         target = (self.server.address, 7000)
         listener = self.keep(self.server.call(socket.create_server, target))
-        near = self.keep(self.device.call(socket.create_connection, through or target, PATIENCE_S))
+        near = self.keep(self.device.call(socket.create_connection, through or target, TIMEOUT_S))
         far = self.keep(listener.accept()[0])
-        far.settimeout(PATIENCE_S)
+        far.settimeout(TIMEOUT_S)
         return near, far
 
     def rules(self):
         return self.device.run("tc qdisc show") + self.device.run("ip -brief link")
 
     def wait_for_rule(self, text, kind="qdisc"):
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while text not in self.device.run(f"tc {kind} show dev eth0"):
             assert time.monotonic() < deadline, f"{text} never appeared"
             time.sleep(0.02)
@@ -108,7 +108,7 @@ def test_stopping_leaves_nothing_behind(bench, tmp_path, number):
     process = bench.start("2Mbit", "--ready-file", ready)
     assert ready.exists() and "htb" in bench.rules()
     process.send_signal(number)
-    assert process.wait(PATIENCE_S) == 0
+    assert process.wait(TIMEOUT_S) == 0
     assert not ready.exists()
     assert not any(word in bench.rules() for word in ("tbf", "htb", "ingress"))
     assert "ifb" not in bench.device.run("ip -details link")
@@ -157,7 +157,7 @@ def test_the_relay_back_end_needs_no_rules(bench):
     assert transfer(*bench.connect(through=("127.0.0.1", 7001)), 50_000) >= 0.25
     assert "htb" not in bench.rules()
     process.terminate()
-    assert process.wait(PATIENCE_S) == 0
+    assert process.wait(TIMEOUT_S) == 0
 
 
 @pytest.mark.parametrize(

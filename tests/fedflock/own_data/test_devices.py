@@ -120,7 +120,7 @@ def test_a_restart_while_a_device_prepares_is_noticed(terminals, readings):
     assert (server.wait(), device.wait()) == (0, 0)
 
 
-def test_uci_har_with_one_person_on_each_device(terminals):
+def test_uci_har_is_learned_with_one_person_on_each_device(terminals):
     if not (folder := os.environ.get("FEDFLOCK_DATA")):
         pytest.skip("it needs the real datasets: set FEDFLOCK_DATA")
     har = load("har", Path(folder), seed=0)
@@ -136,7 +136,7 @@ def test_uci_har_with_one_person_on_each_device(terminals):
     assert terminals.summary()["tasks"]["har"]["test_accuracy"] > 0.75
 
 
-def test_the_tutorial_as_it_is_written(tmp_path):
+def test_the_tutorial_runs_as_written(tmp_path):
     page = (Path(__file__).parents[3] / "docs/tutorial.md").read_text()
     page = page.replace("7461", str(free_port()))
     script = ["set -e"]

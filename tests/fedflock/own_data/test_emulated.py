@@ -1,4 +1,4 @@
-"""Users' own data and models, dealt over an emulated fleet, through the Python API."""
+"""Users' own data and models, partitioned over an emulated fleet, through the Python API."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ from fedflock_common.models.builtin import build_model
 
 
 @pytest.fixture
-def play(tmp_path, monkeypatch, readings):
+def run_tasks(tmp_path, monkeypatch, readings):
     monkeypatch.chdir(tmp_path)
     usual = {
         "dataset": {"path": readings("all.csv"), "label": "fault"},
@@ -21,57 +21,57 @@ def play(tmp_path, monkeypatch, readings):
         "max_rounds": 3,
     }
 
-    def play(how=fedflock.simulate, out="out", **tasks):
+    def run_tasks(how=fedflock.simulate, out="out", **tasks):
         tasks = {name: usual | task for name, task in tasks.items()}
         return how({"fleet": {"devices": 3}, "tasks": tasks}, out)
 
-    return play
+    return run_tasks
 
 
 def model(task, out="out"):
     return load_file(f"{out}/models/{task}.safetensors")
 
 
-def test_devices_hold_samples_back_and_score_the_model(play):
-    summary = play(a={"target_accuracy": 0.95, "max_rounds": 30}).summary
+def test_devices_hold_samples_back_and_score_the_model(run_tasks):
+    summary = run_tasks(a={"target_accuracy": 0.95, "max_rounds": 30}).summary
     task = summary.tasks["a"]
     assert summary.status == "completed"
     assert (task.validation_samples, task.test_samples) == (30, 30)  # a seventh of 3 x 70 each
     assert task.test_accuracy > 0.9
 
 
-def test_a_set_on_the_server_scores_it_and_devices_train_on_everything(play, readings):
+def test_a_set_on_the_server_scores_it_and_devices_train_on_everything(run_tasks, readings):
     dataset = {"path": "all.csv", "label": "fault", "validation": readings("held.csv", each=11)}
-    last = play(a={"dataset": dataset | {"test": readings("test.csv", each=4)}}).rounds()[-1]
+    last = run_tasks(a={"dataset": dataset | {"test": readings("test.csv", each=4)}}).rounds()[-1]
     assert (last.validation_samples, last.test_samples) == (33, 12)
     assert sum(device.samples for device in last.devices) == 210
 
 
-def test_regression_reaches_its_error_in_the_labels_units(play, readings):
+def test_regression_reaches_its_error_in_the_labels_units(run_tasks, readings):
     dataset = {"path": readings("power.csv", columns=("heat", "shake", "power")), "label": "power"}
     task = {"dataset": dataset, "model": "mlp", "target_error": 5, "max_rounds": 60}
-    rounds = play(a=task).rounds()
+    rounds = run_tasks(a=task).rounds()
     assert rounds[0].validation_error > 10  # the labels' deviation is 57
     assert 0.5 < rounds[-1].validation_error <= 5 < rounds[-2].validation_error
     assert rounds[-1].validation_accuracy is None
-    stricter = play(a=task | {"target_error": 0.01}).summary
+    stricter = run_tasks(a=task | {"target_error": 0.01}).summary
     assert (stricter.status, stricter.tasks["a"].rounds) == ("target_missed", 60)
 
 
-def test_a_resumed_run_with_dropout_equals_an_unbroken_one(play):
+def test_a_resumed_run_with_dropout_equals_an_unbroken_one(run_tasks):
     task = {"training": {"optimizer": "adamw"}, "loss": "focal"}
-    play(a=task | {"max_rounds": 1})
-    play(a=task)
-    play(out="whole", a=task)
+    run_tasks(a=task | {"max_rounds": 1})
+    run_tasks(a=task)
+    run_tasks(out="whole", a=task)
     np.testing.assert_equal(model("a"), model("a", "whole"))
 
 
 @pytest.mark.parametrize("how", [fedflock.simulate, fedflock.run])
-def test_a_child_inherits_and_its_frozen_layers_travel_once(play, readings, how):
+def test_a_child_inherits_and_its_frozen_layers_travel_once(run_tasks, readings, how):
     two = {"path": readings("two.csv", classes=("ok", "hot")), "label": "fault"}
 
     async def in_a_notebook():
-        return play(how, a={}, b={"dataset": two, "init_from": "a", "freeze": "body"})
+        return run_tasks(how, a={}, b={"dataset": two, "init_from": "a", "freeze": "body"})
 
     rounds = [round for round in asyncio.run(in_a_notebook()).rounds() if round.task == "b"]
     parent, child = model("a"), model("b")
@@ -84,10 +84,10 @@ def test_a_child_inherits_and_its_frozen_layers_travel_once(play, readings, how)
     assert max(device.bytes_up for round in rounds for device in round.devices) < 500
 
 
-def test_starting_weights_are_taken_where_they_fit(play):
+def test_starting_weights_are_taken_where_they_fit(run_tasks):
     start = build_model("models.py:build", (2,), 7, seed=5).state_dict()
     torch.save(start, "start.pt")
-    play(a={"weights": "start.pt", "freeze": ["body.0"]})
+    run_tasks(a={"weights": "start.pt", "freeze": ["body.0"]})
     assert (model("a")["body.0.weight"] == start["body.0.weight"].numpy()).all()
     assert (model("a")["body.4.weight"] != start["body.4.weight"].numpy()).any()
 
@@ -101,7 +101,7 @@ def test_starting_weights_are_taken_where_they_fit(play):
         ({"model": "lenet"}, "a: lenet takes images"),
         (
             {"model": "bad.py:wide"},
-            r"gives \(2, 9\) for 2 samples, and the data calls for \(2, 3\)",
+            r"gives \(2, 9\) for 2 samples, and the data needs \(2, 3\)",
         ),
         ({"model": "bad.py:other"}, r"cannot take a float32 batch of samples of shape \(2,\)"),
         ({"model": "bad.py:nothing"}, "returned NoneType, not a torch.nn.Module"),
@@ -118,7 +118,7 @@ def test_starting_weights_are_taken_where_they_fit(play):
         ({"init_from": "b"}, "unknown task 'b'"),
     ],
 )
-def test_a_mistake_is_named(play, tmp_path, task, message):
+def test_a_mistake_is_named(run_tasks, tmp_path, task, message):
     (tmp_path / "bad.py").write_text(
         "from torch.nn import Linear\n"
         "wide, other, nothing = lambda: Linear(2, 9), lambda: Linear(5, 3), lambda: None\n"
@@ -129,41 +129,41 @@ def test_a_mistake_is_named(play, tmp_path, task, message):
     torch.save(torch.nn.Linear(1, 1), "module.pt")
     torch.save(torch.nn.Linear(1, 1).state_dict(), "other.pt")
     with pytest.raises(fedflock.InputError, match=message):
-        play(a=task)
+        run_tasks(a=task)
 
 
-def test_a_model_that_was_edited_does_not_resume(play, tmp_path):
-    play(a={"max_rounds": 1})
+def test_a_model_that_was_edited_does_not_resume(run_tasks, tmp_path):
+    run_tasks(a={"max_rounds": 1})
     (moved := tmp_path / "moved").mkdir()
     (moved / "all.csv").write_bytes((tmp_path / "all.csv").read_bytes())
     (moved / "models.py").write_text((tmp_path / "models.py").read_text().replace("256", "64"))
     with pytest.MonkeyPatch.context() as patch, pytest.raises(fedflock.InputError, match="body"):
         patch.chdir(moved)
-        play(out=tmp_path / "out", a={})
+        run_tasks(out=tmp_path / "out", a={})
 
 
-def test_a_parent_with_nothing_to_inherit_is_refused_before_it_trains(play, tmp_path):
+def test_a_parent_with_nothing_to_inherit_is_refused_before_it_trains(run_tasks, tmp_path):
     with pytest.raises(fedflock.InputError, match=r"no tensor of task a \(see init_from\)"):
-        play(a={"model": "mlp"}, b={"init_from": "a"})
+        run_tasks(a={"model": "mlp"}, b={"init_from": "a"})
     assert not (tmp_path / "out/rounds.jsonl").read_text()
 
 
-def test_a_model_file_that_is_edited_between_calls_is_read_again(play, tmp_path):
-    play(out="first", a={"max_rounds": 1})
+def test_a_model_file_that_is_edited_between_calls_is_read_again(run_tasks, tmp_path):
+    run_tasks(out="first", a={"max_rounds": 1})
     (tmp_path / "models.py").write_text((tmp_path / "models.py").read_text().replace("256", "128"))
-    play(a={"max_rounds": 1})
+    run_tasks(a={"max_rounds": 1})
     assert model("a")["body.0.bias"].shape == (128,)
 
 
-def test_a_share_with_none_of_the_listed_classes_is_just_empty(play):
+def test_a_shard_with_none_of_the_listed_classes_is_empty(run_tasks):
     dataset = {"path": "all.csv", "label": "fault", "classes": ["ok", "hot"]}
     task = {"dataset": dataset, "model": "mlp", "max_rounds": 1}
     workflow = {"fleet": {"devices": 30, "partition": {"dirichlet": 0.01}}, "tasks": {"a": task}}
     assert fedflock.simulate(workflow, "out").summary.status == "completed"
 
 
-def test_training_that_diverges_fails_the_task_and_spoils_no_file(play, readings):
+def test_training_that_diverges_fails_the_task_and_spoils_no_file(run_tasks, readings):
     dataset = {"path": readings("power.csv", columns=("heat", "shake", "power")), "label": "power"}
     task = {"dataset": dataset, "model": "mlp", "loss": "mse", "max_rounds": 10}
     for _ in range(2):
-        assert play(a=task | {"training": {"learning_rate": 20}}).summary.status == "failed"
+        assert run_tasks(a=task | {"training": {"learning_rate": 20}}).summary.status == "failed"

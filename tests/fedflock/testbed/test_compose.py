@@ -35,9 +35,9 @@ def option(service, name):
     return words[words.index(name) + 1]
 
 
-def test_the_committed_file_is_the_demos():
+def test_the_committed_compose_file_matches_the_demo_workflow():
     demo = ROOT / "fedflock/demo.yaml"
-    testbed = compose.Testbed(load_workflow(demo), demo, ROOT, ROOT / "runs", source=ROOT)
+    testbed = compose.ComposeFile(load_workflow(demo), demo, ROOT, ROOT / "runs", source=ROOT)
     stale = "run: fedflock testbed fedflock/demo.yaml --force"
     assert (ROOT / "docker-compose.yml").read_text() == testbed.render(), stale
 
@@ -102,7 +102,7 @@ def test_traces_reach_the_shapers_from_outside_the_workflows_folder(folder):
     assert "--set=fleet.links=[]" in services["server"]["command"]
 
 
-def test_names_stay_text(folder):
+def test_special_characters_in_names_are_escaped(folder):
     name = '${HOME} "é" #{x}, [y].yaml'
     services = generate(folder, {}, name=f"a: $b/{name}", out=folder / "$out")
     assert services["server"]["command"][0] == f"/workflow/${name}"

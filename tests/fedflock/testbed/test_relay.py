@@ -11,7 +11,7 @@ from fedflock.testbed.relay import Relay
 from fedflock_common.errors import InputError
 from fedflock_common.links import Link
 
-PATIENCE_S = 20
+TIMEOUT_S = 20
 
 
 def channel(spec):
@@ -24,7 +24,7 @@ class Bench:
     def __init__(self, stack):
         self.keep = stack.enter_context
         self.listener = self.keep(socket.create_server(("127.0.0.1", 0)))
-        self.listener.settimeout(PATIENCE_S)
+        self.listener.settimeout(TIMEOUT_S)
         self.target = f"127.0.0.1:{self.listener.getsockname()[1]}"
 
     def relay(self, spec, **options):
@@ -32,11 +32,11 @@ class Bench:
 
     def dial(self, relay):
         host, port = relay.address.split(":")
-        return self.keep(socket.create_connection((host, int(port)), PATIENCE_S))
+        return self.keep(socket.create_connection((host, int(port)), TIMEOUT_S))
 
     def accept(self):
         server = self.keep(self.listener.accept()[0])
-        server.settimeout(PATIENCE_S)
+        server.settimeout(TIMEOUT_S)
         return server
 
     def pair(self, relay):
@@ -67,7 +67,7 @@ def assert_silent(sock, seconds=0.2):
     sock.settimeout(seconds)
     with pytest.raises(TimeoutError):
         sock.recv(1)
-    sock.settimeout(PATIENCE_S)
+    sock.settimeout(TIMEOUT_S)
 
 
 def fill(sock, most):
@@ -118,7 +118,7 @@ def test_order_is_kept_under_jitter(bench):
     transfer(client, server, random.Random(0).randbytes(1_000_000))
 
 
-def test_a_long_fat_link_holds_its_whole_flight(bench):
+def test_a_link_buffers_its_whole_bandwidth_delay_product(bench):
     # 100 Mbit/s for 300 ms is 3.75 MB; a smaller window would cap the rate. Here none of it
     # can have arrived yet, since the delay is far longer than the test.
     relay = bench.relay({})
@@ -180,7 +180,7 @@ def test_a_black_hole_passes_no_bytes_closes_or_new_connections(bench):
     bench.listener.settimeout(0.05)
     with pytest.raises(TimeoutError):
         bench.accept()
-    bench.listener.settimeout(PATIENCE_S)
+    bench.listener.settimeout(TIMEOUT_S)
     relay.black_hole(False)
     assert read(server) == b"held"
     transfer(late, bench.accept(), b"late")
@@ -207,7 +207,7 @@ def test_a_reset_crosses_the_link(bench):
         server.recv(1)
 
 
-def test_an_idle_flow_is_forgotten_in_silence(bench):
+def test_an_idle_connection_silently_stops_passing_data(bench):
     relay = bench.relay({}, idle_timeout_s=1)
     client, server = bench.pair(relay)
     transfer(client, server, b"fresh")

@@ -19,7 +19,7 @@ ROWS = [{"temp": temp, "mode": "a"} for temp in (5, 48, None, 53, 95)]
 def test_onnxruntime_gives_the_same_outputs(run, tmp_path, task):
     model = load_model(run, task)
     given = {"photos": run.parent / "photos", "signals": run.parent / "a.npz"}.get(task, ROWS)
-    guide = export_model(model, "onnx", tmp_path / "model.onnx")
+    sidecar = export_model(model, "onnx", tmp_path / "model.onnx")
 
     session = onnxruntime.InferenceSession((tmp_path / "model.onnx").read_bytes())
     (outputs,) = session.run(None, {"input": model.prepare(given)})
@@ -28,7 +28,7 @@ def test_onnxruntime_gives_the_same_outputs(run, tmp_path, task):
     assert outputs == pytest.approx(np.array(expected), rel=1e-5, abs=1e-5)
     metadata = session.get_modelmeta().custom_metadata_map
     assert json.loads(metadata["classes"]) == list(model.classes)
-    assert metadata["fedflock"] == guide.read_text()
+    assert metadata["fedflock"] == sidecar.read_text()
     assert b"trained/model.py" not in (tmp_path / "model.onnx").read_bytes()
 
 
@@ -43,18 +43,18 @@ def test_a_graph_that_differs_from_the_model_is_not_written(run, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_state_dict_and_its_guide_are_enough_to_predict(run, terminals, tmp_path):
+def test_the_state_dict_and_its_json_file_are_enough_to_predict(run, terminals, tmp_path):
     assert "wrote new/m.pt" in terminals.run("export", run, "faults", "--to", "new/m.pt")
 
-    guide = json.loads((tmp_path / "new/m.pt.json").read_text())
-    module = build_model(guide["model"], tuple(guide["shape"]), len(guide["classes"]), 1)
+    sidecar = json.loads((tmp_path / "new/m.pt.json").read_text())
+    module = build_model(sidecar["model"], tuple(sidecar["shape"]), len(sidecar["classes"]), 1)
     module.load_state_dict(torch.load(tmp_path / "new/m.pt", weights_only=True))
-    row = torch.tensor([[{"temp": 53.0, "mode=a": 1.0}.get(name, 0) for name in guide["inputs"]]])
-    logits = module((row - torch.tensor(guide["mean"])) / torch.tensor(guide["deviation"]))
+    row = torch.tensor([[{"temp": 53.0, "mode=a": 1.0}.get(name, 0) for name in sidecar["inputs"]]])
+    logits = module((row - torch.tensor(sidecar["mean"])) / torch.tensor(sidecar["deviation"]))
 
     (expected,) = load_model(run, "faults").predict(ROWS[3])
-    chances = dict(zip(guide["classes"], logits.softmax(1)[0].tolist(), strict=True))
-    assert chances == pytest.approx(expected.probabilities)
+    probabilities = dict(zip(sidecar["classes"], logits.softmax(1)[0].tolist(), strict=True))
+    assert probabilities == pytest.approx(expected.probabilities)
 
 
 def test_an_export_never_replaces_the_runs_model(run, tmp_path):

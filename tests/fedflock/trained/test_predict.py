@@ -58,7 +58,7 @@ def test_a_row_without_numbers_keeps_its_place_and_is_named(run, tmp_path, caplo
     assert "no numbers in 1 row, the first being row 2" in caplog.text
 
 
-def test_photos_and_signals(run, tmp_path):
+def test_images_and_signals_are_predicted_from_files_and_arrays(run, tmp_path):
     model = load_model(run, "photos")
     Image.new("RGB", (300, 200), "#e01010").save(tmp_path / "a.JPG")
     Image.new("RGBA", (5, 9), "blue").save(tmp_path / "b.png")
@@ -81,7 +81,7 @@ def test_photos_and_signals(run, tmp_path):
         ("faults", [{"temp": "warm", "mode": "a"}], "row 0, column 'temp': 'warm'"),
         ("faults", np.ones((2, 4)), "size 4, but the task takes 3"),
         ("faults", [], "holds no samples"),
-        ("faults", [[1], [2, 3]], "no path, list of dicts or array"),
+        ("faults", [[1], [2, 3]], "not a path, list of dicts or array"),
         ("faults", "gone.csv", "gone.csv: No such file"),
         ("faults", "photos", "takes a table with named columns, not images"),
         ("photos", "a.csv", "takes images"),
@@ -98,7 +98,7 @@ def test_input_that_does_not_fit_is_explained(run, monkeypatch, task, given, mes
 def test_a_model_that_cannot_be_loaded_is_explained(run, tmp_path):
     with pytest.raises(InputError, match="did you mean 'faults'"):
         load_model(run, "fault")
-    with pytest.raises(InputError, match="is no run's folder"):
+    with pytest.raises(InputError, match="is not a run's folder"):
         load_model(tmp_path, "faults")
     with pytest.raises(InputError, match=r"does not fit the model mlp: tensor 'conv1.bias'"):
         load_model(run, "photos", "mlp")

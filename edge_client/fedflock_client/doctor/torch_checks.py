@@ -1,4 +1,4 @@
-"""Whatever may load torch runs in a child process: a wrong build kills the one that loads it."""
+"""Checks torch, data and models in a subprocess, because a wrong torch build can crash it."""
 
 import logging
 import multiprocessing
@@ -6,6 +6,7 @@ import platform
 import signal
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
+from functools import partial
 from logging.handlers import BufferingHandler
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,37 +26,38 @@ from fedflock_common.models.score import REGRESSION_LOSSES
 from fedflock_common.wire.messages import read_loss
 from fedflock_common.wire.v1.fleet_pb2 import GetTasksResponse, Task
 
+Check = Callable[[], Iterator[Finding]]
+
 _JETSON_RELEASE = Path("/etc/nv_tegra_release")
-_OTHER_TORCH = (
+_REINSTALL_TORCH = (
     "install another build: deploy/install.sh finds one that runs on this board, "
     "and docs/boards.md lists those that were tried"
 )
 _SIGNALS: dict[int, str] = {
     signal.SIGILL: "an illegal instruction: it was built for a newer processor",
-    signal.SIGKILL: "SIGKILL, probably for want of memory",
+    signal.SIGKILL: "SIGKILL, probably because memory ran out",
 }
-# Faults that the workflow's rules may cure. Only a device that has joined is told those.
-_UP_TO_THE_WORKFLOW = ("in the workflow", "has no array of labels")
+# Data errors that the workflow's settings may resolve. Only a device that has joined gets those.
+_FIXABLE_IN_WORKFLOW = ("in the workflow", "has no array of labels")
 
 
 def check_torch() -> list[Finding]:
-    return list(_in_child("torch", _OTHER_TORCH, _try_torch))
+    return list(_in_subprocess("torch", _REINSTALL_TORCH, _check_torch))
 
 
 def check_files(
     options: DeviceOptions, tasks: GetTasksResponse | None, torch_works: bool
 ) -> Iterator[Finding]:
     if options.data or options.models or tasks:
-        cure = "check each --data and --model on its own, to find which"
-        yield from _in_child("data", cure, _try_files, options, tasks, torch_works)
+        remedy = "check each --data and --model on its own, to find which"
+        check = partial(_check_files, options, tasks, torch_works)
+        yield from _in_subprocess("data", remedy, check)
 
 
-def _in_child(
-    subject: str, cure: str, trial: Callable[..., Iterator[Finding]], *arguments: object
-) -> Iterator[Finding]:
+def _in_subprocess(subject: str, remedy: str, check: Check) -> Iterator[Finding]:
     context = multiprocessing.get_context("spawn")
     reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=_relay, args=(writer, subject, cure, trial, arguments))
+    child = context.Process(target=_send_findings, args=(writer, subject, remedy, check))
     child.start()
     writer.close()
     try:
@@ -64,40 +66,34 @@ def _in_child(
                 yield finding
     except EOFError:
         child.join()
-        yield Finding("fail", subject, _last_words(child.exitcode or 0), cure)
+        yield Finding("fail", subject, _describe_exit(child.exitcode or 0), remedy)
     finally:
         child.kill()
         child.join()
 
 
-def _last_words(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status >= 0:
         return f"it ended the process, with status {status}"
     return f"it died of {_SIGNALS.get(-status) or signal.strsignal(-status)}"
 
 
-def _relay(
-    writer: Connection,
-    subject: str,
-    cure: str,
-    trial: Callable[..., Iterator[Finding]],
-    arguments: tuple[object, ...],
-) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
+def _send_findings(writer: Connection, subject: str, remedy: str, check: Check) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent kills this process
     try:
-        for finding in trial(*arguments):
+        for finding in check():
             writer.send(finding)
     except Exception as error:
-        writer.send(Finding("fail", subject, f"{type(error).__name__}: {error}", cure))
+        writer.send(Finding("fail", subject, f"{type(error).__name__}: {error}", remedy))
     writer.send(None)
 
 
-def _try_torch() -> Iterator[Finding]:
-    """It trains, since some builds import well and die in their first convolution."""
+def _check_torch() -> Iterator[Finding]:
+    """Run a training step, since some builds import correctly and crash in a convolution."""
     import torch
 
     if torch.__version__ < "2.2.0a0":
-        yield Finding("fail", "torch", f"{torch.__version__} is older than 2.2", _OTHER_TORCH)
+        yield Finding("fail", "torch", f"{torch.__version__} is older than 2.2", _REINSTALL_TORCH)
         return
     from fedflock_common.models.builtin import build_model, compute_device
 
@@ -116,24 +112,24 @@ def _try_torch() -> Iterator[Finding]:
         place = f"{count(usable_cores(), 'core')} ({platform.machine()})"
     text = f"{torch.__version__} trains on {place}, with Python {platform.python_version()}"
     if where.type == "cpu" and _JETSON_RELEASE.exists():
-        cure = "install NVIDIA's torch for your JetPack, and put this user in the group `video`"
-        yield Finding("warn", "torch", f"{text}; this Jetson's GPU is idle", cure)
+        remedy = "install NVIDIA's torch for your JetPack, and put this user in the group `video`"
+        yield Finding("warn", "torch", f"{text}; this Jetson's GPU is idle", remedy)
     else:
         yield Finding("ok", "torch", text)
 
 
-def _try_files(
+def _check_files(
     options: DeviceOptions, tasks: GetTasksResponse | None, torch_works: bool
 ) -> Iterator[Finding]:
     by_name = {task.name: task for task in tasks.tasks} if tasks else {}
     own = [name for name, task in by_name.items() if task.HasField("rules")]
-    sound = set(by_name) - set(own)
+    usable = set(by_name) - set(own)
     for name in options.data:
         if tasks and name not in own:
             why = unknown("task", name, own) if own else "every task uses a built-in dataset"
             yield Finding("warn", "data", f"--data {name} is not used: {why}")
-        elif (yield from _report("data", _try_data, options, name, by_name.get(name))):
-            sound.add(name)
+        elif (yield from _run_check("data", _check_data, options, name, by_name.get(name))):
+            usable.add(name)
     if by_name and len(own) == len(by_name) and not options.data.keys() & own:
         yield Finding("fail", "data", "none for any task", f"add --data {own[0]}=PATH")
     if not torch_works:
@@ -141,32 +137,32 @@ def _try_files(
             yield Finding("warn", "model", "not checked, until torch works")
         return
     for choice in options.models:
-        yield from _report("model", _try_model, options, choice)
-    for name in sorted(sound & by_name.keys()):
-        yield from _report("task", _try_task, options, tasks, by_name[name])
+        yield from _run_check("model", _check_model, options, choice)
+    for name in sorted(usable & by_name.keys()):
+        yield from _run_check("task", _check_task, options, tasks, by_name[name])
 
 
-def _report(
-    subject: str, trial: Callable[..., Finding | None], *arguments: object
+def _run_check(
+    subject: str, check: Callable[..., Finding | None], *arguments: object
 ) -> Generator[Finding, None, bool]:
-    """The trial's finding, then what the client would warn of. Returns whether it passed."""
-    log, notices = logging.getLogger("fedflock"), BufferingHandler(capacity=1000)
-    log.addHandler(notices)
+    """Yield the check's finding and the warnings that it logged. Return whether it passed."""
+    log, captured = logging.getLogger("fedflock"), BufferingHandler(capacity=1000)
+    log.addHandler(captured)
     try:
-        finding = trial(*arguments)
+        finding = check(*arguments)
     except InputError as error:
         finding = Finding("fail", subject, str(error))
     finally:
-        log.removeHandler(notices)
+        log.removeHandler(captured)
     if finding:
         yield finding
-    if subject != "task":  # which reads the data again
-        for text in dict.fromkeys(record.getMessage() for record in notices.buffer):
+    if subject != "task":  # a task check reads the data again and would repeat its warnings
+        for text in dict.fromkeys(record.getMessage() for record in captured.buffer):
             yield Finding("warn", subject, text)
     return not finding or finding.level == "ok"
 
 
-def _try_data(options: DeviceOptions, name: str, task: Task | None) -> Finding:
+def _check_data(options: DeviceOptions, name: str, task: Task | None) -> Finding:
     reference = options.data[name]
     device.check_files(replace(options, data={name: reference}, models=()))
     if task:
@@ -176,12 +172,12 @@ def _try_data(options: DeviceOptions, name: str, task: Task | None) -> Finding:
         try:
             source = _open_without_rules(reference)
         except InputError as error:
-            if not any(sign in str(error) for sign in _UP_TO_THE_WORKFLOW):
+            if not any(fragment in str(error) for fragment in _FIXABLE_IN_WORKFLOW):
                 raise
-            cure = "if the workflow says so, all is well; check again once this device has joined"
-            return Finding("warn", "data", f"{name}: {error}", cure)
-    about = source.describe()
-    labels = f"of {listing(about.classes)}" if about.classes else "with numbers as labels"
+            remedy = "the workflow may already set this; check again once this device has joined"
+            return Finding("warn", "data", f"{name}: {error}", remedy)
+    classes = source.describe().classes
+    labels = f"of {listing(classes)}" if classes else "with numbers as labels"
     return Finding("ok", "data", f"{name}: {count(len(source), 'sample')} {labels}")
 
 
@@ -194,7 +190,7 @@ def _open_without_rules(reference: str) -> Source:
         return open_source(reference, Path(), OwnData(), regression=True)
 
 
-def _try_model(options: DeviceOptions, choice: str) -> Finding:
+def _check_model(options: DeviceOptions, choice: str) -> Finding:
     device.check_files(replace(options, data={}, models=[choice]))
     reference = choice.partition("=")[2] or choice
     try:
@@ -202,25 +198,25 @@ def _try_model(options: DeviceOptions, choice: str) -> Finding:
     except ValueError as error:
         return Finding("fail", "model", str(error))
     if not callable(build):
-        return Finding("fail", "model", f"{reference} is no function or class")
+        return Finding("fail", "model", f"{reference} is not a function or class")
     return Finding("ok", "model", f"{reference} loads")
 
 
-def _try_task(options: DeviceOptions, tasks: GetTasksResponse, task: Task) -> Finding | None:
-    """What the client does on joining. It needs the layout that the fleet agreed on."""
+def _check_task(options: DeviceOptions, tasks: GetTasksResponse, task: Task) -> Finding | None:
+    """Prepare the task as the client does on joining, which needs the fleet's agreed layout."""
     from fedflock_client.learners.worker import TorchWorker
 
     data = {name: path for name, path in options.data.items() if name == task.name}
     worker = TorchWorker(replace(options, data=data))
-    if not task.HasField("layout"):  # or a built-in dataset, which it would have to download
+    if not task.HasField("layout"):  # also true of a built-in dataset, which needs a download
         try:
             worker.model_name(task)
         except InputError as error:
             raise InputError(f"{task.name}: {error}") from None
         return None
-    held = worker.prepare(GetTasksResponse(tasks=[task], share=tasks.share)).get(task.name)
-    if held is None:
+    summary = worker.prepare(GetTasksResponse(tasks=[task], share=tasks.share)).get(task.name)
+    if summary is None:
         return Finding("fail", "task", f"{task.name}: --shard leaves this device no samples")
-    speed = 1 / held.seconds_per_sample[0]
-    text = f"{task.name}: trains on {count(held.samples, 'sample')}, at {speed:,.0f} a second"
+    speed = 1 / summary.seconds_per_sample[0]
+    text = f"{task.name}: trains on {count(summary.samples, 'sample')}, at {speed:,.0f} a second"
     return Finding("ok", "task", text)
