@@ -29,7 +29,7 @@ class CodecState:
         if codec == "none":
             return decode(blob)
         if reference not in (b"", self.model_tag):
-            raise PeerError("it no longer has the reference model of this download")
+            raise PeerError("it no longer holds the reference model of this download")
         self._downloaded, exact = unpack(blob, codec, self._downloaded if reference else {})
         self.model_tag = model_tag
         return exact | {name: tensor.values() for name, tensor in self._downloaded.items()}

@@ -29,8 +29,8 @@ def parse_join_token(text: str) -> JoinToken:
     text = "".join(text.split()).strip("'\"")  # mail and terminals wrap long lines
     if not text.startswith(_PREFIX):
         raise InputError(
-            f"that is not an invite: one starts with {_PREFIX}, and `fedflock invite` on the server "
-            "prints it"
+            f"that is not an invite: an invite starts with {_PREFIX}, and is printed by "
+            "`fedflock invite` on the server"
         )
     try:
         raw = base64.urlsafe_b64decode(text.removeprefix(_PREFIX) + "==")

@@ -3,7 +3,7 @@ import random
 import pytest
 from google.protobuf.message import DecodeError
 
-from fedflock_common.wire.serializer import Piece, PieceSerializer
+from fedflock_common.wire.framing import Piece, PieceSerializer
 from fedflock_common.wire.v1.fleet_pb2 import DownloadResponse, UploadHeader, UploadRequest
 
 AROUND_EACH_VARINT_LENGTH = [1, 2, *((1 << bits) + by for bits in (7, 14, 21) for by in (-1, 0, 1))]

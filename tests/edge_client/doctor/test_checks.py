@@ -64,7 +64,7 @@ def test_an_unusable_invite_is_explained(tmp_path, join_token):
     assert "no invite in" in findings_for(join_file=tmp_path / "absent", state=tmp_path)[0]
     assert "cut short" in findings_for(join=format_join_token(join_token)[:-9], state=tmp_path)[0]
     join_token.plaintext = True
-    assert "add --inseremedy" in findings_for(join=format_join_token(join_token), state=tmp_path)[0]
+    assert "add --insecure" in findings_for(join=format_join_token(join_token), state=tmp_path)[0]
 
 
 @pytest.mark.parametrize(
