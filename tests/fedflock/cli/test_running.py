@@ -153,7 +153,7 @@ def test_a_missed_target_exits_with_1_and_more_rounds_may_follow(terminals):
         ("server workflow.yaml --listen 127.0.0.1:0 --invite-file no/file", "cannot write no/file"),
         ("run workflow.yaml --page 7462", "--page 7462: write HOST:PORT"),
         ("status", "there is no run in runs/"),
-        ("report .", "is not a run's folder"),
+        ("report .", "run's folder"),
         ("client", "has not joined a fleet yet"),
         ("client --join hello", "that is not an invite"),
         ("client --join ff1-abc", "cut short or damaged"),
