@@ -8,7 +8,7 @@ Usage: sudo install.sh [OPTION]... [-- OPTIONS OF fedflock client]
 
   --invite-file FILE  what `fedflock invite` printed; - reads it from standard input
   --from SOURCE       a checkout, a wheel, or git+URL; by default the checkout of this script
-  --base              leave out the readers of CSV files and images
+  --base              leave out the readers of CSV files, images and public datasets
   --torch WHAT        a version, or a wheel's path or URL; `keep` trusts the installed one untried
   --wheels FOLDER     install from these wheels alone, without a network
   --user NAME         run as this user, who can read the data; by default a new one, fedflock
@@ -196,6 +196,30 @@ for your JetPack with --torch PATH_OR_URL, or do without the GPU: --torch ${ARM_
     fail "found no torch that runs on this board; name one with --torch"
 }
 
+torchvision_works() {
+    installed torchvision >/dev/null || return 1
+    [[ $torch == keep ]] || (ulimit -c 0 && python -c 'import torchvision') 2>/dev/null
+}
+
+# torchvision is compiled for one build of torch. A Jetson's can only come from NVIDIA.
+choose_torchvision() {
+    local index=()
+    say "torch===$(installed torch)" >"$TMPDIR/keep" # or pip might replace it
+    [[ -n $extra ]] || return 0
+    if ! torchvision_works && ! is_jetson; then
+        [[ $(installed torch) != *+cpu ]] || index=(--index-url "$CPU_INDEX")
+        pip install --constraint "$TMPDIR/keep" --only-binary=:all: "${index[@]}" 'torchvision>=0.17' &&
+            torchvision_works && changed=yes
+    fi
+    if torchvision_works; then
+        say "torchvision===$(installed torchvision)" >>"$TMPDIR/keep"
+    else
+        extra='[files]'
+        say "No torchvision fits this torch. The device can read your own data, but it cannot \
+download public datasets or read MNIST and MedMNIST."
+    fi
+}
+
 install_fedflock() {
     local wheel
     say "Installing fedflock from $source"
@@ -203,7 +227,6 @@ install_fedflock() {
     pip wheel --no-deps --wheel-dir "$TMPDIR/wheel" "$source"
     wheel=$(find "$TMPDIR/wheel" -name 'fedflock-*.whl')
     [[ -n $wheel ]] || fail "$source is not fedflock" 2
-    say "torch===$(installed torch)" >"$TMPDIR/keep" # or pip might replace it
     pip install --constraint "$TMPDIR/keep" --only-binary=:all: "$wheel$extra"
     # pip would leave new code out if its version is the same.
     if [[ $(sha256sum <"$wheel") != "$(cat "$PREFIX/wheel.sha256" 2>/dev/null)" ]]; then
@@ -260,6 +283,7 @@ main() {
     trap 'rm -rf "$TMPDIR"' EXIT
     make_environment
     choose_torch
+    choose_torchvision
     install_fedflock
     if [[ -n $service ]]; then
         install_service

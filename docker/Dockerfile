@@ -40,19 +40,24 @@ ENTRYPOINT ["fedflock", "shaper", "--ready-file", "/tmp/ready"]
 
 FROM installer AS client-libraries
 ARG TORCH_INDEX
-RUN sh /wheels/pip-install --no-compile torch \
-    --index-url "${TORCH_INDEX:-https://download.pytorch.org/whl/cpu}"
+# torchvision must come from the index that torch did, and no later step may replace torch.
+RUN index="${TORCH_INDEX:-https://download.pytorch.org/whl/cpu}" \
+ && sh /wheels/pip-install --no-compile --index-url "$index" torch \
+ && python3 -m pip list --format=freeze | grep '^torch==' > /wheels/keep \
+ && sh /wheels/pip-install --no-compile --index-url "$index" -c /wheels/keep 'torchvision>=0.17'
 # An empty package stands in for the code, to get its requirements.
 COPY pyproject.toml LICENSE /src/
 RUN mkdir /src/fedflock && touch /src/README.md /src/fedflock/__init__.py \
- && sh /wheels/pip-install --no-compile '/src[datasets]'
+ && sh /wheels/pip-install --no-compile -c /wheels/keep '/src[datasets]'
 
 # The client and the server share this stage, and so one copy of torch.
 FROM base AS runtime
 COPY --from=client-libraries /opt/venv /opt/venv
 # Importing byte-compiles what is used, a small part of what is installed.
 RUN HOME=/root USER=root python3 -c \
-    "import grpc.aio, pydantic.main, rich.progress, safetensors.torch, torch._dynamo, typer, yaml"
+    "import grpc.aio, pydantic.main, rich.progress, safetensors.torch, torch._dynamo, typer, yaml" \
+ && (HOME=/root USER=root python3 -c "import medmnist, torchvision" \
+  || echo "torchvision does not fit this torch, so MNIST and MedMNIST cannot be read.")
 
 FROM runtime AS client
 COPY --from=code /code/opt/venv /opt/venv
@@ -62,7 +67,7 @@ HEALTHCHECK --interval=30s --timeout=30s --start-period=2m CMD fedflock health -
 ENTRYPOINT ["fedflock", "client"]
 
 FROM client-libraries AS server-libraries
-RUN sh /wheels/pip-install --no-compile --root /extra '/src[server]'
+RUN sh /wheels/pip-install --no-compile --root /extra -c /wheels/keep '/src[server]'
 
 FROM runtime AS server
 COPY --from=server-libraries /extra/opt/venv /opt/venv

@@ -77,6 +77,7 @@ def download_wheels(folder):
     needed = [line.partition(";")[0] for line in requirements if "extra ==" not in line]
     with tempfile.TemporaryDirectory() as scratch:
         # `pip download` cannot be told that a package is there already, so it gets an empty one.
+        # That also makes it choose the torchvision that belongs to this version of torch.
         stand_in = _empty_wheel(Path(scratch), "torch", torch)
         run(
             *(sys.executable, "-m", "pip", "download", "--dest", folder),

@@ -60,6 +60,58 @@ def test_a_named_version_never_brings_cuda(machine, version, index):
     assert choose(f"--torch={version}", machine=machine) == (0, [wanted])
 
 
+TORCHVISION = """
+CPU_INDEX=cpu-index TMPDIR=.
+is_jetson() {{ {jetson}; }}
+vision={vision}
+installed() {{ if [[ $1 == torch ]]; then echo {torch}; else [[ -n $vision ]] && echo $vision; fi }}
+python() {{ [[ $vision != broken ]]; }}
+pip() {{ echo "pip $*"; [[ -n "{offered}" ]] && vision={offered}; }}
+read_arguments "$@"; choose_torchvision; echo "$extra" $(cat keep)
+"""
+FROM_INDEX = "pip install --constraint ./keep --only-binary=:all: {}torchvision>=0.17"
+
+
+@pytest.fixture
+def choose_torchvision(tmp_path):
+    """Returns pip's commands, and a line with the chosen extra and the pinned versions."""
+
+    def choose(*arguments, torch="2.9.1", vision="", offered="", jetson="false"):
+        script = TORCHVISION.format(torch=torch, vision=vision, offered=offered, jetson=jetson)
+        result = bash(script, *arguments, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        *lines, last = result.stdout.splitlines()
+        return [line for line in lines if line.startswith("pip ")], last
+
+    return choose
+
+
+@pytest.mark.parametrize("torch, index", [("2.9.1", ""), ("2.9.1+cpu", f"{CPU_INDEX} ")])
+@pytest.mark.parametrize("vision", ["", "broken"])
+def test_torchvision_comes_from_the_same_index_as_torch(choose_torchvision, torch, index, vision):
+    assert choose_torchvision(torch=torch, vision=vision, offered="0.24.1") == (
+        [FROM_INDEX.format(index)],
+        f"[datasets] torch==={torch} torchvision===0.24.1",
+    )
+
+
+def test_a_jetsons_own_torchvision_is_kept_and_no_other_is_installed(choose_torchvision):
+    jetson = {"torch": "2.8.0a0", "jetson": "true", "offered": "0.23.0"}
+    pinned = "[datasets] torch===2.8.0a0 torchvision==="
+    assert choose_torchvision(vision="0.22.0a0", **jetson) == ([], f"{pinned}0.22.0a0")
+    assert choose_torchvision("--torch=keep", vision="broken", **jetson) == ([], f"{pinned}broken")
+    assert choose_torchvision(**jetson) == ([], "[files] torch===2.8.0a0")
+
+
+@pytest.mark.parametrize("offered", ["", "broken"])
+def test_without_a_working_torchvision_the_other_readers_are_installed(choose_torchvision, offered):
+    assert choose_torchvision(offered=offered)[1] == "[files] torch===2.9.1"
+
+
+def test_a_base_install_gets_no_torchvision(choose_torchvision):
+    assert choose_torchvision("--base", offered="0.24.1") == ([], " torch===2.9.1")
+
+
 def test_the_clients_paths_are_made_absolute(tmp_path):
     given = ("--data", "t=my log.csv", "--model=m.py:build", "--data=u=/a=b", "--name", "a=b")
     result = bash('read_arguments "$@"; printf "%s\\n" "${client[@]}"', "--", *given, cwd=tmp_path)
