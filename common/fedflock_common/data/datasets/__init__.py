@@ -1,13 +1,12 @@
 """The built-in datasets. Importing this package imports neither torch nor scikit-learn."""
 
-from fedflock_common.data.datasets.catalog import DATASETS, DatasetInfo
+from fedflock_common.data.datasets.catalog import DATASETS
 from fedflock_common.data.datasets.loading import data_folder, default_folder, fetch, load
 from fedflock_common.data.datasets.samples import Dataset, Samples, Scaling
 
 __all__ = [
     "DATASETS",
     "Dataset",
-    "DatasetInfo",
     "Samples",
     "Scaling",
     "data_folder",

@@ -1,45 +1,38 @@
-"""Dealing one dataset's training samples to the devices of an emulated fleet."""
+"""Partitions one dataset's training samples among the devices of an emulated fleet."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
-from pydantic import GetCoreSchemaHandler
 from pydantic_core import core_schema
 
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.data.datasets.samples import Dataset, Indices
 from fedflock_common.errors import InputError
 
-_MIN_ALPHA, _MAX_ALPHA = 0.001, 1_000_000
-
 
 @dataclass(frozen=True)
 class Partition:
-    """In a workflow: `iid`, `natural` or `{dirichlet: alpha}`."""
+    """How samples are divided among devices: `iid`, `natural` or `{dirichlet: alpha}`."""
 
     kind: Literal["iid", "natural", "dirichlet"] = "iid"
     alpha: float | None = None
-    """Dirichlet's concentration. The smaller it is, the fewer classes a device holds."""
+    """The Dirichlet concentration. The smaller it is, the fewer classes a device holds."""
 
     def __post_init__(self) -> None:
-        if self.kind == "dirichlet":
-            if self.alpha is None or not _MIN_ALPHA <= self.alpha <= _MAX_ALPHA:
-                raise ValueError(
-                    f"dirichlet must be from {_MIN_ALPHA} to {_MAX_ALPHA}, not {self.alpha}"
-                )
-        elif self.kind not in ("iid", "natural") or self.alpha is not None:
-            raise _not_a_partition(self)
+        if self.kind != "dirichlet":
+            if self.kind not in ("iid", "natural") or self.alpha is not None:
+                raise _not_a_partition(self)
+        elif self.alpha is None or not 0.001 <= self.alpha <= 1_000_000:
+            raise ValueError(f"dirichlet must be from 0.001 to 1000000, not {self.alpha}")
 
     @classmethod
-    def __get_pydantic_core_schema__(
-        cls, source: type, handler: GetCoreSchemaHandler
-    ) -> core_schema.CoreSchema:
-        return core_schema.no_info_plain_validator_function(
-            _parse, serialization=core_schema.plain_serializer_function_ser_schema(_spell)
+    def __get_pydantic_core_schema__(cls, *_: object) -> core_schema.CoreSchema:
+        serializer = core_schema.plain_serializer_function_ser_schema(
+            lambda how: how.kind if how.alpha is None else {how.kind: how.alpha}
         )
+        return core_schema.no_info_plain_validator_function(_parse, serialization=serializer)
 
 
 def _not_a_partition(value: object) -> ValueError:
@@ -53,21 +46,16 @@ def _parse(value: object) -> Partition:
         case str() if (kind := value.lower()) in ("iid", "natural"):
             return Partition("iid" if kind == "iid" else "natural")
         case Mapping() if [str(key).lower() for key in value] == ["dirichlet"]:
-            (alpha,) = value.values()
             try:
-                number = float(str(alpha))  # YAML reads 1e-2 as a string.
+                alpha = float(str(*value.values()))  # YAML reads 1e-2 as a string.
             except ValueError:
                 raise _not_a_partition(value) from None
-            return Partition("dirichlet", number)
+            return Partition("dirichlet", alpha)
     raise _not_a_partition(value)
 
 
-def _spell(how: Partition) -> str | dict[str, float]:
-    return how.kind if how.alpha is None else {how.kind: how.alpha}
-
-
 def partition(dataset: Dataset, how: Partition, devices: int, seed: int) -> list[Indices]:
-    """Each device's indices into `dataset.train`: disjoint, covering, and perhaps empty."""
+    """Each device's indices into `dataset.train`. A device may get no samples."""
     return partition_indices(dataset.train.labels, dataset.subjects, how, devices, seed)
 
 
@@ -85,16 +73,14 @@ def partition_indices(
         owners = _by_subject(subjects, devices, rng)
     else:
         raise InputError(
-            "partition: natural deals samples by subject, and this dataset names no subjects; "
+            "partition: natural divides samples by subject, and this dataset names no subjects; "
             "use iid or {dirichlet: 0.3}"
         )
     return [np.flatnonzero(owners == device) for device in range(devices)]
 
 
-def _by_dirichlet(
-    labels: NDArray[np.int64], alpha: float, devices: int, rng: np.random.Generator
-) -> Indices:
-    """Each class is shared out in proportions drawn from Dirichlet(alpha) over the devices."""
+def _by_dirichlet(labels: Indices, alpha: float, devices: int, rng: np.random.Generator) -> Indices:
+    """Each class is divided in proportions drawn from Dirichlet(alpha) over the devices."""
     owners = np.empty(len(labels), np.int64)
     for label in np.unique(labels):
         members = rng.permutation(np.flatnonzero(labels == label))
@@ -104,8 +90,8 @@ def _by_dirichlet(
     return owners
 
 
-def _by_subject(subjects: NDArray[np.int64], devices: int, rng: np.random.Generator) -> Indices:
-    """Whole subjects are dealt in turn. Spare devices share a subject, and never mix two."""
+def _by_subject(subjects: Indices, devices: int, rng: np.random.Generator) -> Indices:
+    """Assign subjects round-robin. If there are more devices, several share one subject."""
     people = rng.permutation(np.unique(subjects))
     owners = np.empty(len(subjects), np.int64)
     for turn, person in enumerate(people):

@@ -1,122 +1,75 @@
-"""The publishers' file formats, read with numpy alone so that a device starts quickly."""
+"""Reads the files of each built-in dataset into the splits that its publisher made."""
 
-import gzip
 import pickle
-import zipfile
-import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock_common.data.datasets.catalog import DatasetInfo, Layout
-from fedflock_common.data.datasets.samples import Indices, Inputs
 from fedflock_common.errors import InputError, require_extra
 
-
-@dataclass(frozen=True, eq=False)
-class Part:
-    """One of a dataset's splits, as its publisher made it."""
-
-    inputs: Inputs
-    labels: NDArray[np.int64]
-    subjects: NDArray[np.int64] | None = None
-
-    def take(self, indices: Indices) -> "Part":
-        subjects = None if self.subjects is None else self.subjects[indices]
-        return Part(self.inputs[indices], self.labels[indices], subjects)
+Splits = dict[str, Sequence[NDArray[Any]]]
+"""By the name of the split: its inputs, its labels, and its subjects if the dataset has them."""
+Contents = tuple[Splits, Sequence[str]]
+"""The splits, and the names of the classes unless they are just numbers."""
 
 
-Parts = dict[str, Part]
-"""By name: `train`, and `validation` and `test` where the publisher has them."""
-
-DAMAGE = (
-    OSError,
-    EOFError,
-    ValueError,
-    LookupError,
-    TypeError,
-    zlib.error,
-    zipfile.BadZipFile,
-    pickle.UnpicklingError,
-)
-"""What the standard library and numpy raise on a file that is cut short or is something else."""
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def import_library(module: str) -> Any:
+    """Import a module of the `datasets` extra."""
+    require_extra("datasets", module.partition(".")[0])
     try:
-        yield
-    except DAMAGE as error:
+        return import_module(module)
+    except Exception as error:  # a torchvision that was built for another torch raises anything
         raise InputError(
-            f"cannot read {path} ({error}): if it is damaged, delete it and run again"
+            f"cannot import {module} ({error}); was it built for this torch?"
         ) from error
 
 
-def _part(info: DatasetInfo, inputs: Inputs, labels: NDArray[np.int64]) -> Part:
-    if inputs.shape[1:] != info.shape:
-        raise ValueError(f"its samples have shape {inputs.shape[1:]}, not {info.shape}")
-    if labels.shape != (len(inputs),) or not len(inputs):
-        raise ValueError(f"{labels.size} labels for {len(inputs)} samples")
-    if labels.min() < 0 or labels.max() >= info.classes:
-        raise ValueError(f"its labels are not those of {info.classes} classes")
-    return Part(inputs, labels)
+def unreadable(path: Path, cause: Exception) -> InputError:
+    return InputError(f"cannot read {path} ({cause}): if it is damaged, delete it and run again")
 
 
-def _idx_array(path: Path, sample_shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    with _reading(path):
-        data = gzip.decompress(path.read_bytes())
-        shape = np.frombuffer(data, ">u4", count=data[3], offset=4)
-        values = np.frombuffer(data, np.uint8, offset=4 + shape.nbytes)
-        return values.reshape(shape[0], *sample_shape)
+def _read_each(paths: Iterable[Path], read: Callable[[Path], Any]) -> Any:
+    """Yield the content of each file, or raise an error that names the file."""
+    for path in paths:
+        try:
+            yield read(path)
+        except Exception as error:  # the libraries raise nearly anything on a damaged file
+            raise unreadable(path, error) from error
 
 
-def _read_idx(info: DatasetInfo, paths: list[Path]) -> Parts:
-    parts = {}
-    for name, (images, labels) in {"train": paths[:2], "test": paths[2:]}.items():
-        with _reading(labels):
-            inputs = _idx_array(images, info.shape)
-            parts[name] = _part(info, inputs, _idx_array(labels, ()).astype(np.int64))
-    return parts
+def read_mnist(name: str, paths: list[Path]) -> Contents:
+    datasets = import_library("torchvision").datasets
+
+    def read(path: Path) -> Any:
+        # torchvision reads only unpacked files, and the data folder may be read-only.
+        with TemporaryDirectory() as scratch:
+            unpacked = datasets.utils.extract_archive(str(path), scratch)
+            return datasets.mnist.read_sn3_pascalvincent_tensor(unpacked).numpy()
+
+    x, y, test_x, test_y = _read_each(paths, read)
+    classes = datasets.FashionMNIST.classes if name == "fashion" else ()
+    return {"train": (x[:, None], y), "test": (test_x[:, None], test_y)}, classes
 
 
-def _read_medmnist(info: DatasetInfo, paths: list[Path]) -> Parts:
-    parts = {}
-    with _reading(paths[0]), paths[0].open("rb") as file, np.load(file) as arrays:
-        for name, key in {"train": "train", "validation": "val", "test": "test"}.items():
-            images = arrays[f"{key}_images"]
-            images = images[:, None] if images.ndim == 3 else images.transpose(0, 3, 1, 2)
-            labels = arrays[f"{key}_labels"].ravel().astype(np.int64)
-            parts[name] = _part(info, np.ascontiguousarray(images), labels)
-    return parts
-
-
-def _har_part(info: DatasetInfo, paths: list[Path]) -> Part:
-    labels_path, subjects_path, *signal_paths = paths
-    with _reading(labels_path):
-        labels = np.loadtxt(labels_path, np.int64, ndmin=1) - 1
-        inputs = np.empty((len(labels), *info.shape), np.float32)
-        _part(info, inputs, labels)
-    for channel, path in enumerate(signal_paths):
-        with _reading(path):
-            signal = np.loadtxt(path, np.float32, ndmin=2)
-            if signal.shape != inputs[:, channel].shape:
-                raise ValueError(f"{len(signal)} rows, but {len(labels)} in {labels_path.name}")
-            inputs[:, channel] = signal
-    with _reading(subjects_path):
-        return Part(inputs, labels, np.loadtxt(subjects_path, np.int64).reshape(len(labels)))
-
-
-def _read_har(info: DatasetInfo, paths: list[Path]) -> Parts:
-    half = len(paths) // 2
-    return {"train": _har_part(info, paths[:half]), "test": _har_part(info, paths[half:])}
+def read_medmnist(name: str, paths: list[Path]) -> Contents:
+    entry = import_library("medmnist").INFO[f"{name}mnist"]
+    dataset_class = getattr(import_library("medmnist.dataset"), entry["python_class"])
+    splits: Splits = {}
+    for split, key in {"train": "train", "validation": "val", "test": "test"}.items():
+        data = dataset_class(key, root=paths[0].parent)
+        images = data.imgs[:, None] if data.imgs.ndim == 3 else np.moveaxis(data.imgs, 3, 1)
+        splits[split] = np.ascontiguousarray(images), data.labels.ravel()
+    return splits, list(entry["label"].values())
 
 
 class _ArrayUnpickler(pickle.Unpickler):
-    """CIFAR comes as pickles, which can name any function to call. Allow only numpy arrays."""
+    """Loads a pickle that holds numpy arrays, and refuses to call any other function."""
 
     def find_class(self, module: str, name: str) -> object:
         if (module, name) in (("numpy", "ndarray"), ("numpy", "dtype")):
@@ -126,63 +79,59 @@ class _ArrayUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
 
 
-def _read_cifar(info: DatasetInfo, paths: list[Path]) -> Parts:
-    batches = []
-    for path in paths:
-        with _reading(path), path.open("rb") as file:
-            batch = _ArrayUnpickler(file, encoding="latin1").load()
-            labels = np.array(batch["labels" if info.classes == 10 else "fine_labels"], np.int64)
-            batches.append(_part(info, np.reshape(batch["data"], (-1, *info.shape)), labels))
-    test = batches.pop()
-    inputs = np.concatenate([batch.inputs for batch in batches], dtype=np.uint8)
-    return {"train": Part(inputs, np.concatenate([b.labels for b in batches])), "test": test}
+def read_cifar(name: str, paths: list[Path]) -> Contents:
+    # torchvision refuses a 700-image subset for its MD5, the only guard of its plain pickle.load.
+    def unpickle(path: Path) -> Any:
+        with path.open("rb") as file:
+            return _ArrayUnpickler(file, encoding="latin1").load()
+
+    def join(batches: list[Any]) -> Sequence[NDArray[Any]]:
+        images = np.concatenate([batch["data"] for batch in batches], dtype=np.uint8)
+        return images.reshape(-1, 3, 32, 32), np.concatenate([b[f"{key}s"] for b in batches])
+
+    key = "label" if name == "cifar10" else "fine_label"
+    *train, test = _read_each(paths, unpickle)
+    meta = paths[0].with_name("batches.meta" if name == "cifar10" else "meta")
+    classes = unpickle(meta)[f"{key}_names"] if meta.exists() else ()
+    return {"train": join(train), "test": join([test])}, classes
 
 
-def _image_part(info: DatasetInfo, listing: Path, labels: dict[Path, int]) -> Part:
-    require_extra("datasets", "PIL")
-    from PIL import Image
-
-    inputs = np.empty((len(labels), *info.shape), np.uint8)
-    for row, path in enumerate(labels):
-        with _reading(path), Image.open(path, formats=["JPEG"]) as image:
-            inputs[row] = np.asarray(image.convert("RGB")).transpose(2, 0, 1)
-    with _reading(listing):
-        return _part(info, inputs, np.array(list(labels.values()), np.int64))
-
-
-def _read_tiny_imagenet(info: DatasetInfo, paths: list[Path]) -> Parts:
-    """The publisher's test images have no labels, so its validation images are our test data."""
-    names_path, train_folder, annotations = paths
-    with _reading(names_path):
-        label_of = {name: n for n, name in enumerate(sorted(names_path.read_text().split()))}
-    train = {
-        path: label
-        for name, label in label_of.items()
-        for path in sorted((train_folder / name / "images").glob("*.JPEG"))
-    }
-    with _reading(annotations):
-        rows = np.loadtxt(annotations, str, usecols=(0, 1), ndmin=2)
-        test = {annotations.parent / "images" / file: label_of[name] for file, name in rows}
-    return {
-        "train": _image_part(info, train_folder, train),
-        "test": _image_part(info, annotations, test),
-    }
+def read_har(name: str, paths: list[Path]) -> Contents:
+    # Neither torchvision nor medmnist has this dataset, or Tiny-ImageNet.
+    splits: Splits = {}
+    for split, files in {"train": paths[:11], "test": paths[11:]}.items():
+        labels, subjects = _read_each(files[:2], partial(np.loadtxt, dtype=np.int64, ndmin=1))
+        signals = _read_each(files[2:], partial(np.loadtxt, dtype=np.float32, ndmin=2))
+        splits[split] = np.stack(list(signals), 1), labels - 1, subjects
+    walks = ("walking", "walking upstairs", "walking downstairs")
+    return splits, (*walks, "sitting", "standing", "laying")
 
 
-def _read_scikit_learn(info: DatasetInfo, paths: list[Path]) -> Parts:
-    is_image = len(info.shape) == 3  # the digits, whose file alone has no header
-    with _reading(paths[0]):
-        table = np.loadtxt(paths[0], np.float32, delimiter=",", skiprows=0 if is_image else 1)
-        values = table[:, :-1].reshape(-1, *info.shape)
-        inputs: Inputs = values.astype(np.uint8) if is_image else values.copy()
-        return {"train": _part(info, inputs, table[:, -1].astype(np.int64))}
+def read_tiny_imagenet(name: str, paths: list[Path]) -> Contents:
+    """The publisher's test images have no labels, so its validation images are the test split."""
+    pillow = import_library("PIL.Image")
+
+    def decode(path: Path) -> Any:
+        with pillow.open(path, formats=["JPEG"]) as image:
+            return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
+
+    def read(labels: dict[Path, str]) -> Sequence[NDArray[Any]]:
+        images = np.fromiter(_read_each(labels, decode), (np.uint8, (3, 64, 64)), len(labels))
+        return images, np.array([classes.index(label) for label in labels.values()])
+
+    class_list, folder, annotations = paths
+    classes = sorted(class_list.read_text().split())
+    train = {path: c for c in classes for path in sorted((folder / c).glob("images/*.JPEG"))}
+    rows = np.loadtxt(annotations, str, usecols=(0, 1), ndmin=2)
+    test = {annotations.parent / "images" / file: label for file, label in rows}
+    return {"train": read(train), "test": read(test)}, classes
 
 
-READERS: Mapping[Layout, Callable[[DatasetInfo, list[Path]], Parts]] = {
-    "idx": _read_idx,
-    "medmnist": _read_medmnist,
-    "har": _read_har,
-    "cifar": _read_cifar,
-    "tiny-imagenet": _read_tiny_imagenet,
-    "scikit-learn": _read_scikit_learn,
-}
+def read_scikit_learn(name: str, paths: list[Path]) -> Contents:
+    # Importing scikit-learn's own loaders would cost each device of the demo 2 s and 120 MB.
+    if name == "digits":
+        table = np.loadtxt(paths[0], np.uint8, delimiter=",")
+        return {"train": (table[:, :-1].reshape(-1, 1, 8, 8), table[:, -1])}, ()
+    header, *lines = paths[0].read_text().splitlines()
+    values = np.loadtxt(lines, np.float32, delimiter=",")
+    return {"train": (values[:, :-1], values[:, -1])}, header.split(",")[2:]

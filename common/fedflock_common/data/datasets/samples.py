@@ -1,4 +1,4 @@
-"""Labelled samples, kept as compact as they came and scaled a batch at a time."""
+"""Labelled samples, which keep their original data type and are scaled one batch at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,13 +12,13 @@ Inputs = NDArray[np.uint8] | NDArray[np.float32]
 Labels = NDArray[Any]
 """Class numbers as int64, or for regression standardised values as float32."""
 
-# Enough to fix a mean to about a hundredth of a deviation, and it takes milliseconds.
+# This many samples estimate a mean to about a fiftieth of a standard deviation.
 _SCALING_SAMPLES = 2000
 
 
 @dataclass(frozen=True, eq=False)
 class Scaling:
-    """A model sees (input - mean) / deviation, with one pair for each channel or column."""
+    """Standardises inputs as (input - mean) / deviation, for each channel or column."""
 
     mean: NDArray[np.float32]
     deviation: NDArray[np.float32]
@@ -34,7 +34,7 @@ class Scaling:
         return cls(mean.astype(np.float32), deviation.astype(np.float32))
 
     def apply(self, inputs: "Inputs | LazyInputs") -> NDArray[np.float32]:
-        """A scaled copy. A missing value, NaN, becomes the mean."""
+        """Return a scaled copy, in which a missing value (NaN) is replaced by the mean."""
         scaled = inputs.read() if isinstance(inputs, LazyInputs) else inputs.astype(np.float32)
         scaled -= self.mean
         scaled /= self.deviation
@@ -44,10 +44,10 @@ class Scaling:
 
 @dataclass(frozen=True, eq=False)
 class LazyInputs:
-    """Inputs that stay where they are, such as images on disk, until a batch needs them."""
+    """Inputs, such as image files, that are loaded only when a batch needs them."""
 
     load: Callable[[int], Inputs]
-    """Gives the sample at a position."""
+    """Returns the sample at a position."""
     positions: Indices
     sample_shape: tuple[int, ...]
 
@@ -62,14 +62,14 @@ class LazyInputs:
         return replace(self, positions=self.positions[indices])
 
     def read(self) -> NDArray[np.float32]:
-        inputs = np.empty(self.shape, np.float32)
-        for row, position in enumerate(self.positions):
-            inputs[row] = self.load(int(position))
-        return inputs
+        samples = map(self.load, self.positions.tolist())
+        return np.fromiter(samples, np.dtype((np.float32, self.sample_shape)), len(self))
 
 
 @dataclass(frozen=True, eq=False)
 class Samples:
+    """Inputs with their labels, from which scaled batches are taken."""
+
     inputs: Inputs | LazyInputs
     """Unscaled, channels first. Images stay uint8."""
     labels: Labels
@@ -77,14 +77,14 @@ class Samples:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of one sample."""
+        """The shape of one sample."""
         return tuple(self.inputs.shape[1:])
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def subset(self, indices: Indices) -> "Samples":
-        """A copy, so that a device can free everything but its shard."""
+        """Return a copy, so that a device can free everything but its own partition."""
         return Samples(self.inputs[indices], self.labels[indices], self.scaling)
 
     def batch(self, indices: Indices) -> tuple[NDArray[np.float32], Labels]:
@@ -94,10 +94,12 @@ class Samples:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """The training, validation and test samples of a built-in dataset."""
+
     train: Samples
     validation: Samples
     test: Samples
     subjects: NDArray[np.int64] | None = None
-    """Who each training sample was recorded from, where the publisher says."""
+    """The person whom each training sample was recorded from, if the dataset says."""
     classes: tuple[str, ...] = ()
-    """The classes' names, where the publisher's files give them."""
+    """The names of the classes. It is empty if they are just numbers."""

@@ -1,8 +1,7 @@
-"""Users' own data, from their files to samples that mean the same on every device.
+"""Reads users' own files into samples that mean the same on every device.
 
 Each device opens a `Source` and sends its `Description`. From these the server makes one `Layout`,
-with which each source yields `Samples`. Importing this package needs only the base install, and
-imports no torch.
+which each source uses to produce `Samples`. Importing this package needs only the base install.
 """
 
 from fedflock_common.data.own_data.agreement import agree

@@ -1,28 +1,22 @@
-"""One layout from many descriptions.
+"""Makes one layout from the descriptions that the devices send.
 
-What the data is, its kind, shape and columns, goes by the workflow's word, else by the server's
-set, else by most devices. Only the data that fits this then adds classes, categories and moments,
-so one odd device spoils nothing. No step depends on the order or the names of the devices.
+The workflow decides the data's kind, shape and columns. Where it is silent, the server's data does,
+or else most devices do. Only data that fits adds classes, categories and statistics, so one odd
+device cannot spoil the layout. The result does not depend on the order or names of the devices.
 """
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from math import fsum, prod, sqrt
 from statistics import median
 from typing import Any, TypeVar
 
-from fedflock_common.data.own_data.description import (
-    KIND_NAMES,
-    ColumnSummary,
-    Description,
-    Kind,
-    Moments,
-    spell_shape,
-)
+from fedflock_common.data.own_data import description
+from fedflock_common.data.own_data.description import ColumnSummary, Description, Kind, Moments
 from fedflock_common.data.own_data.layout import MIN_DEVIATION, Feature, Layout
 from fedflock_common.data.own_data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
-from fedflock_common.data.own_data.names import listing, merge, name_key, name_order, positions
+from fedflock_common.data.own_data.names import listing, merge, name_key, name_order, shape_text
 from fedflock_common.data.own_data.source import explained
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.errors import InputError
@@ -34,7 +28,7 @@ _Columns = dict[str, ColumnSummary]
 _Scale = tuple[float, float]
 
 # A device this many times further out than the median one has a broken sensor or other units.
-_OUTLANDISH = 1000
+_OUTLIER_FACTOR = 1000
 
 
 def agree(
@@ -43,16 +37,13 @@ def agree(
     descriptions: Mapping[str, Description],
     server: Description | None,
 ) -> Layout:
-    """Raises InputError if the data makes no task, such as when it holds a single class."""
+    """Raises InputError if no model can be trained on the data, such as for a single class."""
     devices = [d for d in descriptions.values() if d.samples]
     server = server.model_copy() if server and server.samples else None  # told apart by identity
-    kind, shape = _form(spec, devices, server)
-    everyone = [*devices, server] if server else devices
-    alike = [d for d in everyone if (d.kind, d.shape) == (kind, shape)]
-    features: list[Feature] = []
-    if shape is None:
-        features, alike = _features(spec, alike, server)
-    # The scaling is the training data's, if any fits.
+    kind, shape = _kind_and_shape(spec, devices, server)
+    alike = [d for d in [*devices, server] if d and (d.kind, d.shape) == (kind, shape)]
+    features, alike = _features(spec, alike, server) if shape is None else ([], alike)
+    # The scaling is measured on the devices' data, unless none of it fits.
     measured = [d for d in alike if d is not server] or alike
     if shape is None:
         shape, scales = _table_scales(spec, features, measured)
@@ -74,17 +65,15 @@ def agree(
         )
 
 
-def _commonest(votes: Iterable[tuple[_Vote, int]]) -> _Vote:
-    """By the number of devices, then by their samples."""
-    devices: Counter[_Vote] = Counter()
-    samples: Counter[_Vote] = Counter()
+def _most_common(votes: Iterable[tuple[_Vote, int]]) -> _Vote:
+    """Return the value that most devices have. Their numbers of samples break a tie."""
+    sizes = defaultdict(list)
     for vote, size in votes:
-        devices[vote] += 1
-        samples[vote] += size
-    return min(devices, key=lambda vote: (-devices[vote], -samples[vote], vote))
+        sizes[vote].append(size)
+    return min(sizes, key=lambda vote: (-len(sizes[vote]), -sum(sizes[vote]), vote))
 
 
-def _form(
+def _kind_and_shape(
     spec: OwnData, devices: list[Description], server: Description | None
 ) -> tuple[Kind, tuple[int, ...] | None]:
     def is_allowed(data: Description) -> bool:
@@ -96,15 +85,10 @@ def _form(
 
     voters = [server] if server and is_allowed(server) else list(filter(is_allowed, devices))
     if not voters:
-        held = {
-            KIND_NAMES[d.kind] + (f" of size {spell_shape(d.shape)}" if d.shape else "")
-            for d in ([*devices, server] if server else devices)
-        }
-        raise InputError(
-            "no device has data that fits the task's `dataset`"
-            + (f"; they hold {' and '.join(sorted(held))}" if held else "")
-        )
-    kind, shape = _commonest(((d.kind, d.shape or ()), d.samples) for d in voters)
+        held = {description.kind_text(d.kind, d.shape) for d in [*devices, server] if d}
+        found = f"; they hold {' and '.join(sorted(held))}" if held else ""
+        raise InputError(f"no device has data that fits the task's `dataset`{found}")
+    kind, shape = _most_common(((d.kind, d.shape or ()), d.samples) for d in voters)
     return kind, shape or None
 
 
@@ -114,18 +98,18 @@ def _keyed(table: Description) -> _Columns:
 
 def _column_keys(spec: OwnData, tables: list[Description], server: Description | None) -> list[str]:
     if spec.columns:
-        return list(positions(spec.columns))
+        return list(map(name_key, spec.columns))
     voters = [server] if server and server.kind == "table" else tables
     orders = [(tuple(_keyed(table)), table.samples) for table in voters]
     if spec.shape:
-        # Order is what folds a signal, and only the files know it.
+        # Reshaping a row into a signal depends on the order of the columns in the files.
         if len({order for order, _ in orders}) > 1:
-            log.warning("the tables' columns differ; `shape` folds them in the commonest order")
-        return list(_commonest(orders))
+            log.warning("the tables' columns differ; `shape` uses their most common order")
+        return list(_most_common(orders))
     held = Counter(key for keys, _ in orders for key in keys)
     keys = [key for key in held if 2 * held[key] > len(voters)]
     if not any(set(keys) <= set(order) for order, _ in orders) or not keys:
-        keys = list(_commonest((tuple(sorted(order)), size) for order, size in orders))
+        keys = list(_most_common((tuple(sorted(order)), size) for order, size in orders))
     if rare := {key for table in tables for key in _keyed(table)} - set(keys):
         names = merge(Counter(c.name for t in tables for k, c in _keyed(t).items() if k in rare))
         whose = "the server's set lacks" if voters is not tables else "too few devices have"
@@ -136,7 +120,7 @@ def _column_keys(spec: OwnData, tables: list[Description], server: Description |
 def _features(
     spec: OwnData, tables: list[Description], server: Description | None
 ) -> tuple[list[Feature], list[Description]]:
-    """The columns that the model reads, and the tables that have them all."""
+    """Return the columns that the model reads, and the tables that have them all."""
     keyed = [_keyed(table) for table in tables]
     if ids := Counter(c.name for t in tables for c in t.columns if c.content == "id or time"):
         log.info("left out the id and time columns %s", listing(merge(ids)))
@@ -144,7 +128,7 @@ def _features(
     for key in _column_keys(spec, tables, server):
         held = [columns[key] for columns in keyed if key in columns]
         votes = Counter(column.content for column in held)
-        # A word that never changes teaches nothing, and `predict` should not have to ask for it.
+        # A constant column carries no information, and `predict` should not require it.
         varies = len({name_key(name) for c in held for name in c.categories}) > 1
         if votes["numbers"] >= max(votes["categories"] + votes["text"], 1):
             contents[key] = "numbers"
@@ -161,30 +145,24 @@ def _features(
         raise InputError("the tables have no column of numbers or categories to learn from")
 
     def fits(columns: _Columns) -> bool:
-        return all(
-            key in columns
-            and (content != "numbers" or columns[key].content in ("numbers", "nothing"))
-            for key, content in contents.items()
-        )
+        numeric = (columns[key] for key, content in contents.items() if content == "numbers")
+        has_all = contents.keys() <= columns.keys()
+        return has_all and all(column.content in ("numbers", "nothing") for column in numeric)
 
     fitting = [pair for pair in zip(tables, keyed, strict=True) if fits(pair[1])]
     if not fitting:
         raise InputError(f"no device has all of the columns {listing(contents)}")
-    features = [
-        _feature([columns[key] for _, columns in fitting], content == "categories")
-        for key, content in contents.items()
-    ]
+    features = []
+    for key, content in contents.items():
+        held = [columns[key] for _, columns in fitting]
+        (name,) = merge(Counter(column.name for column in held))
+        categories = _union((column.categories for column in held), MAX_CATEGORIES)
+        features.append(Feature(name=name, categories=categories if content != "numbers" else ()))
     return features, [table for table, _ in fitting]
 
 
-def _feature(columns: list[ColumnSummary], is_category: bool) -> Feature:
-    (name,) = merge(Counter(column.name for column in columns))
-    categories = _union((column.categories for column in columns), MAX_CATEGORIES)
-    return Feature(name=name, categories=categories if is_category else ())
-
-
 def _union(lists: Iterable[Sequence[str]], most: int) -> tuple[str, ...]:
-    """Sorted. If there are too many, those that most devices hold."""
+    """Return the sorted names. If there are too many, keep those that most devices have."""
     held = merge(Counter(name for names in lists for name in names))
     kept = {name for name, _ in held.most_common(most)}
     return tuple(name for name in held if name in kept)
@@ -213,26 +191,25 @@ def _table_scales(
     shape = spec.shape or (len(inputs),)
     if prod(shape) != len(inputs):
         raise InputError(
-            f"shape {spell_shape(shape)} takes {prod(shape)} values, but the columns give "
+            f"shape {shape_text(shape)} takes {prod(shape)} values, but the columns give "
             f"{len(inputs)}, from {features[0].name!r} to {features[-1].name!r}; "
             "list any others under `ignore`"
         )
     step = len(inputs) // shape[0]
-    return shape, [
-        _scale([moments for column in inputs[start : start + step] for moments in column])
-        for start in range(0, len(inputs), step)
-    ]
+    channels = [inputs[start : start + step] for start in range(0, len(inputs), step)]
+    return shape, [_scale([moments for column in c for moments in column]) for c in channels]
 
 
 def _scale(parts: list[Moments]) -> _Scale:
-    """The mean and deviation of all the parts' values together. A constant is only centred."""
+    """Pool the parts' means and standard deviations. A constant is only centred."""
     parts = [part for part in parts if part.count]
     if not parts:
         return 0.0, 1.0
     middle = median(part.mean for part in parts)
-    reaches = [abs(part.mean - middle) + part.deviation for part in parts]
-    if usual := median(reaches):
-        parts = [p for p, reach in zip(parts, reaches, strict=True) if reach <= _OUTLANDISH * usual]
+    distances = [abs(part.mean - middle) + part.deviation for part in parts]
+    if typical := median(distances):
+        limit = _OUTLIER_FACTOR * typical
+        parts = [part for part, distance in zip(parts, distances, strict=True) if distance <= limit]
     # fsum is exact, so the order of the parts cannot matter.
     total = sum(part.count for part in parts)
     mean = fsum(part.count * part.mean for part in parts) / total

@@ -1,6 +1,5 @@
-"""Samples that are arrays already, as in an .npz file."""
+"""Reads samples and labels from numpy arrays, as in an .npz file."""
 
-import tokenize
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,20 +10,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock_common.data.datasets.readers import DAMAGE
 from fedflock_common.data.datasets.samples import Indices, Inputs, LazyInputs
 from fedflock_common.data.own_data import limits
 from fedflock_common.data.own_data.cells import Column, parse_column
-from fedflock_common.data.own_data.description import (
-    KIND_NAMES,
-    Description,
-    Kind,
-    Moments,
-    is_image_shape,
-    spell_shape,
-)
+from fedflock_common.data.own_data.description import Description, Kind, Moments
 from fedflock_common.data.own_data.layout import Layout
-from fedflock_common.data.own_data.names import check_distinct, listing, name_key, positions, tidy
+from fedflock_common.data.own_data.names import check_distinct, listing, name_key, shape_text, tidy
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.data.own_data.table import Table
 from fedflock_common.errors import InputError
@@ -36,13 +27,15 @@ LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class")
 CLASS_NAMES = ("classes", "class_names", "target_names")
 _COLUMN_NAMES = ("columns", "feature_names")
 
-# A scaling is measured on evenly spaced samples, as many as these allow.
+# A scaling is measured on evenly spaced samples, up to these limits.
 _MEASURED_VALUES = 1 << 22
 _MEASURED_LAZILY = 128
 
 
 @dataclass(frozen=True, eq=False)
 class Arrays:
+    """Samples whose inputs are arrays of one shape, without column names."""
+
     origin: str
     kind: Kind
     inputs: Inputs | LazyInputs
@@ -51,27 +44,18 @@ class Arrays:
         return replace(self, inputs=self.inputs[indices])
 
     def describe(self, spec: OwnData) -> Description:
-        return describe_inputs(self.kind, self.inputs)
+        inputs, (total, *shape) = self.inputs, self.inputs.shape
+        most = _MEASURED_VALUES // prod(shape) + 1
+        if isinstance(inputs, LazyInputs):
+            most = min(most, _MEASURED_LAZILY)
+        spaced = inputs[np.linspace(0, total - 1, min(total, most)).astype(np.int64)]
+        values = spaced.read() if isinstance(spaced, LazyInputs) else spaced
+        channels = tuple(Moments.of(values[:, channel], total) for channel in range(shape[0]))
+        return Description(kind=self.kind, samples=total, shape=tuple(shape), channels=channels)
 
     def arrange(self, layout: Layout) -> Inputs | LazyInputs:
-        if (self.kind, self.inputs.shape[1:]) != (layout.kind, layout.shape):
-            raise InputError(
-                f"{self.origin} holds {KIND_NAMES[self.kind]} of size "
-                f"{spell_shape(self.inputs.shape[1:])}, but the task takes "
-                f"{KIND_NAMES[layout.kind]} of size {spell_shape(layout.shape)}"
-            )
+        layout.require(self.origin, self.kind, self.inputs.shape[1:])
         return self.inputs
-
-
-def describe_inputs(kind: Kind, inputs: Inputs | LazyInputs) -> Description:
-    total, *shape = inputs.shape
-    most = _MEASURED_VALUES // prod(shape) + 1
-    if isinstance(inputs, LazyInputs):
-        most = min(most, _MEASURED_LAZILY)
-    spaced = inputs[np.linspace(0, total - 1, min(total, most)).astype(np.int64)]
-    values = spaced.read() if isinstance(spaced, LazyInputs) else spaced
-    channels = tuple(Moments.of(values[:, channel], total) for channel in range(shape[0]))
-    return Description(kind=kind, samples=total, shape=tuple(shape), channels=channels)
 
 
 def as_numpy(value: Any) -> Array:
@@ -79,7 +63,7 @@ def as_numpy(value: Any) -> Array:
 
 
 def load_arrays(path: Path) -> dict[str, Array]:
-    """The arrays of an .npz, or the one of an .npy, by name. Nothing is unpickled."""
+    """Return the arrays of an .npz or .npy file by name. Nothing is unpickled."""
     try:
         size = path.stat().st_size
         if zipped := zipfile.is_zipfile(path):
@@ -90,10 +74,8 @@ def load_arrays(path: Path) -> dict[str, Array]:
         with path.open("rb") as file:
             if not zipped:
                 return {INPUT_NAMES[0]: np.lib.format.read_array(file, allow_pickle=False)}
-            with np.load(file, allow_pickle=False) as arrays:
-                return {name: np.asarray(arrays[name]) for name in arrays.files}
-    # RuntimeError is zipfile's word for a password or an unknown compression.
-    except (*DAMAGE, MemoryError, RuntimeError, SyntaxError, tokenize.TokenError) as error:
+            return {name: np.asarray(a) for name, a in np.load(file, allow_pickle=False).items()}
+    except Exception as error:  # numpy and zipfile raise nearly anything on a damaged file
         if "allow_pickle" in str(error):
             raise InputError(
                 f"{path} holds Python objects, which are never loaded; "
@@ -108,7 +90,7 @@ def find_array(arrays: Mapping[str, Array], names: Sequence[str]) -> str | None:
 
 
 def find_inputs(origin: str, arrays: Mapping[str, Array]) -> Array:
-    """The array with a usual name, or else the only one of several dimensions."""
+    """Return the array with a conventional name, or else the only multidimensional one."""
     wide = [name for name, array in arrays.items() if array.ndim > 1]
     name = find_array(arrays, INPUT_NAMES) or (wide[0] if len(wide) == 1 else None)
     if name is None:
@@ -117,7 +99,7 @@ def find_inputs(origin: str, arrays: Mapping[str, Array]) -> Array:
 
 
 def checked_numbers(origin: str, array: Array) -> Inputs:
-    """As uint8 or float32. NaN is a missing value; infinity is a fault."""
+    """Convert to uint8 or float32. NaN is a missing value, and infinity is an error."""
     if array.dtype == np.uint8:
         return array
     if array.dtype.kind not in "biuf":
@@ -132,7 +114,7 @@ def checked_numbers(origin: str, array: Array) -> Inputs:
 
 
 def folded(origin: str, array: Array, shape: tuple[int, ...] | None) -> Array:
-    """Samples with channels first, in `shape` if one is given."""
+    """Move the channels to the first axis, and reshape the samples to `shape` if it is given."""
     if array.ndim == 1:
         array = array[:, None]
     own = array.shape[1:]
@@ -142,18 +124,16 @@ def folded(origin: str, array: Array, shape: tuple[int, ...] | None) -> Array:
         array = array.transpose(0, 2, 1)
     if shape is None:
         return array
-    # Only a flat sample is folded: reshaping any other would shuffle its values.
+    # Only a flat sample is reshaped: reshaping any other would shuffle its values.
     sides = [side for side in array.shape[1:] if side > 1]
     if sides not in ([prod(shape)], [side for side in shape if side > 1]):
-        raise InputError(
-            f"{origin} holds samples of size {spell_shape(own)}, "
-            f"but the task takes {spell_shape(shape)}"
-        )
+        held, wanted = shape_text(own), shape_text(shape)
+        raise InputError(f"{origin} holds samples of size {held}, but the task takes {wanted}")
     return array.reshape(-1, *shape)
 
 
 def named_table(origin: str, arrays: Mapping[str, Array], inputs: Array) -> Table | None:
-    """An .npz that names its columns is a table like any other."""
+    """Return the inputs as a table, if one of the arrays names their columns."""
     found = find_array(arrays, _COLUMN_NAMES)
     if found is None or inputs.ndim != 2:
         return None
@@ -165,22 +145,22 @@ def named_table(origin: str, arrays: Mapping[str, Array], inputs: Array) -> Tabl
     except ValueError as error:
         raise InputError(f"{origin}: in {found}, {error}") from None
     numbers = checked_numbers(origin, inputs)
-    columns = [Column(name, numbers[:, n].astype(np.float64)) for n, name in enumerate(names)]
-    return Table(origin, dict(zip(positions(names), columns, strict=True)), np.arange(len(inputs)))
+    columns = {name_key(c): Column(c, numbers[:, n].astype(float)) for n, c in enumerate(names)}
+    return Table(origin, columns, np.arange(len(inputs)))
 
 
 def as_arrays(origin: str, array: Array, shape: tuple[int, ...] | None) -> Arrays:
     inputs = folded(origin, checked_numbers(origin, array), shape)
-    is_images = inputs.dtype == np.uint8 and is_image_shape(inputs.shape[1:])
+    is_images = inputs.dtype == np.uint8 and limits.is_image_shape(inputs.shape[1:])
     return Arrays(origin, "images" if is_images else "array", inputs)
 
 
 def label_column(origin: str, name: str, labels: Array, classes: Array | None = None) -> Column:
-    """One label a sample, from numbers, names, one-hot rows or positions in `classes`."""
+    """Read one label for each sample from numbers, names, one-hot rows or indices of `classes`."""
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
-    elif labels.ndim == 2 and labels.dtype.kind in "biuf" and _is_one_hot(labels):
-        labels = labels.argmax(1)
+    elif labels.ndim == 2 and labels.dtype.kind in "biuf" and np.isin(labels, (0, 1)).all():
+        labels = labels.argmax(1) if (labels.sum(1) == 1).all() else labels  # one-hot rows
     if labels.ndim != 1 or labels.dtype.kind not in "biufUS":
         raise InputError(f"{origin}: {name} must hold one number or name for each sample")
     if labels.dtype.kind in "bUS":
@@ -189,20 +169,14 @@ def label_column(origin: str, name: str, labels: Array, classes: Array | None = 
         checked_numbers(f"{origin}: {name}", labels)
         return Column(name, labels.astype(np.float64))
     names = _texts(classes)
-    if len(strange := np.setdiff1d(labels, np.arange(len(names)))):
+    if len(unknown := np.setdiff1d(labels, np.arange(len(names)))):
         raise InputError(
-            f"{origin}: label {strange[0]} is no position among its {len(names)} class names, "
+            f"{origin}: label {unknown[0]} is not a position among its {len(names)} class names, "
             "which count from 0"
         )
     return Column.of_words(name, names).take(labels.astype(np.int64))
 
 
-def _is_one_hot(labels: Array) -> bool:
-    return bool(np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all())
-
-
 def _texts(array: Array) -> list[str]:
-    return [
-        value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-        for value in array.ravel().tolist()
-    ]
+    values = array.ravel().tolist()
+    return [v.decode(errors="replace") if isinstance(v, bytes) else str(v) for v in values]

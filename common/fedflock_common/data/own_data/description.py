@@ -1,4 +1,4 @@
-"""What a source tells the server about itself: names and sums, and no single sample."""
+"""The names and statistics of its data that a device sends to the server."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from fedflock_common.data.own_data import limits
 from fedflock_common.data.own_data.limits import Number, Shape
-from fedflock_common.data.own_data.names import Name, Names, check_distinct
+from fedflock_common.data.own_data.names import Name, Names, check_distinct, shape_text
 
 Kind = Literal["table", "array", "images"]
 Content = Literal["numbers", "categories", "text", "id or time", "nothing"]
@@ -21,50 +21,51 @@ KIND_NAMES: dict[Kind, str] = {
 }
 
 
-def spell_shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
-
-
-class Claim(BaseModel):
-    """Checked as it is built, since it may come from a peer or a file."""
+class ValidatedModel(BaseModel):
+    """Immutable data that is validated on creation, since it may come from a peer or a file."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Moments(Claim):
+class Moments(ValidatedModel):
+    """The number of samples, and the mean and standard deviation of their values."""
+
     count: int = Field(0, ge=0, le=limits.MAX_SAMPLES)
-    """The samples that these stand for."""
     mean: Number = 0.0
     deviation: float = Field(0.0, ge=0, le=2 * limits.MAX_MAGNITUDE)
 
     @classmethod
     def of(cls, values: NDArray[Any], count: int | None = None) -> "Moments":
-        """Of the values that are not NaN."""
+        """Measure the values that are not NaN."""
         known = values[~np.isnan(values)].astype(np.float64)
         if not known.size:
             return cls()
         return cls(count=count or known.size, mean=known.mean(), deviation=known.std())
 
 
-class ColumnSummary(Claim):
+class ColumnSummary(ValidatedModel):
+    """The name and type of a table's column, with its statistics or its categories."""
+
     name: Name
     content: Content
     moments: Moments = Moments()
     categories: Names = Field((), max_length=limits.MAX_CATEGORIES)
 
 
-class Description(Claim):
+class Description(ValidatedModel):
+    """The size, shape, columns, classes and statistics of one device's data."""
+
     kind: Kind
     samples: int = Field(ge=0, le=limits.MAX_SAMPLES)
     shape: Shape | None = None
-    """Of one array or image."""
+    """The shape of one array or image."""
     channels: tuple[Moments, ...] = Field((), max_length=limits.MAX_COLUMNS)
-    """Along the first axis of `shape`."""
+    """One entry for each position on the first axis of `shape`."""
     columns: tuple[ColumnSummary, ...] = Field((), max_length=limits.MAX_COLUMNS)
-    """Of a table, in the file's order, without the label."""
+    """A table's columns in the file's order, without the label."""
     classes: Names = Field((), max_length=limits.MAX_CLASSES)
     label: Moments = Moments()
-    """For regression."""
+    """Used only for regression."""
 
     @model_validator(mode="after")
     def _check(self) -> "Description":
@@ -74,12 +75,16 @@ class Description(Claim):
                 raise ValueError("a table has columns, not a shape")
         elif not self.shape or len(self.channels) != self.shape[0] or self.columns:
             raise ValueError("arrays and images have a shape, and moments for each channel")
-        if self.kind == "images" and not is_image_shape(self.shape or ()):
-            raise ValueError("an image has 1 or 3 channels, a height and a width")
+        check_shape(self.kind, self.shape or ())
         if sum(len(column.categories) for column in self.columns) > limits.MAX_COLUMNS:
             raise ValueError(f"the columns hold over {limits.MAX_COLUMNS:,} categories in all")
         return self
 
 
-def is_image_shape(shape: Sequence[int]) -> bool:
-    return len(shape) == 3 and shape[0] in (1, 3)
+def kind_text(kind: Kind, shape: Sequence[int] | None) -> str:
+    return KIND_NAMES[kind] + (f" of size {shape_text(shape)}" if shape else "")
+
+
+def check_shape(kind: Kind, shape: Sequence[int]) -> None:
+    if kind == "images" and not limits.is_image_shape(shape):
+        raise ValueError("an image has 1 or 3 channels, a height and a width")

@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedflock_common.data.datasets.readers import import_library
 from fedflock_common.data.datasets.samples import Indices, Inputs, LazyInputs
-from fedflock_common.data.own_data.arrays import describe_inputs
-from fedflock_common.data.own_data.description import KIND_NAMES, Description
+from fedflock_common.data.own_data.arrays import Arrays
+from fedflock_common.data.own_data.description import Description
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.limits import MAX_PIXELS, MAX_SAMPLES
 from fedflock_common.data.own_data.names import listing, name_key, tidy
@@ -22,40 +23,35 @@ from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.errors import InputError, require_extra
 from fedflock_common.io.text import count, printable
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
 log = logging.getLogger("fedflock")
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
     *(".tif", ".tiff", ".webp", ".ppm", ".pgm"),
 )
-# Named, since Pillow would hand some other formats to outside programs.
+# Pillow would run external programs to decode some other formats.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-_LITTER = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "__pycache__")
+_SYSTEM_FILES = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "__pycache__")
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-# Decoding a photo costs more than training on it, so the first that fit stay in memory.
+# Decoding a photo costs more than training on it, so some are kept in memory.
 _CACHE_BYTES = 16 << 20
 
 
 @contextmanager
-def _opened(path: str) -> Iterator["Image"]:
-    require_extra("datasets", "PIL")
-    from PIL import Image
-
+def _opened(path: str) -> Iterator[Any]:
+    pillow = import_library("PIL.Image")
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with pillow.open(path, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
             yield image
     except Exception as error:  # Pillow's decoders raise nearly anything on a damaged file
-        reason = "it is damaged or no image" if "cannot identify" in str(error) else error
+        reason = "it is damaged or not an image" if "cannot identify" in str(error) else error
         raise InputError(printable(f"cannot read the image {path}: {reason}")) from error
 
 
 def read_image(path: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """Upright, on white where it is transparent, and stretched to `shape`."""
+    """Decode an image, turn it upright, make transparent areas white and resize it to `shape`."""
     channels, height, width = shape
     with _opened(path) as image:
         from PIL import Image, ImageOps
@@ -73,12 +69,12 @@ def read_image(path: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
     return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+def _is_system_file(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _SYSTEM_FILES
 
 
 def list_images(folder: Path) -> list[str]:
-    """The image files at any depth, in an order that is the same on every system."""
+    """List the image files at any depth, in an order that is the same on every system."""
 
     def refuse(error: OSError) -> None:
         raise error
@@ -87,54 +83,50 @@ def list_images(folder: Path) -> list[str]:
     others: list[str] = []
     seen = set()
     for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(parent)) in seen:  # a link that leads back
+        if (real := os.path.realpath(parent)) in seen:  # a symbolic link forms a loop
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not _is_litter(name))
+        folders[:] = sorted(name for name in folders if not _is_system_file(name))
         for name in sorted(files, key=lambda name: (name.casefold(), name)):
-            if not _is_litter(name):
+            if not _is_system_file(name):
                 path = Path(parent, name)
                 is_image = name.lower().endswith(IMAGE_SUFFIXES) and path.is_file()
                 (images if is_image else others).append(str(path))
         if len(images) + len(others) > MAX_SAMPLES:
             raise InputError(f"{folder} holds more than {MAX_SAMPLES:,} files")
-    strangers = listing((Path(path).name for path in others), 3)
+    examples = listing((Path(path).name for path in others), 3)
     if not images:
-        found = f", only {strangers}" if others else ""
+        found = f", only {examples}" if others else ""
         raise InputError(f"{folder} holds no JPEG, PNG, BMP, GIF, TIFF, WebP or PPM images{found}")
     if others:
-        log.warning("%s: left out what is no image of a known format: %s", folder, strangers)
+        log.warning("%s: left out files that are not in a known image format: %s", folder, examples)
     return images
 
 
 def read_folder(folder: Path) -> tuple["Images", list[str]]:
-    """The images of a folder that holds a folder for each class, and each image's class."""
+    """Return the images of a folder that has a subfolder for each class, and their classes."""
     require_extra("datasets", "PIL")
-    found, loose = [], 0
-    for path in list_images(folder):
-        top, *below = Path(path).relative_to(folder).parts
-        if not below:
-            loose += 1
-        elif _has_sound_header(path):
-            found.append((tidy(os.fsencode(top).decode(errors="replace")), path))
+    paths = list_images(folder)
+    nested = [path for path in paths if Path(path).parent != folder]
+    tops = {p: Path(p).relative_to(folder).parts[0] for p in filter(_has_valid_header, nested)}
+    found = [(tidy(os.fsencode(top).decode(errors="replace")), p) for p, top in tops.items()]
     if not found:
         raise InputError(
             f"{folder} needs a folder of readable images for each class, such as {folder / 'cat'}"
         )
-    if loose:
+    if loose := len(paths) - len(nested):
         log.warning("%s: left out %s outside the classes' folders", folder, count(loose, "image"))
     keys = {name: name_key(name) for name in {name for name, _ in found}}
     if set(keys.values()) <= _SPLITS and any(Path(p).parent.parent != folder for _, p in found):
-        raise InputError(
-            f"{folder} holds {listing(sorted(keys))}, which are no classes; name one of those"
-        )
+        splits = listing(sorted(keys))
+        raise InputError(f"{folder} holds {splits}, which are no classes; name one of those")
     found.sort(key=lambda pair: keys[pair[0]])
     images = Images(str(folder), [path for _, path in found], np.arange(len(found)))
     return images, [name for name, _ in found]
 
 
-def _has_sound_header(path: str) -> bool:
+def _has_valid_header(path: str) -> bool:
     try:
         with _opened(path):
             return True
@@ -145,6 +137,8 @@ def _has_sound_header(path: str) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Images:
+    """Samples whose inputs are image files."""
+
     origin: str
     paths: Sequence[str]
     positions: Indices
@@ -153,13 +147,10 @@ class Images:
         return replace(self, positions=self.positions[indices])
 
     def describe(self, spec: OwnData) -> Description:
-        return describe_inputs("images", self._lazily(spec.image_shape))
+        return Arrays(self.origin, "images", self._lazily(spec.image_shape)).describe(spec)
 
     def arrange(self, layout: Layout) -> LazyInputs:
-        if layout.kind != "images":
-            raise InputError(
-                f"{self.origin} holds images, but the task takes {KIND_NAMES[layout.kind]}"
-            )
+        layout.require(self.origin, "images")
         return self._lazily(layout.shape)
 
     def _lazily(self, shape: tuple[int, ...]) -> LazyInputs:
@@ -172,10 +163,9 @@ class Images:
             try:
                 pixels = read_image(self.paths[position], shape)
             except InputError as error:
-                # One photo cut short by a power cut must not fail every round of its device.
+                # One truncated photo must not fail every round of its device.
                 log.warning("%s; it counts as a blank image", error)
-                cache[position] = np.broadcast_to(np.float32("nan"), shape)
-                return cache[position]
+                return cache.setdefault(position, np.broadcast_to(np.float32("nan"), shape))
             if len(cache) < room:
                 cache[position] = pixels
             return pixels

@@ -1,4 +1,4 @@
-"""What the fleet agreed on. It turns raw input into a model's input, and is stored with it."""
+"""The input format that all devices of a task use. It is stored with the model."""
 
 from math import prod
 from typing import Annotated
@@ -8,17 +8,18 @@ from pydantic import Field, model_validator
 
 from fedflock_common.data.datasets.samples import Scaling
 from fedflock_common.data.own_data import limits
-from fedflock_common.data.own_data.description import Claim, Kind, is_image_shape
+from fedflock_common.data.own_data.description import Kind, ValidatedModel, check_shape, kind_text
 from fedflock_common.data.own_data.limits import Number, Shape
 from fedflock_common.data.own_data.names import Name, Names, check_distinct
 from fedflock_common.data.own_data.spec import Encoding
+from fedflock_common.errors import InputError
 
 MIN_DEVIATION = 1e-30
 _Deviation = Annotated[float, Field(ge=MIN_DEVIATION, le=4 * limits.MAX_MAGNITUDE)]
 
 
-class Feature(Claim):
-    """A column that a model reads: one input if it holds numbers, else one for each category."""
+class Feature(ValidatedModel):
+    """A column that a model reads: one input for numbers, or one input for each category."""
 
     name: Name
     categories: Names = Field((), max_length=limits.MAX_CATEGORIES)
@@ -28,14 +29,16 @@ class Feature(Claim):
         return [f"{self.name}={category}" for category in self.categories] or [self.name]
 
 
-class Layout(Claim):
+class Layout(ValidatedModel):
+    """The shape, columns, classes and scaling that turn raw data into a model's input."""
+
     kind: Kind
     shape: Shape
-    """One sample as the model sees it, channels first."""
+    """The shape of one input of the model, channels first."""
     classes: Names = Field((), max_length=limits.MAX_CLASSES)
     """In the order of the model's outputs. Empty for regression."""
     columns: tuple[Feature, ...] = Field((), max_length=limits.MAX_COLUMNS)
-    """Of a table, in the order of the model's inputs."""
+    """A table's columns, in the order of the model's inputs."""
     mean: tuple[Number, ...]
     deviation: tuple[_Deviation, ...]
     """The model sees (input - mean) / deviation, with a pair for each entry of the first axis."""
@@ -57,10 +60,14 @@ class Layout(Claim):
     @property
     def scaling(self) -> Scaling:
         shape = (-1, *(1 for _ in self.shape[1:]))
-        return Scaling(
-            np.array(self.mean, np.float32).reshape(shape),
-            np.array(self.deviation, np.float32).reshape(shape),
-        )
+        mean, deviation = np.array([self.mean, self.deviation], np.float32)
+        return Scaling(mean.reshape(shape), deviation.reshape(shape))
+
+    def require(self, origin: str, kind: Kind, shape: tuple[int, ...] | None = None) -> None:
+        """Raise InputError unless the model takes data of this kind, and shape if one is given."""
+        if kind != self.kind or shape not in (None, self.shape):
+            held, wanted = kind_text(kind, shape), kind_text(self.kind, shape and self.shape)
+            raise InputError(f"{origin} holds {held}, but the task takes {wanted}")
 
     @model_validator(mode="after")
     def _check(self) -> "Layout":
@@ -69,6 +76,5 @@ class Layout(Claim):
             raise ValueError("each channel needs one mean and one deviation")
         if len(self.inputs) != (prod(self.shape) if self.kind == "table" else 0):
             raise ValueError("the columns do not fill the shape")
-        if self.kind == "images" and not is_image_shape(self.shape):
-            raise ValueError("an image has 1 or 3 channels, a height and a width")
+        check_shape(self.kind, self.shape)
         return self

@@ -1,5 +1,6 @@
-"""How much data is accepted, from a user's file or in a peer's claim."""
+"""Limits on the size of data, whether it is in a user's file or described by a peer."""
 
+from collections.abc import Sequence
 from math import prod
 from typing import Annotated
 
@@ -8,7 +9,7 @@ from pydantic import AfterValidator, Field
 MAX_TABLE_BYTES = 1 << 30
 MAX_ARRAY_BYTES = 4 << 30  # decompressed
 MAX_SAMPLES = 10_000_000
-MAX_COLUMNS = 10_000  # also a sample's channels, and a table's inputs once categories are spread
+MAX_COLUMNS = 10_000  # also a sample's channels, and a table's inputs after one-hot encoding
 MAX_CELLS = 200_000_000
 MAX_CLASSES = 1000
 MAX_CATEGORIES = 100  # in one column
@@ -17,6 +18,10 @@ MAX_PIXELS = 80_000_000  # of an image file
 MAX_SIDE = 1024  # of an image as a model sees it
 MAX_VALUES = 1 << 22  # in one sample
 MAX_MAGNITUDE = 1e30  # so that differences stay within float32
+
+
+def is_image_shape(shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and shape[0] in (1, 3)
 
 
 def _check_size(shape: tuple[int, ...]) -> tuple[int, ...]:

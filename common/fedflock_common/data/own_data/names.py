@@ -1,4 +1,4 @@
-"""When two spellings are the same name, and in which order names stand."""
+"""Compares and sorts the names of columns, classes and categories, however they are spelt."""
 
 import re
 import unicodedata
@@ -12,24 +12,28 @@ from fedflock_common.data.own_data.limits import MAX_NAME
 
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1b\x7f-\x9f\u200b\ufeff]")
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d{1,2})?")
-# A gap between digits counts: pixel_1_11 is not pixel_11_1.
+# A space between digits is kept: pixel_1_11 is not pixel_11_1.
 _GAP = re.compile(r"(?<!\d) | (?!\d)")
 
 
 def tidy(text: str) -> str:
-    """A name as it is shown: composed, with single spaces and no control characters."""
+    """Return the text in Unicode NFC form, with single spaces and no control characters."""
     return " ".join(unicodedata.normalize("NFC", _CONTROLS.sub("", text)).split())
 
 
-def spell_number(number: float) -> str:
+def format_number(number: float) -> str:
     return repr(float(number) + 0.0).removesuffix(".0")
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return "x".join(map(str, shape))
 
 
 def name_key(name: str) -> str:
     """Equal for names that differ in case, spaces, underscores or Unicode form, or as 1 and 1.0."""
     folded = unicodedata.normalize("NFKC", tidy(name)).casefold()
     if _NUMBER.fullmatch(folded):
-        return spell_number(float(folded))
+        return format_number(float(folded))
     return _GAP.sub("", " ".join(folded.replace("_", " ").split())) or folded
 
 
@@ -42,7 +46,7 @@ def name_order(name: str) -> tuple[float, list[tuple[int, str]], str]:
 
 
 def merge(spellings: Mapping[str, int]) -> Counter[str]:
-    """Add up the counts of each name under its commonest spelling. The names come sorted."""
+    """Add up the counts of each name under its most common spelling, and sort the names."""
     chosen: dict[str, str] = {}
     merged: Counter[str] = Counter()
     for spelling in sorted(spellings, key=lambda name: (-spellings[name], name)):
@@ -55,7 +59,7 @@ def positions(names: Iterable[str]) -> dict[str, int]:
 
 
 def listing(names: Iterable[str], most: int = 8) -> str:
-    """For a message: the first few names, quoted."""
+    """Quote the first few names, for use in a message."""
     quoted = [repr(name[:60]) for name in names]
     more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + more
@@ -70,9 +74,9 @@ def check_distinct(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _check_name(name: str) -> str:
-    if not tidy(name):
+    if not (name := tidy(name)):
         raise ValueError("a name cannot be empty")
-    return tidy(name)
+    return name
 
 
 Name = Annotated[str, Field(max_length=MAX_NAME), AfterValidator(_check_name)]

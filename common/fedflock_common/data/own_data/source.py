@@ -1,16 +1,14 @@
-"""Labelled data of any format, behind one interface."""
+"""Opens a user's labelled data: a table, an .npz file, a folder of images or a torch Dataset."""
 
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from fedflock_common.data.datasets.samples import Indices, Samples
@@ -31,44 +29,25 @@ from fedflock_common.io.text import count
 
 log = logging.getLogger("fedflock")
 
-_STRATA = 10  # of a regression's labels
 _NO_LABEL = re.compile(r"n/?a|null|\?|#n/a|#[\w/]+[!?]", re.IGNORECASE)
-_NOT_TEXT = (
+_UNSUPPORTED = (
     *(".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".json", ".jsonl", ".h5"),
     *(".zip", ".gz", ".tar", ".pt", ".pth", ".pkl", ".py", ".heic", *IMAGE_SUFFIXES),
 )
 
 
 class NoKnownClass(InputError):
-    """None of a source's classes is one of the task's."""
-
-
-class Source(Protocol):
-    """A table, an .npz, a folder of images by class, or a function that returns a Dataset."""
-
-    def __len__(self) -> int: ...
-
-    @property
-    def strata(self) -> NDArray[np.int64]:
-        """Each sample's class, numbered by sorted name. For regression, its label's decile."""
-
-    @property
-    def subjects(self) -> NDArray[np.int64] | None:
-        """Whom each sample came from, if the workflow names a `subject` and the data has it."""
-
-    def take(self, indices: Indices) -> "Source": ...
-
-    def describe(self) -> Description: ...
-
-    def samples(self, layout: Layout) -> Samples:
-        """Raises InputError if the data does not fit. Samples of unknown classes are left out."""
+    """Raised when a device's data holds none of the classes that the task predicts."""
 
 
 @dataclass(frozen=True, eq=False)
-class _Labelled:
+class Source:
+    """A user's labelled data on one device or on the server, whatever its file format."""
+
     inputs: Table | Arrays | Images
     labels: Column
-    subjects: NDArray[np.int64] | None
+    subjects: Indices | None
+    """Whom each sample came from, if the workflow names a `subject` and the data has it."""
     spec: OwnData
     regression: bool
 
@@ -76,20 +55,18 @@ class _Labelled:
         return len(self.labels.numbers)
 
     @cached_property
-    def strata(self) -> NDArray[np.int64]:
+    def strata(self) -> Indices:
+        """Each sample's class, numbered by sorted name. For regression, its label's decile."""
         if not self.regression or not len(self):
             return self.labels.as_names()[1]
-        edges = np.quantile(self.labels.numbers, np.arange(1, _STRATA) / _STRATA)
+        edges = np.quantile(self.labels.numbers, np.arange(1, 10) / 10)
         return np.searchsorted(edges, self.labels.numbers).astype(np.int64)
 
-    def take(self, indices: Indices) -> "_Labelled":
+    def take(self, indices: Indices) -> "Source":
         indices = np.asarray(indices, np.int64)
-        return replace(
-            self,
-            inputs=self.inputs.take(indices),
-            labels=self.labels.take(indices),
-            subjects=None if self.subjects is None else self.subjects[indices],
-        )
+        inputs, labels = self.inputs.take(indices), self.labels.take(indices)
+        subjects = None if self.subjects is None else self.subjects[indices]
+        return Source(inputs, labels, subjects, self.spec, self.regression)
 
     def describe(self) -> Description:
         with explained(self.inputs.origin):
@@ -99,30 +76,27 @@ class _Labelled:
             return Description(**fields | {"classes": self.labels.as_names()[0]})
 
     def samples(self, layout: Layout) -> Samples:
-        inputs = self.inputs.arrange(layout)
+        """Raises InputError if the data does not fit. Samples of unknown classes are left out."""
+        inputs, origin = self.inputs.arrange(layout), self.inputs.origin
         if self.regression:
             values = (self.labels.numbers - layout.label_mean) / layout.label_deviation
             return Samples(inputs, values.astype(np.float32), layout.scaling)
-        labels, strange = self.labels.matched(layout.classes)
+        labels, unknown = self.labels.matched(layout.classes)
         samples = Samples(inputs, labels, layout.scaling)
-        if not strange:
+        if not unknown:
             return samples
         known = np.flatnonzero(labels >= 0)
         if not len(known):
-            raise NoKnownClass(
-                f"{self.inputs.origin} holds only the classes {listing(strange)}, "
-                f"but the task's are {listing(layout.classes)}"
-            )
-        log.warning(
-            "%s: left out %s of classes that the task does not have: %s",
-            *(self.inputs.origin, count(len(self) - len(known), "sample"), listing(strange)),
-        )
+            held, wanted = listing(unknown), listing(layout.classes)
+            raise NoKnownClass(f"{origin} holds only the classes {held}; the task's are {wanted}")
+        message = "%s: left out %s of classes that the task does not have: %s"
+        log.warning(message, origin, count(len(self) - len(known), "sample"), listing(unknown))
         return samples.subset(known)
 
 
 @contextmanager
 def explained(origin: str) -> Iterator[None]:
-    """Turn a file that cannot be opened, or data past a limit, into a message."""
+    """Raise InputError for a file that cannot be opened, or for data that exceeds a limit."""
     try:
         yield
     except OSError as error:
@@ -138,14 +112,14 @@ def first_fault(error: ValidationError) -> str:
 
 
 def check_table_path(path: Path) -> None:
-    if path.suffix.lower() in _NOT_TEXT:
+    if path.suffix.lower() in _UNSUPPORTED:
         raise InputError(
-            f"{path} is no CSV, TSV or .npz file, folder of images or file.py:function; "
+            f"{path} is not a CSV, TSV or .npz file, folder of images or file.py:function; "
             "save a table as CSV"
         )
     path.stat()  # so that a missing file is reported as that
     if not path.is_file():
-        raise InputError(f"{path} is no plain file")
+        raise InputError(f"{path} is not a regular file")
 
 
 def open_source(reference: str, folder: Path, spec: OwnData, regression: bool) -> Source:
@@ -163,8 +137,8 @@ def open_source(reference: str, folder: Path, spec: OwnData, regression: bool) -
             inputs, labels, subjects = _read_npz(path, spec)
         else:
             inputs, labels, subjects = _read_table(path, spec)
-    people = None if subjects is None else subjects.as_names()[1]
-    source = _with_labels_only(_Labelled(inputs, labels, people, spec, regression))
+    subject_ids = None if subjects is None else subjects.as_names()[1]
+    source = _with_labels_only(Source(inputs, labels, subject_ids, spec, regression))
     if not regression:
         _check_classes(source)
     return source
@@ -175,8 +149,8 @@ def _read_table(path: Path, spec: OwnData) -> tuple[Table, Column, Column | None
     names = [spec.label] if spec.label else ["label", "class", "target"]
     ignore = [name for name in spec.ignore if name_key(name) != name_key(spec.subject or "")]
     table = read_labelled(path, names, spec.encoding, ignore)
-    labels = table.column(next(name for name in names if name_key(name) in table.columns))
-    # One person's own file needs no column that says who they are.
+    labels = next(table.columns[key] for key in map(name_key, names) if key in table.columns)
+    # A file that holds only one subject's samples may lack this column.
     subjects = table.columns.get(name_key(spec.subject or ""))
     return table.without(labels.name, spec.subject), labels, subjects
 
@@ -199,24 +173,22 @@ def _read_npz(path: Path, spec: OwnData) -> tuple[Table | Arrays, Column, Column
     if not array.size or len(array) > MAX_SAMPLES:
         raise InputError(f"{path} must hold from 1 to {MAX_SAMPLES:,} samples")
     for column in (labels, subjects):
-        if column and len(column.numbers) != len(array):
-            raise InputError(
-                f"{path} has {count(len(array), 'sample')}, "
-                f"but {len(column.numbers)} values in {column.name}"
-            )
+        if column and (size := len(column.numbers)) != len(array):
+            samples = count(len(array), "sample")
+            raise InputError(f"{path} has {samples}, but {size} values in {column.name}")
     if table := npz.named_table(origin, arrays, array):
         return table.without(*spec.ignore), labels, subjects
     return npz.as_arrays(origin, array, spec.shape), labels, subjects
 
 
-def _with_labels_only(source: _Labelled) -> _Labelled:
+def _with_labels_only(source: Source) -> Source:
     labels, origin = source.labels, source.inputs.origin
     text = labels.text_rows()
     if source.regression and len(text):
         advice = "a regression needs a number as every label"
         if isinstance(source.inputs, Table):
             source.inputs.numbers(labels, advice)
-        raise InputError(f"{origin}: {labels.word(text[0])!r} is no number; {advice}")
+        raise InputError(f"{origin}: {labels.word(text[0])!r} is not a number; {advice}")
     has_label = ~np.isnan(labels.numbers)
     if not source.regression and labels.codes is not None:
         named = positions(source.spec.classes)
@@ -230,14 +202,14 @@ def _with_labels_only(source: _Labelled) -> _Labelled:
     return source.take(np.flatnonzero(has_label))
 
 
-def _check_classes(source: _Labelled) -> None:
+def _check_classes(source: Source) -> None:
     labels = source.labels
     where = f"{source.inputs.origin}: {labels.name!r}"
     values = np.unique(labels.numbers[~np.isnan(labels.numbers)])
-    is_measured = len(values) > (MAX_CLASSES if (values % 1 == 0).all() else 10)
+    is_continuous = len(values) > (MAX_CLASSES if (values % 1 == 0).all() else 10)
     if isinstance(source.inputs, Table):  # whole numbers too, such as prices
-        is_measured |= len(values) > min(200, max(20, len(source) // 2))
-    if is_measured and (len(values) > MAX_CLASSES or not source.spec.classes):
+        is_continuous |= len(values) > min(200, max(20, len(source) // 2))
+    if is_continuous and (len(values) > MAX_CLASSES or not source.spec.classes):
         raise InputError(
             f"{where} holds {len(values):,} different numbers. To predict a number, give the "
             "task `loss: mse`; if they are classes, list them under `classes`"

@@ -10,7 +10,6 @@ from fedflock_common.data.own_data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_S
 from fedflock_common.data.own_data.names import Name, Names, listing, name_key, positions
 
 _Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
-_DEFAULT_SIDE = 32
 
 
 def _check_encoding(name: str) -> str:
@@ -30,17 +29,17 @@ class OwnData(Settings):
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     path: str | None = None
-    """One source, which `run` and `simulate` deal over the fleet. Real devices use --data."""
+    """The data that `run` and `simulate` partition among devices. Real devices use --data."""
     validation: str | None = None
-    """A source on the server. Without it, devices hold samples back."""
+    """Data on the server. Without it, devices hold out some of their samples for validation."""
     test: str | None = None
-    """A source on the server, for the final score."""
+    """Data on the server, for the final score."""
     label: Name | None = None
     """The column, or the array of an .npz, to predict."""
     subject: Name | None = None
     """The column or array that says whom a sample came from, for `partition: natural`."""
     classes: Names = Field((), max_length=MAX_CLASSES)
-    """The classes, in this order. By default, all that the fleet holds."""
+    """The classes, in this order. By default, all that the devices have."""
     columns: Names = Field((), max_length=MAX_COLUMNS)
     """The columns to learn from, in this order. By default, all but ids, times and free text."""
     ignore: Names = Field((), max_length=MAX_COLUMNS)
@@ -48,7 +47,7 @@ class OwnData(Settings):
     categories: Names = Field((), max_length=MAX_COLUMNS)
     """Columns whose values are names, even where they look like numbers."""
     shape: Shape | None = None
-    """Folds each row or array into this shape, channels first."""
+    """Reshapes each row or array into this shape, channels first."""
     image_size: tuple[_Side, _Side] | None = None
     """The height and width that images are resized to, or one number for both. By default 32."""
     channels: Literal[1, 3] | None = None
@@ -60,7 +59,7 @@ class OwnData(Settings):
     def image_shape(self) -> tuple[int, ...]:
         if self.shape and len(self.shape) == 3 and self.shape[0] in (1, 3):
             return self.shape
-        return (self.channels or 3, *(self.image_size or (_DEFAULT_SIDE, _DEFAULT_SIDE)))
+        return (self.channels or 3, *(self.image_size or (32, 32)))
 
     @field_validator("classes", "columns", "ignore", "categories", mode="before")
     @classmethod

@@ -1,21 +1,17 @@
-"""Named columns: what they hold, and how they become a model's inputs."""
+"""Describes the columns of a table, and encodes them as a model's inputs."""
 
 import logging
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedflock_common.data.datasets.samples import Indices, Inputs
 from fedflock_common.data.own_data.cells import Column
-from fedflock_common.data.own_data.description import (
-    KIND_NAMES,
-    ColumnSummary,
-    Description,
-    Moments,
-)
+from fedflock_common.data.own_data.description import ColumnSummary, Description, Moments
 from fedflock_common.data.own_data.layout import Feature, Layout
 from fedflock_common.data.own_data.limits import MAX_CATEGORIES, MAX_CELLS, MAX_NAME
 from fedflock_common.data.own_data.names import listing, name_key, positions
@@ -35,16 +31,18 @@ _DATE_OR_TIME = re.compile(
 
 
 def _is_id_or_time(name: str) -> bool:
-    """By the column's name alone, so that every device judges alike."""
+    """Only the column's name is used, so that every device decides the same."""
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
     return bool(_ID_OR_TIME.fullmatch(" ".join(words).casefold()))
 
 
 @dataclass(frozen=True, eq=False)
 class Table:
+    """Samples whose inputs are named columns, as in a CSV file."""
+
     origin: str
     columns: Mapping[str, Column]
-    """By `name_key`, in the file's order."""
+    """Keyed by `name_key`, in the file's order."""
     rows: Indices
     """Each row's number, as an editor shows it."""
 
@@ -56,12 +54,8 @@ class Table:
         gone = positions(name for name in names if name)
         return replace(self, columns={k: c for k, c in self.columns.items() if k not in gone})
 
-    def column(self, name: str) -> Column:
-        self._require([name])
-        return self.columns[name_key(name)]
-
     def numbers(self, column: Column, advice: str) -> NDArray[np.float64]:
-        """The column's numbers, if it holds nothing else."""
+        """Return the column's numbers. Raises InputError if it also holds text."""
         if len(text := column.text_rows()):
             raise InputError(
                 f"{self.origin}, row {self.rows[text[0]]}, column {column.name!r}: "
@@ -81,23 +75,20 @@ class Table:
         return Description(kind="table", samples=len(self.rows), columns=summaries)
 
     def arrange(self, layout: Layout) -> Inputs:
-        if layout.kind != "table":
-            raise InputError(
-                f"{self.origin} is a table, but the task takes {KIND_NAMES[layout.kind]}"
-            )
-        self._require([feature.name for feature in layout.columns])
+        layout.require(self.origin, "table")
+        if missing := [f.name for f in layout.columns if name_key(f.name) not in self.columns]:
+            present = listing(column.name for column in self.columns.values())
+            raise InputError(f"{self.origin} has no column {listing(missing)}; it has {present}")
         width = len(layout.inputs)
         if len(self.rows) * width > MAX_CELLS:
             raise InputError(f"{self.origin} makes more than {MAX_CELLS:,} input values")
-        inputs = np.empty((len(self.rows), width), np.float32)
-        start = 0
+        inputs, end = np.empty((len(self.rows), width), np.float32), 0
         for feature in layout.columns:
-            end = start + len(feature.inputs)
+            start, end = end, end + len(feature.inputs)
             inputs[:, start:end] = self._encode(feature)
-            start = end
         return inputs.reshape(-1, *layout.shape)
 
-    def _encode(self, feature: Feature) -> NDArray[np.float64] | NDArray[np.bool_]:
+    def _encode(self, feature: Feature) -> NDArray[Any]:
         column = self.columns[name_key(feature.name)]
         if not feature.categories:
             advice = "correct or empty the cell, or list the column under `categories` or `ignore`"
@@ -105,19 +96,11 @@ class Table:
             if len(numbers) > 1 and np.isnan(numbers).all():
                 log.warning("%s: column %r is empty, so its mean is used", self.origin, column.name)
             return numbers[:, None]
-        found, strange = column.matched(feature.categories)
-        if strange:
-            log.warning(
-                "%s, column %r: the model does not know %s, and reads that as an empty cell",
-                *(self.origin, column.name, listing(strange)),
-            )
-        is_category: NDArray[np.bool_] = found[:, None] == np.arange(len(feature.categories))
-        return is_category
-
-    def _require(self, names: list[str]) -> None:
-        if missing := [name for name in names if name_key(name) not in self.columns]:
-            present = listing(column.name for column in self.columns.values())
-            raise InputError(f"{self.origin} has no column {listing(missing)}; it has {present}")
+        found, unknown = column.matched(feature.categories)
+        if unknown:
+            message = "%s, column %r: the model does not know %s, and reads that as an empty cell"
+            log.warning(message, self.origin, column.name, listing(unknown))
+        return np.equal.outer(found, np.arange(len(feature.categories)))
 
 
 def _summarise(column: Column, is_category: bool) -> ColumnSummary:
@@ -128,7 +111,7 @@ def _summarise(column: Column, is_category: bool) -> ColumnSummary:
         if not len(column.text_rows()):
             return ColumnSummary(name=column.name, content="nothing")
     names, rows = column.as_names()
-    # Values that hardly repeat are ids or notes. They teach nothing, and must stay on the device.
+    # Values that rarely repeat are ids or notes, which must not be sent to the server.
     repeats = 2 * len(names) <= np.count_nonzero(rows >= 0)
     if (
         len(names) <= MAX_CATEGORIES

@@ -1,4 +1,4 @@
-"""A user's function that returns a torch Dataset of (input, label) pairs."""
+"""Reads the torch Dataset of (input, label) pairs that a user's function returns."""
 
 from pathlib import Path
 from typing import Any
@@ -9,43 +9,34 @@ from fedflock_common.config.user_code import load_object
 from fedflock_common.data.datasets.samples import Inputs, LazyInputs
 from fedflock_common.data.own_data.arrays import Array, Arrays, as_arrays, as_numpy, label_column
 from fedflock_common.data.own_data.cells import Column
-from fedflock_common.data.own_data.description import spell_shape
 from fedflock_common.data.own_data.limits import MAX_SAMPLES
+from fedflock_common.data.own_data.names import shape_text
 from fedflock_common.errors import InputError
 
 
 def read_dataset(
     reference: str, folder: Path, shape: tuple[int, ...] | None
 ) -> tuple[Arrays, Column]:
-    """Go through the Dataset once for its labels. Inputs are asked for again as batches need."""
+    """Read every sample once for its label. Inputs are read again when a batch needs them."""
     dataset, size = _build(reference, folder)
     first = as_arrays(reference, _pair(reference, dataset, 0)[0][None], shape)
     sample_shape = first.inputs.shape[1:]
 
-    def checked(position: int, array: Array) -> Inputs:
+    def read(position: int) -> tuple[Inputs, Array]:
         origin = f"{reference}, sample {position},"
-        inputs = as_arrays(origin, array[None], shape).inputs
-        if inputs.shape[1:] != sample_shape:
-            raise InputError(
-                f"{origin} has size {spell_shape(inputs.shape[1:])}, "
-                f"but the first has {spell_shape(sample_shape)}"
-            )
-        assert not isinstance(inputs, LazyInputs)
-        return inputs.reshape(sample_shape)
-
-    def load(position: int) -> Inputs:
-        return checked(position, _pair(reference, dataset, position)[0])
-
-    labels = []
-    for position in range(size):
         array, label = _pair(reference, dataset, position)
-        checked(position, array)
-        labels.append(label.ravel().tolist())
+        inputs = np.asarray(as_arrays(origin, array[None], shape).inputs)[0]
+        if inputs.shape != sample_shape:
+            size, expected = shape_text(inputs.shape), shape_text(sample_shape)
+            raise InputError(f"{origin} has size {size}, but the first has {expected}")
+        return inputs, label
+
+    labels = [read(position)[1].ravel().tolist() for position in range(size)]
     if len(set(map(len, labels))) > 1:
         raise InputError(f"{reference}: the labels differ in size; give one for each sample")
     classes = getattr(dataset, "classes", None)
     names = np.array(classes) if isinstance(classes, list | tuple) else None
-    inputs = LazyInputs(load, np.arange(size), sample_shape)
+    inputs = LazyInputs(lambda position: read(position)[0], np.arange(size), sample_shape)
     column = label_column(reference, "label", np.array(labels), names)
     return Arrays(reference, first.kind, inputs), column
 
@@ -62,21 +53,18 @@ def _build(reference: str, folder: Path) -> tuple[Any, int]:
     try:
         size = len(dataset)
     except Exception as error:
-        raise InputError(
-            f"{reference} must return a Dataset that has a length, not {type(dataset).__name__}"
-        ) from error
+        wanted = "must return a Dataset that has a length"
+        raise InputError(f"{reference} {wanted}, not {type(dataset).__name__}") from error
     if not 0 < size <= MAX_SAMPLES:
         raise InputError(f"{reference} has {size:,} samples; it may have 1 to {MAX_SAMPLES:,}")
     return dataset, size
 
 
 def _pair(reference: str, dataset: Any, position: int) -> tuple[Array, Array]:
+    origin = f"{reference}, sample {position},"
     try:
-        item = dataset[position]
-        if isinstance(item, tuple | list) and len(item) == 2:
+        if isinstance(item := dataset[position], tuple | list) and len(item) == 2:
             return as_numpy(item[0]), as_numpy(item[1])
     except Exception as error:
-        raise InputError(
-            f"{reference}, sample {position}, raised {type(error).__name__}: {error}"
-        ) from error
-    raise InputError(f"{reference}, sample {position}, is no (input, label) pair")
+        raise InputError(f"{origin} raised {type(error).__name__}: {error}") from error
+    raise InputError(f"{origin} is not an (input, label) pair")

@@ -1,20 +1,12 @@
-"""Descriptions, layouts and reading rules, to and from their protobuf messages."""
+"""Converts descriptions, layouts and reading rules to and from their protobuf messages."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import TypeVar
+from typing import Any, TypeVar, get_args
 
 from google.protobuf.message import Message
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from fedflock_common.data.own_data.description import (
-    ColumnSummary,
-    Content,
-    Description,
-    Kind,
-    Moments,
-)
-from fedflock_common.data.own_data.layout import Feature, Layout
+from fedflock_common.data.own_data.description import Content, Description, Kind
+from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.limits import MAX_COLUMNS
 from fedflock_common.data.own_data.source import first_fault
 from fedflock_common.data.own_data.spec import OwnData
@@ -22,127 +14,66 @@ from fedflock_common.errors import PeerError
 from fedflock_common.io.text import printable
 from fedflock_common.wire.v1 import data_pb2 as pb
 
-_Name = TypeVar("_Name")
+_Model = TypeVar("_Model", bound=BaseModel)
 
 _MAX_BYTES = 2 << 20
-_KINDS: dict[Kind, pb.DataKind] = {
-    "table": pb.DATA_KIND_TABLE,
-    "array": pb.DATA_KIND_ARRAY,
-    "images": pb.DATA_KIND_IMAGES,
-}
-_CONTENTS: dict[Content, pb.Content] = {
-    "numbers": pb.CONTENT_NUMBERS,
-    "categories": pb.CONTENT_CATEGORIES,
-    "text": pb.CONTENT_TEXT,
-    "id or time": pb.CONTENT_ID_OR_TIME,
-    "nothing": pb.CONTENT_NOTHING,
+_KINDS: dict[str, Any] = {k: pb.DataKind.Value(f"DATA_KIND_{k.upper()}") for k in get_args(Kind)}
+_CONTENTS = {
+    content: pb.Content.Value(f"CONTENT_{content.upper().replace(' ', '_')}")
+    for content in get_args(Content)
 }
 
 
-@contextmanager
-def _distrusting(what: str, message: Message) -> Iterator[None]:
+def _enum_name(names: dict[str, int], number: int) -> str:
+    if number not in names.values():
+        raise PeerError("this kind of data is unknown here; use the same fedflock on both ends")
+    return next(name for name, known in names.items() if known == number)
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    return {name: getattr(message, name) for name in message.DESCRIPTOR.fields_by_name}
+
+
+def _validate(model: type[_Model], what: str, message: Message, fields: dict[str, Any]) -> _Model:
     if message.ByteSize() > _MAX_BYTES:
         raise PeerError(f"{what} is larger than {_MAX_BYTES >> 20} MiB")
     try:
-        yield
+        return model.model_validate(fields, from_attributes=True)
     except ValidationError as error:
         raise PeerError(printable(f"{what} cannot be used: {first_fault(error)}")) from None
 
 
-def _named(names: Mapping[_Name, int], number: int) -> _Name:
-    for name, known in names.items():
-        if known == number:
-            return name
-    raise PeerError("this kind of data is unknown here; use the same fedflock on both ends")
-
-
-def _write_moments(moments: Moments) -> pb.Moments:
-    return pb.Moments(**moments.model_dump())
-
-
-def _read_moments(message: pb.Moments) -> Moments:
-    return Moments(count=message.count, mean=message.mean, deviation=message.deviation)
-
-
 def write_description(description: Description) -> pb.Description:
-    return pb.Description(
-        kind=_KINDS[description.kind],
-        samples=description.samples,
-        shape=description.shape,
-        channels=map(_write_moments, description.channels),
-        columns=(
-            pb.ColumnSummary(
-                name=column.name,
-                content=_CONTENTS[column.content],
-                moments=_write_moments(column.moments),
-                categories=column.categories,
-            )
-            for column in description.columns
-        ),
-        classes=description.classes,
-        label=_write_moments(description.label),
-    )
+    fields = description.model_dump() | {"kind": _KINDS[description.kind]}
+    for column in fields["columns"]:
+        column["content"] = _CONTENTS[column["content"]]
+    return pb.Description(**fields)
 
 
 def read_description(message: pb.Description) -> Description:
-    with _distrusting("the description of the data", message):
-        if max(len(message.channels), len(message.columns)) > MAX_COLUMNS:
-            raise PeerError(f"the description of the data has over {MAX_COLUMNS:,} columns")
-        return Description(
-            kind=_named(_KINDS, message.kind),
-            samples=message.samples,
-            shape=tuple(message.shape) or None,
-            channels=tuple(map(_read_moments, message.channels)),
-            columns=tuple(
-                ColumnSummary(
-                    name=column.name,
-                    content=_named(_CONTENTS, column.content),
-                    moments=_read_moments(column.moments),
-                    categories=tuple(column.categories),
-                )
-                for column in message.columns
-            ),
-            classes=tuple(message.classes),
-            label=_read_moments(message.label),
-        )
+    if max(len(message.channels), len(message.columns)) > MAX_COLUMNS:
+        raise PeerError(f"the description of the data has over {MAX_COLUMNS:,} columns")
+    columns = [_fields(c) | {"content": _enum_name(_CONTENTS, c.content)} for c in message.columns]
+    kind, shape = _enum_name(_KINDS, message.kind), tuple(message.shape) or None
+    fields = _fields(message) | {"kind": kind, "shape": shape, "columns": columns}
+    return _validate(Description, "the description of the data", message, fields)
 
 
 def write_layout(layout: Layout) -> pb.Layout:
-    return pb.Layout(
-        kind=_KINDS[layout.kind],
-        columns=(pb.Feature(**column.model_dump()) for column in layout.columns),
-        **layout.model_dump(exclude={"kind", "columns"}),
-    )
+    return pb.Layout(**layout.model_dump() | {"kind": _KINDS[layout.kind]})
 
 
 def read_layout(message: pb.Layout) -> Layout:
-    with _distrusting("the layout of the data", message):
-        return Layout(
-            kind=_named(_KINDS, message.kind),
-            shape=tuple(message.shape),
-            classes=tuple(message.classes),
-            columns=tuple(
-                Feature(name=column.name, categories=tuple(column.categories))
-                for column in message.columns
-            ),
-            mean=tuple(message.mean),
-            deviation=tuple(message.deviation),
-            label=message.label or None,
-            label_mean=message.label_mean,
-            label_deviation=message.label_deviation,
-            encoding=message.encoding,
-        )
+    kind = _enum_name(_KINDS, message.kind)
+    fields = _fields(message) | {"kind": kind, "label": message.label or None}
+    return _validate(Layout, "the layout of the data", message, fields)
 
 
 def write_rules(spec: OwnData) -> pb.DataRules:
-    """Without the paths: a device opens only what its owner named."""
+    """The paths are left out, since a device opens only the files that its owner named."""
     return pb.DataRules(**spec.model_dump(exclude={"path", "validation", "test"}))
 
 
 def read_rules(message: pb.DataRules) -> OwnData:
-    given = {
-        field.name: value if isinstance(value, str | int) else tuple(value)
-        for field, value in message.ListFields()
-    }
-    with _distrusting("the rules for reading the data", message):
-        return OwnData.model_validate(given)
+    fields = {f.name: v if isinstance(v, str | int) else tuple(v) for f, v in message.ListFields()}
+    return _validate(OwnData, "the rules for reading the data", message, fields)

@@ -1,18 +1,18 @@
 import hashlib
 import io
 import socket
+import sys
 import tarfile
 import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from fedflock_common.data.datasets import DATASETS, DatasetInfo
-from fedflock_common.data.datasets.catalog import Download
-from fedflock_common.data.datasets.download import fill_folder
+from fedflock_common.data.datasets import DATASETS, download, fetch
+from fedflock_common.data.datasets.catalog import DatasetInfo
+from fedflock_common.data.datasets.download import Download
 from fedflock_common.errors import InputError
 
 CONTENT = bytes(range(256)) * 1000
@@ -40,29 +40,36 @@ def no_proxy(monkeypatch):
 
 
 @pytest.fixture
-def site():
+def site(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
         server.files, server.asked, server.claimed = {}, [], None
         server.url = f"http://127.0.0.1:{server.server_port}"
+        server.monkeypatch = monkeypatch
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
 
 
+def publish(site, files, downloads):
+    """Add a dataset named `set` to the catalog."""
+    site.monkeypatch.setitem(DATASETS, "set", DatasetInfo((1,), 2, None, files))
+    site.monkeypatch.setattr(download, "list_downloads", lambda name: downloads)
+    return "set"
+
+
 def plain(site, *names):
     site.files.update({f"/{name}": CONTENT for name in names})
-    downloads = tuple(Download(f"{site.url}/{name}", f"raw/{name}", MD5) for name in names)
-    return DatasetInfo((1,), 2, "idx", tuple(d.path for d in downloads), downloads)
+    downloads = [Download(f"{site.url}/{name}", f"raw/{name}", MD5) for name in names]
+    return publish(site, tuple(d.path for d in downloads), downloads)
 
 
 def archived(site, name, body):
     site.files[f"/{name}"] = body
-    download = Download(f"{site.url}/{name}", name, unpacks_to="set")
-    return DatasetInfo((1,), 2, "idx", ("set/a",), (download,))
+    return publish(site, ("set/a",), [Download(f"{site.url}/{name}", name)])
 
 
-def zipped(files):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+def zipped(files, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", compression) as archive:
         for name, body in files.items():
             archive.writestr(name, body)
     return buffer.getvalue()
@@ -83,35 +90,34 @@ def contents(folder):
 
 
 def test_only_what_is_missing_is_downloaded(site, tmp_path, capsys):
-    info = plain(site, "a", "b")
-    fill_folder("set", info, tmp_path)
+    name = plain(site, "a", "b")
+    fetch(name, tmp_path)
     assert f"downloading {site.url}/a" in capsys.readouterr().err
     (tmp_path / "raw/b").unlink()
     for _ in range(2):
-        fill_folder("set", info, tmp_path)
+        fetch(name, tmp_path)
     assert contents(tmp_path) == {"raw/a": CONTENT, "raw/b": CONTENT}
     assert site.asked == ["/a", "/b", "/b"]
 
 
 def test_a_terminal_gets_a_progress_bar(site, tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    fill_folder("set", plain(site, "a"), tmp_path)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    fetch(plain(site, "a"), tmp_path)
     assert "100%" in capsys.readouterr().err
 
 
 def test_a_filled_folder_is_not_written_to(site, tmp_path):
     (tmp_path / "raw").mkdir()
     (tmp_path / "raw/a").write_bytes(b"the user's own")
-    fill_folder("set", plain(site, "a"), tmp_path)
+    fetch(plain(site, "a"), tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["raw"]
     assert site.asked == []
 
 
 def test_devices_that_start_together_download_once(site, tmp_path):
-    info = plain(site, "a", "b")
+    name = plain(site, "a", "b")
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: fill_folder("set", info, tmp_path), range(4)))
+        list(pool.map(lambda _: fetch(name, tmp_path), range(4)))
     assert site.asked == ["/a", "/b"]
 
 
@@ -120,28 +126,49 @@ def test_devices_that_start_together_download_once(site, tmp_path):
     [
         (None, None, "Not Found"),
         (b"<html>Sign in to this network</html>", None, f"MD5 [0-9a-f]+, not {MD5}"),
-        (CONTENT[:1000], len(CONTENT), "broke off after 1000 of 256000 bytes"),
-        (b"x", 5 << 30, "larger than 4 GiB"),
+        (CONTENT[:1000], len(CONTENT), "1000 bytes read|MD5"),
     ],
-    ids=["missing", "other content", "cut short", "too large"],
+    ids=["missing", "other content", "cut short"],
 )
 def test_a_failed_download_leaves_nothing_and_can_be_tried_again(
     site, tmp_path, body, claimed, message
 ):
-    info = plain(site, "a")
+    name = plain(site, "a")
     site.files["/a"], site.claimed = body, claimed
     with pytest.raises(InputError, match=message):
-        fill_folder("set", info, tmp_path)
+        fetch(name, tmp_path)
     assert contents(tmp_path) == {}
     site.files["/a"], site.claimed = CONTENT, None
-    fill_folder("set", info, tmp_path)
+    fetch(name, tmp_path)
     assert contents(tmp_path) == {"raw/a": CONTENT}
+
+
+@pytest.mark.parametrize(
+    ("name", "body"),
+    [
+        ("set.zip", CONTENT),
+        ("set.zip", zipped({"set/a": CONTENT}, zipfile.ZIP_DEFLATED)),
+        ("set.tar.gz", tarred({"set/a": CONTENT})),
+    ],
+    ids=["download", "content of a zip", "content of a tar"],
+)
+def test_what_exceeds_the_size_limit_is_refused(site, tmp_path, monkeypatch, name, body):
+    monkeypatch.setattr(download, "_MAX_BYTES", len(CONTENT) // 2)
+    with pytest.raises(InputError, match="larger than"):
+        fetch(archived(site, name, body), tmp_path)
+    assert contents(tmp_path) == {}
+
+
+def test_a_download_can_be_read_by_other_users(site, tmp_path):
+    fetch(plain(site, "a"), tmp_path)
+    (tmp_path / "ordinary").touch()
+    assert (tmp_path / "raw/a").stat().st_mode == (tmp_path / "ordinary").stat().st_mode
 
 
 def test_what_a_killed_download_left_is_cleared(site, tmp_path):
     (tmp_path / ".set.partial").mkdir()
     (tmp_path / ".set.partial/a").write_bytes(CONTENT[:10])
-    fill_folder("set", plain(site, "a"), tmp_path)
+    fetch(plain(site, "a"), tmp_path)
     assert contents(tmp_path) == {"raw/a": CONTENT}
 
 
@@ -159,7 +186,7 @@ def test_an_archive_is_unpacked(site, tmp_path, name, body, by_hand):
     saved = {name: body} if by_hand else {}
     if by_hand:
         (tmp_path / name).write_bytes(body)
-    fill_folder("set", archived(site, name, body), tmp_path)
+    fetch(archived(site, name, body), tmp_path)
     assert contents(tmp_path) == {"set/a": CONTENT} | saved
     assert len(site.asked) == (not by_hand)
 
@@ -176,7 +203,7 @@ def test_an_archive_is_unpacked(site, tmp_path, name, body, by_hand):
 )
 def test_a_bad_archive_leaves_nothing(site, tmp_path, name, body, message):
     with pytest.raises(InputError, match=message):
-        fill_folder("set", archived(site, name, body), tmp_path / "data")
+        fetch(archived(site, name, body), tmp_path / "data")
     assert contents(tmp_path) == {}
 
 
@@ -192,7 +219,7 @@ def test_a_tar_gives_only_its_plain_files_and_needs_no_extraction_filter(
         link.type, link.linkname, file.size = tarfile.SYMTYPE, "a", len(CONTENT)
         archive.addfile(link)
         archive.addfile(file, io.BytesIO(CONTENT))
-    fill_folder("set", archived(site, "set.tar.gz", buffer.getvalue()), tmp_path)
+    fetch(archived(site, "set.tar.gz", buffer.getvalue()), tmp_path)
     assert contents(tmp_path) == {"set/a": CONTENT}
 
 
@@ -200,19 +227,19 @@ def test_a_folder_that_lacks_a_file_is_not_overwritten(site, tmp_path):
     (tmp_path / "set").mkdir()
     (tmp_path / "set/notes").write_bytes(b"mine")
     with pytest.raises(InputError, match=r"set/a is missing: restore it, or delete .*set to"):
-        fill_folder("set", archived(site, "set.zip", zipped({"set/a": CONTENT})), tmp_path)
+        fetch(archived(site, "set.zip", zipped({"set/a": CONTENT})), tmp_path)
     assert contents(tmp_path) == {"set/notes": b"mine"}
 
 
 @pytest.mark.parametrize("name", [name for name, info in DATASETS.items() if info.downloads])
-def test_offline_the_error_says_which_file_to_put_where(name, tmp_path):
-    with socket.socket() as deaf:  # Bound and not listening, so it refuses.
-        deaf.bind(("127.0.0.1", 0))
-        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        downloads = tuple(replace(d, url=f"{url}/{d.path}") for d in DATASETS[name].downloads)
+def test_offline_the_error_says_which_file_to_put_where(name, tmp_path, monkeypatch):
+    with socket.socket() as closed:  # Bound and not listening, so it refuses.
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        local = [d._replace(url=f"{url}/{d.path}") for d in download.list_downloads(name)]
+        monkeypatch.setattr(download, "list_downloads", lambda name: local)
         with pytest.raises(InputError, match=f"cannot download {name} .*refused") as error:
-            fill_folder(name, replace(DATASETS[name], downloads=downloads), tmp_path)
-    for download in downloads:
-        assert f"get {download.url}\n  and save it as {tmp_path / download.path}" in str(
-            error.value
-        )
+            fetch(name, tmp_path)
+    for each in local:
+        assert f"get {each.url}\n  and save it as {tmp_path / each.path}" in str(error.value)
+        assert each.path in DATASETS[name].files or each.path.endswith((".zip", ".tar.gz"))

@@ -18,7 +18,7 @@ BUNDLED = ["digits", "wine", "breast-cancer", "iris"]
 
 @pytest.fixture(autouse=True)
 def no_downloads(monkeypatch):
-    monkeypatch.setattr("fedflock_common.data.datasets.download.urlopen", None)
+    monkeypatch.setattr("fedflock_common.data.datasets.download._download", None)
 
 
 def real_folder(name):
@@ -79,7 +79,9 @@ def test_the_split_follows_the_seed(tmp_path):
         ("har", (6616, 736, 2947), [4, 4, 4, 4, 4], 496),
     ],
 )
-def test_the_publishers_files(name, expected, first_labels, of_class_0):
+def test_the_publishers_files_give_the_known_sizes_and_labels(
+    name, expected, first_labels, of_class_0
+):
     data = load(name, real_folder(name), seed=0)
     assert sizes(data) == expected
     assert data.test.labels[:5].tolist() == first_labels
@@ -101,6 +103,7 @@ def test_cifar100_has_fine_labels_and_planes_of_colour():
     data = load("cifar100", folder, seed=0)
     batch = pickle.loads((folder / "cifar-100-python/test").read_bytes(), encoding="latin1")
     assert data.test.labels.tolist() == list(batch["fine_labels"])
+    assert (len(data.classes), data.classes[0]) == (100, "apple")
     assert data.test.inputs[1, 2, 0, 5] == batch["data"][1][2 * 1024 + 5]
     check_shapes_and_scaling("cifar100", data)
 
@@ -126,14 +129,15 @@ def write_medmnist(path, pixels, labels):
     np.savez(path, **{f"{p}_{k}": v for p in ("train", "val", "test") for k, v in arrays.items()})
 
 
-@pytest.mark.parametrize("name", [n for n, info in DATASETS.items() if info.layout == "medmnist"])
-def test_medmnists_layout_puts_channels_first(name, tmp_path):
+@pytest.mark.parametrize("name", [n for n, info in DATASETS.items() if ".npz" in info.files[0]])
+def test_medmnist_images_are_channels_first_and_each_class_has_a_name(name, tmp_path):
     info = DATASETS[name]
     coloured = images(4, 28, 28, info.shape[0])
     labels = [0, 1, 0, info.classes - 1]
     write_medmnist(tmp_path / f"{name}mnist.npz", coloured.squeeze(), labels)
     data = load(name, tmp_path, seed=0)
     assert data.validation.labels.tolist() == labels
+    assert len(data.classes) == info.classes
     assert np.array_equal(data.test.inputs[3, :, 5, 9], coloured[3, 5, 9])
 
 
@@ -164,7 +168,9 @@ def test_a_damaged_file_is_named(name, content, tmp_path):
         (tmp_path / file).write_bytes(content)
     with pytest.raises(InputError, match="if it is damaged, delete it") as error:
         load(name, tmp_path, seed=0)
-    assert str(tmp_path / DATASETS[name].files[0]) in str(error.value)
+    # Empty text files can be parsed, so only the folder as a whole can be blamed.
+    blamed = "UCI HAR Dataset" if (name, content) == ("har", b"") else DATASETS[name].files[0]
+    assert str(tmp_path / blamed) in str(error.value)
 
 
 def test_a_cifar_pickle_cannot_run_code(tmp_path):
@@ -178,6 +184,60 @@ def test_a_cifar_pickle_cannot_run_code(tmp_path):
     with pytest.raises(InputError, match=r"asks to run .*mkdir"):
         load("cifar100", tmp_path, seed=0)
     assert not (tmp_path / "made").exists()
+
+
+def test_a_cifar_file_of_class_names_cannot_run_code_and_may_be_absent(tmp_path):
+    class Intruder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    (tmp_path / "cifar-100-python").mkdir()
+    batch = {"data": images(10, 3072), "fine_labels": list(range(10))}
+    for file in DATASETS["cifar100"].files:
+        (tmp_path / file).write_bytes(pickle.dumps(batch, protocol=4))
+    assert sizes(load("cifar100", tmp_path, seed=0)) == (9, 1, 10)
+    (tmp_path / "cifar-100-python/meta").write_bytes(pickle.dumps(Intruder()))
+    with pytest.raises(InputError, match=r"asks to run .*mkdir"):
+        load("cifar100", tmp_path, seed=0)
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.fixture
+def small_fashion(tmp_path):
+    """A folder of .gz files whose checksums are not the publisher's."""
+    (tmp_path / "FashionMNIST/raw").mkdir(parents=True)
+    arrays = [images(10, 28, 28), np.arange(10, dtype=np.uint8)] * 2
+    for file, array in zip(DATASETS["fashion"].files, arrays, strict=True):
+        header = np.array([0x800 + array.ndim, *array.shape], ">u4")
+        (tmp_path / file).write_bytes(gzip.compress(header.tobytes() + array.tobytes()))
+    return tmp_path
+
+
+def test_a_folder_of_gz_files_is_read_without_writing_to_it(small_fashion):
+    before = {path: path.stat().st_mtime_ns for path in small_fashion.rglob("*")}
+    data = load("fashion", small_fashion, seed=0)
+    assert np.array_equal(data.test.inputs, images(10, 28, 28)[:, None])
+    assert data.classes[9] == "Ankle boot"
+    assert {path: path.stat().st_mtime_ns for path in small_fashion.rglob("*")} == before
+
+
+@pytest.mark.parametrize(
+    ("name", "library"), [("fashion", "torchvision"), ("pneumonia", "medmnist")]
+)
+def test_a_missing_library_gets_the_install_command(name, library, small_fashion, monkeypatch):
+    monkeypatch.setitem(sys.modules, library, None)
+    with pytest.raises(InputError, match=rf"^this needs {library}: .* 'fedflock\[datasets\]'$"):
+        load(name, small_fashion, seed=0)
+
+
+def test_a_torchvision_for_another_torch_is_not_mistaken_for_damaged_data(
+    small_fashion, monkeypatch
+):
+    (small_fashion / "torchvision.py").write_text("raise RuntimeError('no operator nms')")
+    monkeypatch.syspath_prepend(small_fashion)
+    monkeypatch.delitem(sys.modules, "torchvision", raising=False)
+    with pytest.raises(InputError, match=r"^cannot import torchvision \(no operator nms\)"):
+        load("fashion", small_fashion, seed=0)
 
 
 def test_a_misspelt_name_gets_a_suggestion(tmp_path):
@@ -201,8 +261,8 @@ def test_the_default_folder(monkeypatch, tmp_path):
     assert default_folder() == tmp_path / ".cache/fedflock/data"
 
 
-def test_loading_imports_neither_torch_nor_scikit_learn():
+def test_loading_a_demo_dataset_imports_no_slow_library():
     code = "import sys, fedflock_common.data.datasets as d; d.load('iris', None, 0)"
     code += "; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"torch", "sklearn"} & set(loaded)
+    assert not {"torch", "torchvision", "medmnist", "pooch", "sklearn"} & set(loaded)

@@ -34,7 +34,7 @@ def test_every_sample_goes_to_exactly_one_device(how, count, devices):
 
 
 @pytest.mark.parametrize("how", KINDS, ids=str)
-def test_the_seed_decides(how):
+def test_the_same_seed_gives_the_same_partition(how):
     first, again, other = (partition(dataset(200), how, 5, seed) for seed in (1, 1, 2))
     np.testing.assert_equal(first, again)
     assert not all(map(np.array_equal, first, other))

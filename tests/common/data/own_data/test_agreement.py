@@ -104,7 +104,7 @@ def test_a_regressions_labels_are_pooled(sources):
     assert [read_with(source, layout).labels.tolist() for source in fleet] == [[-1], [1]]
 
 
-def test_one_class_makes_no_task(sources):
+def test_data_with_a_single_class_is_refused(sources):
     with pytest.raises(InputError, match="only the class 'ok'"):
         agreed(sources("x,label\n1,ok\n"))
 
@@ -131,7 +131,7 @@ def test_faulty_rules_are_refused(rules, message):
         OwnData(**rules)
 
 
-def test_rules_travel_without_their_paths():
+def test_rules_are_sent_without_their_paths():
     rules = {"label": "y", "subject": "s", "classes": [True, 2], "ignore": "z", "columns": ["x"]}
     rules |= {"categories": ["x"], "image_size": 8, "channels": 1, "encoding": "cp1251"}
     message = wire.write_rules(OwnData(path="secret", validation="secret", test="secret", **rules))
@@ -157,7 +157,7 @@ def test_rules_travel_without_their_paths():
         lambda m: m.shape.append(3),
     ],
 )
-def test_an_impossible_description_is_the_peers_fault(sources, spoil):
+def test_an_impossible_description_is_reported_as_a_peer_error(sources, spoil):
     message = wire.write_description(sources(FLEET[0])[0].describe())
     spoil(message)
     with pytest.raises(PeerError):
@@ -174,7 +174,7 @@ def test_an_impossible_description_is_the_peers_fault(sources, spoil):
         lambda m: m.columns.pop(),
     ],
 )
-def test_an_impossible_layout_is_the_peers_fault(sources, spoil):
+def test_an_impossible_layout_is_reported_as_a_peer_error(sources, spoil):
     message = wire.write_layout(agreed(sources(*FLEET)))
     spoil(message)
     with pytest.raises(PeerError):
@@ -182,7 +182,7 @@ def test_an_impossible_layout_is_the_peers_fault(sources, spoil):
 
 
 @pytest.mark.parametrize("name", DATASETS)
-def test_every_built_in_dataset_has_a_name_for_each_class(name):
+def test_a_built_in_layout_has_the_datasets_shape_and_number_of_classes(name):
     info = DATASETS[name]
     inputs = np.zeros((1, *info.shape), np.float32)
     samples = Samples(inputs, np.zeros(1, np.int64), Scaling.fit(inputs))

@@ -51,7 +51,7 @@ def test_an_npz_reads_the_same_however_it_was_saved(tmp_path, arrays, rules):
         ({"x": X, "y": X}, "one number or name for each sample"),
         ({"x": X.astype(str), "y": NAMES}, "not numbers"),
         ({"x": np.where(X == 7, np.inf, X), "y": NAMES}, r"inf at \[1, 0, 1\]"),
-        ({"x": X, "y": [1, 2, 2, 1], "classes": ["a", "b"]}, "label 2 is no position"),
+        ({"x": X, "y": [1, 2, 2, 1], "classes": ["a", "b"]}, "label 2 is not a position"),
         ({"x": np.ones((1, 10_001)), "y": [1]}, "10,000 channels"),
     ],
 )
@@ -75,7 +75,7 @@ def test_an_npz_is_never_unpickled(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_damaged_or_swollen_npz_is_refused(tmp_path, monkeypatch):
+def test_a_damaged_or_oversized_npz_is_refused(tmp_path, monkeypatch):
     whole = saved(tmp_path, x=np.zeros((4, 5000)), y=NAMES).read_bytes()
     for size in range(0, len(whole), 37):
         with pytest.raises(InputError, match=r"cannot read .*b\.npz"):
@@ -124,7 +124,7 @@ def test_a_function_gives_a_dataset(tmp_path):
     for name, message in {
         "broken": "raised KeyError: 'sensor'",
         "stream": "must return a Dataset that has a length",
-        "unlabelled": r"sample 0, is no \(input, label\) pair",
+        "unlabelled": r"sample 0, is not an \(input, label\) pair",
         "ragged": "sample 1, has size 1x3, but the first has 2x3",
         "namd": "did you mean 'named'",
     }.items():

@@ -80,7 +80,7 @@ def test_a_damaged_image_is_named_and_the_rest_train(tmp_path, caplog):
     data = read(tmp_path)
     assert data.names == ["a", "b"]
     assert not data.scaled[0].any()
-    assert "zero.jpg: it is damaged or no image; it is left out" in caplog.text
+    assert "zero.jpg: it is damaged or not an image; it is left out" in caplog.text
     assert "cut.jpg: image file is truncated" in caplog.text
     assert "phone.HEIC" in caplog.text
 

@@ -74,6 +74,11 @@ def test_short_files_do_not_mislead_the_detectors(tmp_path):
     assert data.raw.ravel() == pytest.approx([-6.81, 2.5, 1])
 
 
+def test_a_single_row_settles_the_separator_when_the_title_also_names_the_label(tmp_path):
+    path = written(tmp_path / "a.csv", "Data, label, March\nx|y|label\n1.5|2|a\n")
+    assert opened(path).describe().classes == ("a",)
+
+
 def test_another_code_page_can_be_named(tmp_path):
     path = written(tmp_path / "a.csv", "ток;класс\n1,5;да\n2;нет\n".encode("cp1251"))
     assert read(path, label="КЛАСС", encoding="windows-1251").names == ["да", "нет"]
@@ -93,7 +98,7 @@ def test_rows_without_a_label_are_left_out_and_none_is_a_class(tmp_path, caplog)
     assert "1 row without a label, the first being row 3" in caplog.text
 
 
-def test_ids_times_and_free_text_teach_nothing_and_stay_on_the_device(tmp_path):
+def test_ids_times_and_free_text_are_not_inputs_and_are_not_sent_to_the_server(tmp_path):
     lines = [f"{n},{n},{n},2024-05-0{n % 2 + 1},Ann {n},same,{n},{n % 2}" for n in range(8)]
     header = "deviceId,Time,cycle_time,day,note,site,grid,label\n"
     path = written(tmp_path / "a.csv", header + "\n".join(lines))
@@ -112,7 +117,7 @@ def test_codes_can_be_declared_categories(tmp_path):
     assert data.scaled.tolist() == [[1, 0, 0], [0, 1, 0], [0, 0, 1], [0, 0, 0]]
 
 
-def test_a_row_folds_into_a_signal_in_the_files_order_with_a_scale_for_each_channel(tmp_path):
+def test_a_row_is_reshaped_in_the_files_order_with_a_scale_for_each_channel(tmp_path):
     path = written(tmp_path / "a.csv", "id,z0,z1,a0,a1,label\n7,0,2,10,30,a\n8,2,0,30,10,b\n")
     data = read(path, shape=[2, 2])
     assert data.raw[0].tolist() == [[0, 2], [10, 30]]
