@@ -10,8 +10,8 @@ from scipy.optimize import linprog
 
 from fedflock_server.scheduling.heft import plan_heft
 from fedflock_server.scheduling.problem import (
-    Problem,
-    Situation,
+    ScheduleState,
+    SchedulingProblem,
     makespan,
     precedence,
     upward_ranks,
@@ -27,11 +27,11 @@ class Bound:
     exact: bool  # False: the search ran out of nodes, and `seconds` is only a lower bound
 
 
-def optimum(problem: Problem, max_nodes: int = 100_000) -> Bound:
+def optimum(problem: SchedulingProblem, max_nodes: int = 100_000) -> Bound:
     """Every task must take a positive time, and a finite one on some cluster."""
     search = _Search(problem)
     tasks, clusters = problem.seconds.shape
-    heft_s = makespan(plan_heft(problem, Situation()))
+    heft_s = makespan(plan_heft(problem, ScheduleState()))
     root: Node = ((0.0, -1), (0.0,) * tasks, (0.0,) * clusters)
     # Among equal bounds, the node with the fewest tasks left comes first.
     heap = [(search.bound(root), tasks, root)]
@@ -50,7 +50,7 @@ def optimum(problem: Problem, max_nodes: int = 100_000) -> Bound:
 class _Search:
     """Tasks are placed in order of (start, index), so each schedule is met once."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: SchedulingProblem) -> None:
         needs, self.order = precedence(problem)
         self.needs = [np.flatnonzero(row).tolist() for row in needs]
         self.options = [
@@ -101,7 +101,7 @@ class _Search:
         return bound
 
 
-def _cluster_weights(problem: Problem) -> list[float]:
+def _cluster_weights(problem: SchedulingProblem) -> list[float]:
     """Any weights that sum to 1 bound the makespan by the weighted load. These bound it best."""
     tasks, clusters = problem.seconds.shape
     task, cluster = np.nonzero(np.isfinite(problem.seconds))

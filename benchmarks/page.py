@@ -23,7 +23,7 @@ from pydantic_core import to_json
 from fedflock_common.models.score import Score
 from fedflock_common.wire.orders import ShardSummary, Transfer
 from fedflock_server.jobs.run import open_run, open_store
-from fedflock_server.rpc.listener import Endpoint
+from fedflock_server.rpc.listener import ListenOptions
 from fedflock_server.rpc.serving import serving
 from fedflock_server.rpc.transport import DeviceSession
 from fedflock_server.state import events
@@ -35,7 +35,7 @@ from fedflock_server.state.run_state import (
     TaskProgress,
 )
 from fedflock_server.web.document import write_report
-from fedflock_server.web.site import Page
+from fedflock_server.web.site import PageOptions
 from fedflock_server.workflow.reading import check_workflow
 
 COHORT_SIZE, MODEL_BYTES = 10, 70_000
@@ -133,7 +133,7 @@ async def measure(out, workflow, seconds):
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=shutil.which("chromium"))
         with open_run(workflow, out, out) as run:
-            async with serving(run, Endpoint(page=Page("127.0.0.1:0"))) as server:
+            async with serving(run, ListenOptions(page=PageOptions("127.0.0.1:0"))) as server:
                 gather(server.transport)
                 print(f"server, no page (99th percentile): {await load_on_server(seconds)}")
                 page = await try_page(browser, "page", server.monitor.page)

@@ -10,12 +10,19 @@ import numpy as np
 
 from benchmarks.optimum import optimum
 from fedflock_common.config.seeds import derive_rng
-from fedflock_server.scheduling import Placement, Policy, Problem, Running, Situation, assign
+from fedflock_server.scheduling import (
+    Placement,
+    Policy,
+    RunningTask,
+    ScheduleState,
+    SchedulingProblem,
+    assign,
+)
 from fedflock_server.scheduling.policy import plan_policy
-from fedflock_server.scheduling.problem import Floats, Slot, makespan
+from fedflock_server.scheduling.problem import Floats, ScheduledTask, makespan
 from fedflock_server.scheduling.training import train_policy
 
-Scheduler = Callable[[Problem, Situation], list[Placement]]
+Scheduler = Callable[[SchedulingProblem, ScheduleState], list[Placement]]
 
 DAGS = 20
 ERROR_SIGMA = 0.3
@@ -23,7 +30,7 @@ ERROR_DRAWS = 10
 RESULTS = Path(__file__).parent / "results" / "scheduler.csv"
 
 
-def random_problem(seed: int, tasks: int, clusters: int, layers: bool = False) -> Problem:
+def random_problem(seed: int, tasks: int, clusters: int, layers: bool = False) -> SchedulingProblem:
     """Seconds = the task's size x the cluster's slowness x how ill they suit; a tenth are inf."""
     rng = derive_rng("random DAG", seed)
     edge = min(0.4, 2.5 / tasks)
@@ -32,28 +39,34 @@ def random_problem(seed: int, tasks: int, clusters: int, layers: bool = False) -
     seconds = size * slowness * rng.lognormal(0, 0.4, (tasks, clusters))
     lacks_data = rng.random(seconds.shape) < 0.1
     lacks_data[np.arange(tasks), rng.integers(clusters, size=tasks)] = False
-    return Problem(parents, np.where(lacks_data, np.inf, seconds), layers)
+    return SchedulingProblem(parents, np.where(lacks_data, np.inf, seconds), layers)
 
 
-def execute(problem: Problem, actual: Floats, scheduler: Scheduler) -> list[Slot]:
+def execute(
+    problem: SchedulingProblem, actual: Floats, scheduler: Scheduler
+) -> list[ScheduledTask]:
     """Ask `scheduler` whenever a task ends. It sees `problem`, but tasks take `actual`."""
     now = 0.0
-    slots: list[Slot] = []
+    slots: list[ScheduledTask] = []
     while True:
         done = frozenset(slot.task for slot in slots if slot.end_s <= now)
         running = {
-            s.task: Running(s.cluster, s.start_s + problem.seconds[s.task, s.cluster] - now)
+            s.task: RunningTask(s.cluster, s.start_s + problem.seconds[s.task, s.cluster] - now)
             for s in slots
             if s.task not in done
         }
-        for new in scheduler(problem, Situation(done, running)):
-            slots.append(Slot(new.task, new.cluster, now, now + actual[new.task, new.cluster]))
+        for new in scheduler(problem, ScheduleState(done, running)):
+            slots.append(
+                ScheduledTask(new.task, new.cluster, now, now + actual[new.task, new.cluster])
+            )
         if len(slots) == len(done):
             return slots
         now = min(slot.end_s for slot in slots if slot.end_s > now)
 
 
-def ppo_alone(problem: Problem, situation: Situation, policy: Policy) -> list[Placement]:
+def ppo_alone(
+    problem: SchedulingProblem, situation: ScheduleState, policy: Policy
+) -> list[Placement]:
     """`assign` without the fall-back to HEFT."""
     plan = plan_policy(problem, situation, policy)
     return [Placement(slot.task, slot.cluster, "ppo") for slot in plan if slot.start_s == 0]
@@ -72,13 +85,15 @@ def measure(dag: int) -> Iterator[dict[str, float]]:
         "ppo_with_fallback_s": partial(assign, policy=policy),
     }
     began = time.process_time()
-    assign(problem, Situation(), policy)
+    assign(problem, ScheduleState(), policy)
     assign_ms = 1000 * (time.process_time() - began)
     for draw in range(1 + ERROR_DRAWS):
         sigma = ERROR_SIGMA if draw else 0.0
         error = derive_rng("error", dag, draw).lognormal(0, sigma, problem.seconds.shape)
         actual = problem.seconds * error
-        best = optimum(Problem(problem.parents, actual), max_nodes=3_000 if draw else 100_000)
+        best = optimum(
+            SchedulingProblem(problem.parents, actual), max_nodes=3_000 if draw else 100_000
+        )
         yield {
             "dag": dag,
             "tasks": tasks,

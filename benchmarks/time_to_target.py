@@ -19,7 +19,7 @@ import yaml
 from matplotlib.figure import Figure
 
 from fedflock.simulation.study.plan import load_plan
-from fedflock.simulation.study.results import Result, read_results
+from fedflock.simulation.study.results import RunResult, read_results
 
 HERE = Path(__file__).parent
 TUNING_SEEDS, SEEDS = [100, 101], [0, 1, 2, 3, 4]
@@ -60,7 +60,7 @@ CASES = {
 }
 
 
-def run_study(folder: Path, case: Case, options: list[str], **study: object) -> list[Result]:
+def run_study(folder: Path, case: Case, options: list[str], **study: object) -> list[RunResult]:
     folder.mkdir(parents=True, exist_ok=True)
     workflow = os.path.relpath(HERE / "studies/workflows" / case.workflow, folder)
     changes = {"tasks.*.max_rounds": 150, **case.changes}
@@ -74,7 +74,7 @@ def run_study(folder: Path, case: Case, options: list[str], **study: object) -> 
     return [results[trial.id] for trial in load_plan(file).trials]
 
 
-def best_setting(results: list[Result], method: str) -> str:
+def best_setting(results: list[RunResult], method: str) -> str:
     def seconds(setting: str) -> float:
         runs = [r for r in results if (r.method, r.setting) == (method, setting)]
         return fmean(r.completion_s if r.status == "completed" else math.inf for r in runs)
@@ -82,7 +82,7 @@ def best_setting(results: list[Result], method: str) -> str:
     return min(dict.fromkeys(r.setting for r in results), key=seconds)
 
 
-def draw(results: list[Result], file: Path) -> None:
+def draw(results: list[RunResult], file: Path) -> None:
     """A bar for each method's mean, and a dot for each seed."""
     times = {r.method: [e.completion_s for e in results if e.method == r.method] for r in results}
     names = sorted(times, key=lambda name: -fmean(times[name]))

@@ -60,7 +60,7 @@ async def be_server(options) -> dict:
     from fedflock_common.io.files import write_secret
     from fedflock_common.wire.join_tokens import format_join_token
     from fedflock_server.jobs.run import open_run
-    from fedflock_server.rpc.listener import Endpoint
+    from fedflock_server.rpc.listener import ListenOptions
     from fedflock_server.rpc.serving import serving
     from fedflock_server.workflow import load_workflow
 
@@ -71,7 +71,7 @@ async def be_server(options) -> dict:
 
     workflow = load_workflow(folder / "workflow.yaml")
     with open_run(workflow, folder / "out", folder, watch) as run:
-        async with serving(run, Endpoint(plaintext=not options.tls)) as server:
+        async with serving(run, ListenOptions(plaintext=not options.tls)) as server:
             write_secret(
                 folder / "invite", format_join_token(server.invite(options.clients, 3600)).encode()
             )

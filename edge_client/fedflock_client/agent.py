@@ -16,10 +16,10 @@ import grpc
 from fedflock_client.codec_state import CodecState
 from fedflock_client.identity import Identity
 from fedflock_client.resource_limits import ResourceLimits
-from fedflock_client.round_runner import Connection, Performer, RoundRunner
+from fedflock_client.round_runner import Connection, OrderExecutor, RoundRunner
 from fedflock_client.telemetry import Telemetry
 from fedflock_common.errors import FedflockError, InputError
-from fedflock_common.wire.channels import CONNECT_S, KEEPALIVE_S, dial, explain
+from fedflock_common.wire.channels import CONNECT_S, KEEPALIVE_S, dial, explain_error
 from fedflock_common.wire.framing import piece_stub
 from fedflock_common.wire.join_tokens import JoinToken
 from fedflock_common.wire.messages import write_report
@@ -40,7 +40,7 @@ _FINAL = (
 )
 
 
-class Worker(Performer, Protocol):
+class Worker(OrderExecutor, Protocol):
     """The part of a device that holds the data and trains. It runs on one background thread."""
 
     def describe(self, tasks: pb.GetTasksResponse) -> pb.DescribeRequest: ...
@@ -87,7 +87,7 @@ class Agent:
         """Work until the run is over, and return its status."""
         try:
             while True:
-                if not (join_token := self._identity.recall()):
+                if not (join_token := self._identity.load_join_token()):
                     self._warn_once("waiting for the invite's file")
                 elif status := await self._connect(join_token):
                     return status
@@ -115,9 +115,11 @@ class Agent:
             unknown_device = error.code() == grpc.StatusCode.UNAUTHENTICATED
             if error.code() not in _FINAL:
                 self._failed_connects += 1
-                self._warn_once(f"waiting for the server at {address}: {explain(error)}")
+                self._warn_once(f"waiting for the server at {address}: {explain_error(error)}")
             elif not (unknown_device and self._identity.try_newer_invite()):
-                raise FedflockError(f"the server refused this device: {explain(error)}") from None
+                raise FedflockError(
+                    f"the server refused this device: {explain_error(error)}"
+                ) from None
         return None
 
     def _warn_once(self, text: str) -> None:
@@ -128,11 +130,13 @@ class Agent:
     async def _prepare(self, stub: FleetServiceStub) -> None:
         identity = self._identity
         if identity.device is None:
-            identity.enrolled((await stub.Enrol(identity.enrolment(), timeout=CONNECT_S)).device)
+            identity.save_enrolment(
+                (await stub.Enrol(identity.enrol_request(), timeout=CONNECT_S)).device
+            )
         loop = asyncio.get_running_loop()
         ask = partial(stub.GetTasks, metadata=identity.metadata, timeout=CONNECT_S)
         tasks = await ask(pb.GetTasksRequest())
-        identity.accepted()
+        identity.mark_invite_used()
         # Repeat until the tasks stay the same, since the server may restart while we prepare.
         while tasks != self._tasks:
             if self._runner:
@@ -208,9 +212,9 @@ class Agent:
             self._outbox.put_nowait(pb.SessionRequest(report=write_report(report)))
 
     def _begin(self, order: Order) -> RoundRunner | None:
-        if objection := self._limits.objection(self._readings, order.whole_bytes):
-            log.warning("declining work: %s", objection)
-            self._report(Report(order=order.id, status="declined", reason=objection))
+        if reason := self._limits.decline_reason(self._readings, order.whole_bytes):
+            log.warning("declining work: %s", reason)
+            self._report(Report(order=order.id, status="declined", reason=reason))
             return None
 
         def end(report: Report) -> None:

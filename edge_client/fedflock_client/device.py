@@ -8,16 +8,16 @@ from fedflock_client.agent import Agent, Worker
 from fedflock_client.identity import Identity
 from fedflock_client.options import DeviceOptions
 from fedflock_common.errors import InputError
-from fedflock_common.wire.addresses import dialable
+from fedflock_common.wire.addresses import connect_address
 from fedflock_common.wire.join_tokens import JoinToken, parse_join_token, read_join_token
 
 
 async def run_device(options: DeviceOptions, worker: Worker | None = None) -> str:
     """Train for the server until the run is over, and return the run's status."""
-    server = dialable(options.server) if options.server else None
+    server = connect_address(options.server) if options.server else None
     check_files(options)
     with closing(Identity(options.state, options.name, partial(read_invite, options))) as identity:
-        if not identity.recall() and not options.join_file:
+        if not identity.load_join_token() and not options.join_file:
             raise InputError(
                 "this device has not joined a fleet yet: run `fedflock invite` on the server, "
                 "and give the result to --join"

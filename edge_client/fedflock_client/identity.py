@@ -62,7 +62,7 @@ class Identity:
     def metadata(self) -> Metadata:
         return self._credential.metadata
 
-    def recall(self) -> JoinToken | None:
+    def load_join_token(self) -> JoinToken | None:
         """Load the credential for the invite's server, or the last one joined; return its token."""
         self._invite = invite = self._read_invite()
         if invite is None:
@@ -81,21 +81,21 @@ class Identity:
             self._create_credential(path, invite)
         return invite
 
-    def enrolment(self) -> EnrolRequest:
+    def enrol_request(self) -> EnrolRequest:
         if self._invite is None:
             raise InputError("this device has not finished joining; give it the invite again")
         token = parse_join_token(self._credential.ticket).secret
         return EnrolRequest(secret=self._invite.secret, token=token, name=self._name)
 
-    def enrolled(self, device: str) -> None:
+    def save_enrolment(self, device: str) -> None:
         assert self._invite  # see `enrolment`
         changes = {"device": device, "invite": _digest(self._invite.secret)}
         self._save(self._path, self._credential.model_copy(update=changes))
 
-    def accepted(self) -> None:
+    def mark_invite_used(self) -> None:
         """Mark the current invite as used, so that it cannot undo a later revocation."""
         if self._invite and self.device:
-            self.enrolled(self.device)
+            self.save_enrolment(self.device)
 
     def try_newer_invite(self) -> bool:
         """After a refusal, prepare to enrol again. Return False if there is no unused invite."""

@@ -15,7 +15,7 @@ class ResourceLimits:
     min_battery_percent: float = 20.0
     min_memory_mb: float = 50.0
 
-    def objection(self, readings: Readings, model_bytes: int) -> str | None:
+    def decline_reason(self, readings: Readings, model_bytes: int) -> str | None:
         temperature, battery = readings.temperature_c, readings.battery_percent
         if temperature is not None and temperature > self.max_temperature_c:
             return f"it is at {temperature:.0f} C, over its limit of {self.max_temperature_c:g}"

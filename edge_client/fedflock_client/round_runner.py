@@ -31,7 +31,7 @@ log = logging.getLogger("fedflock")
 _RETRY_S = 0.2
 
 
-class Performer(Protocol):
+class OrderExecutor(Protocol):
     """Trains or evaluates a model as an order asks, and returns any new weights and the metrics."""
 
     def perform(
@@ -57,7 +57,7 @@ class RoundRunner:
     def __init__(
         self,
         order: work_pb2.Order,
-        performer: Performer,
+        performer: OrderExecutor,
         codec_state: CodecState,
         thread: Executor,
         connection: Callable[[], Awaitable[Connection]],

@@ -51,7 +51,7 @@ def invite(
 ) -> None:
     """Print an invite, which is all that a device needs to join. Keep it secret."""
     from fedflock_common.links.units import parse_duration
-    from fedflock_common.wire.addresses import dialable
+    from fedflock_common.wire.addresses import connect_address
     from fedflock_common.wire.join_tokens import format_join_token
     from fedflock_common.wire.v1.operator_pb2 import InviteRequest
 
@@ -59,7 +59,7 @@ def invite(
         request = InviteRequest(uses=uses, valid_s=parse_duration(expires))
     except ValueError as error:
         raise InputError(f"--expires: {error}") from None
-    addresses = [dialable(each) for each in address or ()]
+    addresses = [connect_address(each) for each in address or ()]
     join_token = _operator_rpc(run or out, server, "Invite", request).ticket
     join_token.addresses[:] = addresses or list(join_token.addresses)
     print(format_join_token(join_token))
@@ -173,21 +173,21 @@ def _call(join_token: "JoinToken", server: str | None, ask: Call[T]) -> T:
 
     import grpc
 
-    from fedflock_common.wire.addresses import dialable
-    from fedflock_common.wire.channels import dial, explain
+    from fedflock_common.wire.addresses import connect_address
+    from fedflock_common.wire.channels import dial, explain_error
 
     async def at_any_address() -> T:
         failures = []
-        for address in [dialable(server)] if server else join_token.addresses:
+        for address in [connect_address(server)] if server else join_token.addresses:
             try:
                 async with dial(join_token, address) as channel:
                     return await ask(channel)
             except grpc.aio.AioRpcError as error:
                 if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT):
-                    raise InputError(explain(error)) from None
+                    raise InputError(explain_error(error)) from None
                 if error.code().name in ("PERMISSION_DENIED", "RESOURCE_EXHAUSTED"):
-                    raise FedflockError(f"the server refused: {explain(error)}") from None
-                failures.append(f"cannot reach the server at {address}: {explain(error)}")
+                    raise FedflockError(f"the server refused: {explain_error(error)}") from None
+                failures.append(f"cannot reach the server at {address}: {explain_error(error)}")
         raise FedflockError("\n".join(failures))
 
     return asyncio.run(at_any_address())

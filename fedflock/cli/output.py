@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+import traceback
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
@@ -20,12 +21,15 @@ class _ConsoleHandler(logging.Handler):
     as_json = False
 
     def emit(self, record: logging.LogRecord) -> None:
+        trace = traceback.format_exception(*record.exc_info) if record.exc_info else []
         if self.as_json:
             extra = {"summary": record.summary} if hasattr(record, "summary") else {}
+            extra |= {"traceback": "".join(trace)} if trace else {}
             line = _json_line(record.levelname.lower(), record.getMessage(), **extra)
         else:
-            prefix = "warning: " if record.levelno >= logging.WARNING else ""
-            line = prefix + printable(record.getMessage(), 2000)
+            prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+            lines = [record.getMessage(), *(f"  {each}" for each in "".join(trace).splitlines())]
+            line = prefix + "\n".join(printable(each, 2000) for each in lines)
         try:
             # sys.stdout is looked up each time, because the live progress view replaces it.
             print(line, file=sys.stdout, flush=True)

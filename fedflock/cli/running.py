@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from fedflock_server.jobs.run import Run, Watcher
     from fedflock_server.rpc.serving import RunningServer
     from fedflock_server.state.records import Summary
-    from fedflock_server.web.site import Page
+    from fedflock_server.web.site import PageOptions
 
 log = logging.getLogger("fedflock")
 
@@ -125,10 +125,10 @@ def server(
     from fedflock.cli.stopping import until_stopped
     from fedflock_common.data.datasets import data_folder
     from fedflock_server.jobs.run import open_run
-    from fedflock_server.rpc.listener import Endpoint
+    from fedflock_server.rpc.listener import ListenOptions
     from fedflock_server.rpc.serving import serving
 
-    endpoint = Endpoint(
+    endpoint = ListenOptions(
         listen=listen,
         advertise=tuple(advertise or ()),
         keys=keys,
@@ -189,11 +189,11 @@ def _run_and_report(execute: Callable[[Path, "Watcher | None"], "Summary"], out:
     raise typer.Exit(0 if summary.status == "completed" else 1)
 
 
-def _page(address: str | None, open: bool = False) -> "Page | None":
-    from fedflock_server.web.site import Page
+def _page(address: str | None, open: bool = False) -> "PageOptions | None":
+    from fedflock_server.web.site import PageOptions
 
     try:
-        return None if address and address.lower() == "off" else Page(address, open)
+        return None if address and address.lower() == "off" else PageOptions(address, open)
     except InputError:
         raise InputError(
             f"--page {address}: write HOST:PORT, as in 127.0.0.1:7462, or off"

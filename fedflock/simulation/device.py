@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from fedflock.simulation.timing import Timing
+from fedflock.simulation.timing import DeviceTiming
 from fedflock_client.codec_state import CodecState
 from fedflock_client.learners.shard import Shard
 from fedflock_client.learners.trainer import BATCHES_SCORED_FIRST
@@ -35,7 +35,7 @@ class SimulatedOrder:
 class SimulatedDevice:
     """A device in a simulation: it really trains, and works out how long that would have taken."""
 
-    def __init__(self, id: str, shards: Mapping[str, Shard], timing: Timing) -> None:
+    def __init__(self, id: str, shards: Mapping[str, Shard], timing: DeviceTiming) -> None:
         self.id, self.timing, self._shards = id, timing, shards
         self.current: SimulatedOrder | None = None
         self.connected = False

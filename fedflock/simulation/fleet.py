@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from fedflock.simulation.device import SimulatedDevice
-from fedflock.simulation.timing import Timing
+from fedflock.simulation.timing import DeviceTiming
 from fedflock_client.learners.shard import Shard, ShardBuilder
-from fedflock_common.config.user_code import located
+from fedflock_common.config.user_code import absolute_reference
 from fedflock_common.data.datasets import Dataset, Samples
 from fedflock_common.data.datasets.partition import partition
 from fedflock_common.data.own_data import Source
@@ -18,13 +18,15 @@ def make_devices(run: Run, datasets: Mapping[str, Dataset]) -> list[SimulatedDev
     shards: dict[str, dict[str, Shard]] = {id: {} for id in workflow.fleet.ids}
     for name, task in workflow.tasks.items():
         parts = _partitions(run, name, datasets)
-        model = located(task.model, workflow.folder)
+        model = absolute_reference(task.model, workflow.folder)
         builder = ShardBuilder(run.task_message(name), model, workflow.seed, partitioned=True)
         with naming_task(name):
             for id, part in parts.items():
                 if shard := builder.build(part):
                     shards[id][name] = shard
-    return [SimulatedDevice(id, shards[id], Timing(workflow, n)) for n, id in enumerate(shards)]
+    return [
+        SimulatedDevice(id, shards[id], DeviceTiming(workflow, n)) for n, id in enumerate(shards)
+    ]
 
 
 def _partitions(
@@ -36,5 +38,5 @@ def _partitions(
         return dict(zip(fleet.ids, map(datasets[spec].train.subset, parts), strict=True))
     sources = partition_own_data(workflow, name)
     if name not in run.models:
-        run.agree(name, {id: source.describe() for id, source in sources.items()})
+        run.negotiate_layout(name, {id: source.describe() for id, source in sources.items()})
     return sources

@@ -20,7 +20,7 @@ from fedflock_server.jobs.global_model import ReadUpdate
 from fedflock_server.jobs.run import Run, Watcher, load_datasets, open_store
 from fedflock_server.runtime.interfaces import Dispatch, rejected
 from fedflock_server.runtime.runtime import Runtime
-from fedflock_server.scheduling import Policy, Problem
+from fedflock_server.scheduling import Policy, SchedulingProblem
 from fedflock_server.state import events
 from fedflock_server.state.records import Summary
 from fedflock_server.web.reporting import reporting
@@ -93,7 +93,7 @@ class SimulatedTransport:
     def run_to_end(self) -> Summary:
         self.runtime.tell(events.TimePassed())  # the folder may hold a finished run
         for device in self._devices.values():
-            self._schedule_presence(device, device.timing.spells())
+            self._schedule_presence(device, device.timing.online_periods())
         while not self.runtime.ended.done():
             self._clock.run_next()
         return self.runtime.ended.result()
@@ -186,7 +186,7 @@ class SimulatedTransport:
         self.runtime.tell(events.Heartbeat(device, up, down))
 
 
-def _train_policy(problem: Problem, seed: int) -> Policy:
+def _train_policy(problem: SchedulingProblem, seed: int) -> Policy:
     from fedflock_server.scheduling.training import train_policy  # slow to import
 
     return train_policy(problem, seed)

@@ -9,7 +9,7 @@ from fedflock_server.workflow import Workflow
 
 DEFAULT_SAMPLES_PER_SECOND = 10_000
 
-Spell = tuple[float, float]
+OnlinePeriod = tuple[float, float]
 """The start and end times of one period during which a device is online."""
 
 # A-CoDa, Table I.
@@ -18,7 +18,7 @@ _PAPER_CYCLES_PER_BIT = 1000
 _PAPER_UPLOAD_BYTES = 50_000_000 // 8
 
 
-class Timing:
+class DeviceTiming:
     """One simulated device's timing model: compute speed, network delays and periods online."""
 
     def __init__(self, workflow: Workflow, index: int) -> None:
@@ -30,7 +30,7 @@ class Timing:
         self._channel = (fleet.link(index) or Link()).channel(workflow.seed, id)
         self._dropout_seed = (workflow.seed, id, "dropout")
 
-    def spells(self) -> Iterator[Spell]:
+    def online_periods(self) -> Iterator[OnlinePeriod]:
         """Yield the periods online from time 0. They are the same whichever selector runs."""
         if not (dropout := self._settings.dropout):
             yield 0.0, math.inf

@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from importlib import import_module
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -31,8 +32,10 @@ class DeviceHost:
     def __init__(self, folder: Path) -> None:
         """Start the helper process, which imports its modules and then waits for `start`."""
         self._started = False
+        # If the server's datasets needed these, each device would spend 2 s and 150 MB on them.
+        libraries = sys.modules.keys() & {"medmnist", "torchvision"}
         self._process = subprocess.Popen(
-            [sys.executable, "-m", __name__, Path.cwd()],
+            [sys.executable, "-m", __name__, Path.cwd(), *libraries],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             cwd=folder,  # so that the user's files cannot shadow a module
@@ -47,7 +50,7 @@ class DeviceHost:
             self._process.stdin.write(_OPTIONS.dump_json(list(devices)) + b"\n")
             self._process.stdin.flush()
 
-    def next_death(self) -> str | None:
+    def wait_for_failure(self) -> str | None:
         """Wait for a device to fail and describe its exit. Return None once all have exited."""
         assert self._process.stdout
         return self._process.stdout.readline().decode().strip() or None
@@ -87,6 +90,8 @@ def _main() -> None:
     import fedflock_client.device
     import fedflock_client.learners.worker  # noqa: F401
 
+    for library in sys.argv[2:]:
+        import_module(library)
     os.chdir(sys.argv[1])  # a user's code may open files as it does in the launcher
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     running = {}

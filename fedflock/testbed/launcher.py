@@ -12,15 +12,15 @@ from fedflock.testbed.relay import Relay
 from fedflock_client.options import DeviceOptions
 from fedflock_client.resource_limits import ResourceLimits
 from fedflock_client.telemetry import usable_cores
-from fedflock_common.config.user_code import located
+from fedflock_common.config.user_code import absolute_reference
 from fedflock_common.errors import FedflockError, InputError
 from fedflock_common.wire.join_tokens import format_join_token
 from fedflock_server.jobs.partitioning import partition_own_data
 from fedflock_server.jobs.run import Run
-from fedflock_server.rpc.listener import Endpoint
+from fedflock_server.rpc.listener import ListenOptions
 from fedflock_server.rpc.serving import RunningServer, serving
 from fedflock_server.state.records import Summary
-from fedflock_server.web.site import Page
+from fedflock_server.web.site import PageOptions
 from fedflock_server.workflow import Workflow
 
 log = logging.getLogger("fedflock")
@@ -58,11 +58,13 @@ def for_local_fleet(workflow: Workflow) -> Workflow:
 
 
 @asynccontextmanager
-async def local_fleet(run: Run, data: Path, page: Page | None = None) -> AsyncIterator[LocalFleet]:
+async def local_fleet(
+    run: Run, data: Path, page: PageOptions | None = None
+) -> AsyncIterator[LocalFleet]:
     async with AsyncExitStack() as stack:
         # The server stops before these, or it would report each of them as lost.
         outer = await stack.enter_async_context(AsyncExitStack())
-        server = await stack.enter_async_context(serving(run, Endpoint(page=page)))
+        server = await stack.enter_async_context(serving(run, ListenOptions(page=page)))
         fleet = LocalFleet(server, {})
         if run.unfinished:
             host = outer.enter_context(closing(DeviceHost(run.store.state_folder)))
@@ -76,7 +78,7 @@ async def local_fleet(run: Run, data: Path, page: Page | None = None) -> AsyncIt
         yield fleet
 
 
-async def run_locally(run: Run, data: Path, page: Page | None = None) -> Summary:
+async def run_locally(run: Run, data: Path, page: PageOptions | None = None) -> Summary:
     async with local_fleet(run, data, page) as fleet:
         return await fleet.finish()
 
@@ -89,7 +91,9 @@ def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> lis
         if task.own_data and task.own_data.path
     }
     models = [
-        f"{name}={located(task.model, folder)}" for name, task in tasks.items() if ":" in task.model
+        f"{name}={absolute_reference(task.model, folder)}"
+        for name, task in tasks.items()
+        if ":" in task.model
     ]
     return [
         DeviceOptions(
@@ -115,9 +119,9 @@ def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> lis
 async def _watch(host: DeviceHost, server: RunningServer) -> None:
     """The run goes on without a dead device, unless it is waiting for it or has no other."""
     runtime = server.transport.runtime
-    while death := await asyncio.to_thread(host.next_death):
-        log.warning("%s", death)
+    while failure := await asyncio.to_thread(host.wait_for_failure):
+        log.warning("%s", failure)
         if runtime.run.coordinator.state.origin_s is None:
             break
     if runtime.run.unfinished:
-        runtime.fail(FedflockError(f"the run cannot go on: {death or 'every device has ended'}"))
+        runtime.fail(FedflockError(f"the run cannot go on: {failure or 'every device has ended'}"))

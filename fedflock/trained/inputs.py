@@ -19,7 +19,7 @@ from fedflock_common.data.own_data.description import KIND_NAMES
 from fedflock_common.data.own_data.images import IMAGE_SUFFIXES, list_images, read_image
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.names import listing, name_key
-from fedflock_common.data.own_data.source import check_table_path, explained
+from fedflock_common.data.own_data.source import as_input_errors, check_table_path
 from fedflock_common.data.own_data.table import Table
 from fedflock_common.errors import InputError
 from fedflock_common.io.text import count
@@ -42,7 +42,7 @@ class UnlabelledSamples:
 def read_input(source: Input, layout: Layout) -> UnlabelledSamples:
     value: Any = source
     if isinstance(value, str | os.PathLike):
-        with explained(str(value)):
+        with as_input_errors(str(value)):
             return _read_path(Path(value).expanduser(), layout)
     if hasattr(value, "columns") and hasattr(value, "to_dict"):  # a DataFrame, matched by name
         value = value.to_dict("records")
@@ -130,7 +130,7 @@ def _arrange(origin: str, array: npz.Array, layout: Layout) -> Inputs:
         raise InputError(f"{origin} holds no samples")
     if array.size == prod(layout.shape) and len(array) > 1:
         array = array[None]  # one sample, without an axis for the batch
-    inputs = npz.folded(origin, npz.checked_numbers(origin, array), layout.shape)
+    inputs = npz.reshape_samples(origin, npz.checked_numbers(origin, array), layout.shape)
     if layout.kind == "images" and array.dtype.kind == "f" and 0 < array.max() <= 1:
         raise InputError(f"{origin} has pixels from 0 to 1, but the model takes them from 0 to 255")
     return inputs

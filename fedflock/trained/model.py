@@ -16,9 +16,9 @@ from fedflock.trained.inputs import Input, UnlabelledSamples, read_input
 from fedflock_common.config.settings import unknown
 from fedflock_common.data.datasets.samples import LazyInputs
 from fedflock_common.data.own_data import Layout
-from fedflock_common.data.own_data.source import first_fault
+from fedflock_common.data.own_data.source import first_error
 from fedflock_common.errors import InputError, PeerError
-from fedflock_common.models.builtin import build_model, outline, set_weights
+from fedflock_common.models.builtin import build_model, set_weights, weight_shapes
 from fedflock_common.tensors.weights import Weights, check_like
 
 _BATCH_SIZE = 128
@@ -136,7 +136,7 @@ def load_model(run: Path | str, task: str, model: str | None = None) -> TrainedM
         name = f"{Path(file).resolve()}:{function}"
     try:
         module = build_model(name, layout.shape, layout.outputs, 0)
-        check_like(weights, outline(module))
+        check_like(weights, weight_shapes(module))
     except (ValueError, PeerError) as error:
         raise InputError(f"{path} does not fit the model {name}: {error}") from error
     set_weights(module, weights)
@@ -163,6 +163,6 @@ def _read_model(path: Path) -> tuple[Weights, str, Layout]:
             raise InputError(f"{path} was not written by this version of fedflock")
         return weights, metadata["model"], Layout.model_validate_json(metadata["layout"])
     except ValidationError as error:
-        raise InputError(f"{path} has a damaged layout: {first_fault(error)}") from None
+        raise InputError(f"{path} has a damaged layout: {first_error(error)}") from None
     except (OSError, SafetensorError, TypeError) as error:  # TypeError: a type that numpy lacks
         raise InputError(f"cannot read {path}: {error}") from error

@@ -20,7 +20,9 @@ HEALTHY = Readings(5, 10**8, 200 * 10**6, 60.0, 90.0)
     ],
 )
 def test_a_device_declines_work_beyond_its_limits(changes, model_mb, objection):
-    assert ResourceLimits().objection(replace(HEALTHY, **changes), model_mb * 10**6) == objection
+    assert (
+        ResourceLimits().decline_reason(replace(HEALTHY, **changes), model_mb * 10**6) == objection
+    )
 
 
 def test_a_pis_throttling_and_a_charging_battery_are_read(tmp_path):

@@ -1,7 +1,7 @@
 """The history-only arm of FedCSGA's ablation."""
 
 from fedflock_server.selection.base import Choice, Round, Selector
-from fedflock_server.selection.ranking import best
+from fedflock_server.selection.ranking import top_k
 
 
 class LeastChosen(Selector):
@@ -9,5 +9,5 @@ class LeastChosen(Selector):
 
     def choose(self, round: Round) -> Choice:
         members = round.members
-        chosen = best([-c.times_chosen for c in members], round.seats, round.rng)
+        chosen = top_k([-c.times_chosen for c in members], round.seats, round.rng)
         return Choice({members[i].id: f"{members[i].times_chosen} turns so far" for i in chosen})

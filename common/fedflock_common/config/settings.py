@@ -18,7 +18,7 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> str:
     return f"unknown {kind} {name!r}; choose from: {', '.join(options) or '(none)'}"
 
 
-def refusal(message: str, *keys: str) -> ValidationError:
+def invalid_key(message: str, *keys: str) -> ValidationError:
     """Build a ValidationError that points at `keys` inside the value that a validator checks."""
     return ValidationError.from_exception_data(
         "Settings",
@@ -43,5 +43,5 @@ class Settings(BaseModel):
                 if key not in cls.model_fields:
                     raise ValueError(unknown("key", key, cls.model_fields.keys() - cls._unlisted))
                 if isinstance(value, bool) and cls.model_fields[key].annotation in _NUMBERS:
-                    raise refusal(f"expected a number, not {str(value).lower()}", key)
+                    raise invalid_key(f"expected a number, not {str(value).lower()}", key)
         return data

@@ -36,7 +36,7 @@ def load_object(reference: str, folder: Path) -> object:
     return defined[name]
 
 
-def located(reference: str, folder: Path) -> str:
+def absolute_reference(reference: str, folder: Path) -> str:
     """Make the path in `file.py:name` absolute. A built-in model's name is returned unchanged."""
     file, colon, name = reference.rpartition(":")
     return f"{(folder / file).resolve()}:{name}" if colon else reference

@@ -155,7 +155,7 @@ def get_weights(model: nn.Module, skip: Collection[str] = ()) -> Weights:
     return {name: value.copy() for name, value in view_weights(model, skip).items()}
 
 
-def outline(model: nn.Module, skip: Collection[str] = ()) -> Weights:
+def weight_shapes(model: nn.Module, skip: Collection[str] = ()) -> Weights:
     """Return placeholders that have the shapes and dtypes of `get_weights` and use no memory."""
     return {
         name: np.broadcast_to(torch.zeros((), dtype=value.dtype).numpy(), value.shape)

@@ -46,7 +46,7 @@ class Score:
         return None if total is None else math.sqrt(total / self.samples)
 
 
-def pool(scores: Sequence[Score]) -> Score | None:
+def merge_scores(scores: Sequence[Score]) -> Score | None:
     """Merge scores into the score of all their samples. Return None if there are no samples."""
     scores = [score for score in scores if score.samples]
     if not scores:

@@ -19,7 +19,7 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def dialable(address: str) -> str:
+def connect_address(address: str) -> str:
     host, port = split_address(address)
     if host in WILDCARDS:
         raise InputError(

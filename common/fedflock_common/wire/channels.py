@@ -81,7 +81,7 @@ async def is_serving(channel: grpc.aio.Channel, timeout_s: float) -> bool:
     return bool(await check(b"", timeout=timeout_s) == b"\x08\x01")  # status: SERVING
 
 
-def explain(error: grpc.aio.AioRpcError) -> str:
+def explain_error(error: grpc.aio.AioRpcError) -> str:
     """Describe why a call failed, in words that tell the user what to check."""
     details = error.details() or ""
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:

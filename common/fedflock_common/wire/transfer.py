@@ -35,7 +35,7 @@ def describe(model: Bytes) -> Blob:
     return Blob(size=len(model), digest=Digest(model).digest())
 
 
-async def off_loop(size: int, work: Callable[[], T]) -> T:
+async def offload_if_large(size: int, work: Callable[[], T]) -> T:
     """Run `work` in a thread if the model's `size` is large enough to block the event loop."""
     return work() if size <= SMALL_MODEL_BYTES else await asyncio.to_thread(work)
 

@@ -11,8 +11,8 @@ from fedflock_client.identity import Credential, find_credential
 from fedflock_client.options import DeviceOptions
 from fedflock_common.errors import InputError
 from fedflock_common.io.text import count
-from fedflock_common.wire.addresses import dialable
-from fedflock_common.wire.channels import dial, explain, is_serving
+from fedflock_common.wire.addresses import connect_address
+from fedflock_common.wire.channels import dial, explain_error, is_serving
 from fedflock_common.wire.join_tokens import JoinToken, parse_join_token
 from fedflock_common.wire.v1.fleet_pb2 import GetTasksRequest, GetTasksResponse
 from fedflock_common.wire.v1.fleet_pb2_grpc import FleetServiceStub
@@ -39,7 +39,7 @@ async def check_server(options: DeviceOptions) -> ServerCheck:
     try:
         invite = read_invite(options)
         credential = find_credential(options.state, invite)
-        named = [dialable(options.server)] if options.server else []
+        named = [connect_address(options.server)] if options.server else []
     except InputError as error:
         return ServerCheck([Finding("fail", "server", str(error))])
     join_token = invite or (parse_join_token(credential.ticket) if credential else None)
@@ -79,7 +79,7 @@ async def _check_enrolment(
         if refused and invite and not credential.was_issued_for(invite):
             return Finding("ok", "device", "will enrol again with its new invite"), None
         remedy = _NEW_INVITE if refused else _FIND_SERVER
-        return Finding("fail", "device", explain(error), remedy), None
+        return Finding("fail", "device", explain_error(error), remedy), None
     text = f"enrolled as {credential.device}; the run has {count(len(tasks.tasks), 'task')}"
     return Finding("ok", "device", text), tasks
 
@@ -89,4 +89,4 @@ async def _probe(join_token: JoinToken, address: str) -> str | None:
         async with dial(join_token, address) as channel:
             return None if await is_serving(channel, _TIMEOUT_S) else "it is not serving"
     except grpc.aio.AioRpcError as error:
-        return explain(error)
+        return explain_error(error)

@@ -11,7 +11,7 @@ from fedflock_client.learners.trainer import Trainer
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.data.datasets import DATASETS, Samples
 from fedflock_common.data.own_data import Source
-from fedflock_common.data.own_data.source import NoKnownClass
+from fedflock_common.data.own_data.source import NoKnownClassError
 from fedflock_common.data.own_data.wire import read_layout
 from fedflock_common.models.builtin import build_model, get_weights, set_weights
 from fedflock_common.models.custom import freeze
@@ -105,7 +105,7 @@ class ShardBuilder:
         """None if there is nothing to train on. `speed` caps the samples trained each second."""
         try:
             samples = data if isinstance(data, Samples) else data.samples(self._layout)
-        except NoKnownClass:
+        except NoKnownClassError:
             if self._partitioned:
                 return None
             raise

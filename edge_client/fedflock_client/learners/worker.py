@@ -22,7 +22,7 @@ from fedflock_common.data.datasets.samples import Indices
 from fedflock_common.data.own_data import Source, open_source
 from fedflock_common.data.own_data.wire import read_rules, write_description
 from fedflock_common.errors import InputError, PeerError
-from fedflock_common.models.builtin import compute_device, outline, set_weights
+from fedflock_common.models.builtin import compute_device, set_weights, weight_shapes
 from fedflock_common.models.names import MODELS
 from fedflock_common.models.score import REGRESSION_LOSSES
 from fedflock_common.models.training import WorkMetrics
@@ -86,7 +86,7 @@ class TorchWorker:
         shard = self._shards[order.task]
         absent = shard.trainer.frozen - weights.keys()
         try:
-            check_like(weights, outline(shard.trainer.model, absent))
+            check_like(weights, weight_shapes(shard.trainer.model, absent))
         except PeerError as error:
             raise PeerError(f"the server's model differs from the device's: its {error}") from None
         set_weights(shard.trainer.model, weights)

@@ -1,13 +1,12 @@
 """A study's output folder. Resuming and every other file in it derive from `results.jsonl`."""
 
-import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from fedflock.simulation.study import plots, tables
 from fedflock.simulation.study.plan import Plan, slug
-from fedflock.simulation.study.results import Result, read_results, write_results
+from fedflock.simulation.study.results import RunResult, read_results, write_results
 from fedflock_common.errors import InputError
 from fedflock_common.io.files import try_lock, write_atomically
 
@@ -21,12 +20,12 @@ class StudyFolder:
         self.results = read_results(path / "results.jsonl")
         """This includes runs that the study no longer asks for, which are kept but not shown."""
 
-    def add(self, result: Result) -> None:
+    def add(self, result: RunResult) -> None:
         self.results[result.id] = result
         write_results(self._path / "results.jsonl", self.results.values())
         self.write_tables()
 
-    def current(self) -> list[Result]:
+    def current(self) -> list[RunResult]:
         return [self.results[t.id] for t in self._plan.trials if t.id in self.results]
 
     def write_tables(self) -> str:
@@ -59,6 +58,6 @@ def open_folder(plan: Plan, path: Path) -> Iterator[StudyFolder]:
             raise InputError(f"another fedflock is running in {path}; choose another --out")
         with closing(lock):
             yield StudyFolder(plan, path)
-    except (OSError, sqlite3.Error) as error:
+    except OSError as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot keep a study in {path}: {cause}") from error

@@ -32,7 +32,7 @@ class TaskResult(BaseModel):
     """The mean over the rounds of each figure in the selector's `Choice.notes`."""
 
 
-class Result(BaseModel):
+class RunResult(BaseModel):
     """One finished run of a study, stored as a line of `results.jsonl`."""
 
     id: str
@@ -46,12 +46,12 @@ class Result(BaseModel):
     tasks: dict[str, TaskResult]
 
 
-def summarise_run(trial: Trial, summary: Summary, folder: Path) -> Result:
+def summarise_run(trial: Trial, summary: Summary, folder: Path) -> RunResult:
     """Build the result of a finished run from its summary and its `rounds.jsonl`."""
     with (folder / "rounds.jsonl").open("rb") as lines:
         records = [RoundRecord.model_validate_json(line) for line in lines]
     specs = trial.workflow().tasks
-    return Result(
+    return RunResult(
         id=trial.id,
         setting=trial.setting,
         method=trial.method,
@@ -86,14 +86,14 @@ def _summarise_task(spec: Task, task: TaskSummary, rounds: Sequence[RoundRecord]
     )
 
 
-def read_results(path: Path) -> dict[str, Result]:
+def read_results(path: Path) -> dict[str, RunResult]:
     """Return the stored results by trial id."""
     results = {}
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         if not line.strip():
             continue
         try:
-            result = Result.model_validate_json(line)
+            result = RunResult.model_validate_json(line)
         except ValidationError:
             message = "this is no run's result; delete the line to repeat its run"
             raise InputError(f"{path}:{number}: {message}") from None
@@ -101,7 +101,7 @@ def read_results(path: Path) -> dict[str, Result]:
     return results
 
 
-def write_results(path: Path, results: Iterable[Result]) -> None:
+def write_results(path: Path, results: Iterable[RunResult]) -> None:
     """Write the results sorted, so that the file does not depend on which run ended first."""
     ordered = sorted(results, key=lambda r: (r.setting, r.method, r.seed, r.id))
     write_atomically(path, "".join(f"{r.model_dump_json()}\n" for r in ordered).encode())

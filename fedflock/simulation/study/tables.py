@@ -8,10 +8,10 @@ from statistics import fmean
 
 from fedflock.simulation.study.estimates import MeanEstimate, Measurement, difference, mean
 from fedflock.simulation.study.plan import Study
-from fedflock.simulation.study.results import Result
+from fedflock.simulation.study.results import RunResult
 from fedflock_common.io.spreadsheet import Cell, to_csv
 
-ByMethod = Mapping[str, Sequence[Result]]
+ByMethod = Mapping[str, Sequence[RunResult]]
 
 _LEGEND = """\
 Means over seeds ± half of the 95% interval. "vs first" pairs each run with the first method's
@@ -25,12 +25,12 @@ class _Metric:
     """One column of a study's table: how to measure a run, and how to compare with the baseline."""
 
     name: str
-    measure: Callable[[Result], Measurement]
+    measure: Callable[[RunResult], Measurement]
     in_percent: bool = True
     """Whether it is compared with the baseline as a ratio, rather than in its own unit."""
     show_difference: bool = False
 
-    def by_seed(self, results: Iterable[Result]) -> dict[int, Measurement]:
+    def by_seed(self, results: Iterable[RunResult]) -> dict[int, Measurement]:
         return {result.seed: self.measure(result) for result in results}
 
     def estimates(self, methods: ByMethod, method: str) -> tuple[MeanEstimate, MeanEstimate | None]:
@@ -53,17 +53,17 @@ def _metrics(study: Study) -> list[_Metric]:
     return metrics
 
 
-def _cost(result: Result, value: float) -> Measurement:
+def _cost(result: RunResult, value: float) -> Measurement:
     return Measurement(value, censored=result.status != "completed")
 
 
-def _accuracy(result: Result) -> Measurement:
+def _accuracy(result: RunResult) -> Measurement:
     """Return the tasks' mean test accuracy. An untested task counts as 0, making it a bound."""
     accuracies = [task.test_accuracy for task in result.tasks.values()]
     return Measurement(100 * fmean(each or 0 for each in accuracies), censored=None in accuracies)
 
 
-def _rounds_to_reach(accuracy: float, result: Result) -> Measurement:
+def _rounds_to_reach(accuracy: float, result: RunResult) -> Measurement:
     rounds, censored = 0, False
     for task in result.tasks.values():
         first = next((n for n, got in enumerate(task.accuracies, 1) if got >= accuracy), None)
@@ -72,9 +72,9 @@ def _rounds_to_reach(accuracy: float, result: Result) -> Measurement:
     return Measurement(rounds, censored)
 
 
-def group(study: Study, results: Iterable[Result]) -> dict[str, ByMethod]:
+def group(study: Study, results: Iterable[RunResult]) -> dict[str, ByMethod]:
     """Group the results by setting and then by method, in the study's order."""
-    groups: dict[str, dict[str, list[Result]]] = {
+    groups: dict[str, dict[str, list[RunResult]]] = {
         setting: {method: [] for method in study.methods} for setting in study.settings
     }
     for result in results:
@@ -82,7 +82,7 @@ def group(study: Study, results: Iterable[Result]) -> dict[str, ByMethod]:
     return dict(groups)
 
 
-def markdown(study: Study, results: Sequence[Result]) -> str:
+def markdown(study: Study, results: Sequence[RunResult]) -> str:
     parts = []
     for setting, methods in group(study, results).items():
         if setting:
@@ -131,7 +131,7 @@ def _escape_markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text)
 
 
-def summary_csv(study: Study, results: Sequence[Result]) -> str:
+def summary_csv(study: Study, results: Sequence[RunResult]) -> str:
     """Return the unrounded table, with a row for each setting, method and metric."""
     parts = ["mean", "margin", "bound", "seeds"]
     header = ["setting", "method", "metric", *parts, *(f"vs_first_{part}" for part in parts)]
@@ -145,7 +145,7 @@ def summary_csv(study: Study, results: Sequence[Result]) -> str:
     return to_csv(rows)
 
 
-def runs_csv(results: Sequence[Result]) -> str:
+def runs_csv(results: Sequence[RunResult]) -> str:
     """Return a CSV table with a row for each task of each run."""
     run_keys = ["setting", "method", "seed", "status", "completion_s", "bytes_up", "bytes_down"]
     task_keys = ["task", "task_status", "rounds", "task_s", "validation_accuracy", "test_accuracy"]

@@ -16,11 +16,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from fedflock.simulation.study.plan import Trial
-from fedflock.simulation.study.results import Result, summarise_run
+from fedflock.simulation.study.results import RunResult, summarise_run
 from fedflock_common.data.datasets.loading import default_folder
 from fedflock_common.errors import FedflockError, InputError, require_extra
 
-Outcome = Result | FedflockError
+Outcome = RunResult | FedflockError
 Outcomes = Generator[tuple[Trial, Outcome], None, None]
 """Yields the trials in the order that they finish. Closing it stops those still running."""
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from fedflock_server.fleet.clustering import Labels, label_distance
 from fedflock_server.rounds.task import TaskRun
-from fedflock_server.scheduling import Problem, Running, Situation
+from fedflock_server.scheduling import RunningTask, ScheduleState, SchedulingProblem
 from fedflock_server.state.run_state import RunState
 
 GUESSED_ROUNDS = 15
@@ -21,7 +21,9 @@ def fleet_labels(state: RunState, ids: Sequence[str]) -> Labels:
     return {id: {task: h.labels for task, h in state.devices[id].shards.items()} for id in ids}
 
 
-def forecast(tasks: Sequence[TaskRun], layers: bool, now: float) -> tuple[Problem, Situation]:
+def forecast(
+    tasks: Sequence[TaskRun], layers: bool, now: float
+) -> tuple[SchedulingProblem, ScheduleState]:
     state = tasks[0].state
     labels = fleet_labels(state, sorted(state.devices))
     reached = [
@@ -51,9 +53,9 @@ def forecast(tasks: Sequence[TaskRun], layers: bool, now: float) -> tuple[Proble
     for row, task in enumerate(tasks):
         if task.progress.status == "running" and (at := task.progress.cluster) is not None:
             left_s = float(seconds[row, at])
-            running[row] = Running(at, left_s if math.isfinite(left_s) else 0.0)
+            running[row] = RunningTask(at, left_s if math.isfinite(left_s) else 0.0)
     done = frozenset(row for row, task in enumerate(tasks) if task.progress.ended)
-    return Problem(parents, seconds, layers), Situation(done, running)
+    return SchedulingProblem(parents, seconds, layers), ScheduleState(done, running)
 
 
 def _slowest_of(latencies: Sequence[float], cohort_size: int) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedflock_common.config.seeds import derive_rng, derive_seed
-from fedflock_common.config.user_code import located
+from fedflock_common.config.user_code import absolute_reference
 from fedflock_common.data.datasets import Samples
 from fedflock_common.data.own_data import Layout
 from fedflock_common.errors import InputError, PeerError
@@ -73,7 +73,12 @@ class GlobalModel:
         self.versions: dict[int, ModelVersion] = {}
         self.committed = checkpoint.version if checkpoint else 0
         self._optimizer_states = {self.committed: checkpoint.optimizer_state if checkpoint else {}}
-        self._name, self._seed, layout, model = name, seed, data.layout, located(spec.model, folder)
+        self._name, self._seed, layout, model = (
+            name,
+            seed,
+            data.layout,
+            absolute_reference(spec.model, folder),
+        )
         self._objective = Objective(spec.loss, layout.label_deviation)
         self._network = build_model(model, layout.shape, layout.outputs, derive_seed(seed, name))
         self._frozen_names = freeze(self._network, spec.freeze)

@@ -14,8 +14,8 @@ from fedflock_common.data.own_data import (
     Description,
     Layout,
     Source,
-    agree,
     builtin_layout,
+    negotiate_layout,
     open_source,
 )
 from fedflock_common.data.own_data.wire import write_layout, write_rules
@@ -29,7 +29,7 @@ from fedflock_server.jobs.model_version import ModelVersion
 from fedflock_server.jobs.resuming import differences
 from fedflock_server.jobs.starting_weights import matching, read_weights
 from fedflock_server.jobs.store import Store
-from fedflock_server.scheduling import Policy, Problem
+from fedflock_server.scheduling import Policy, SchedulingProblem
 from fedflock_server.state.commands import Commit, Notice
 from fedflock_server.state.records import ClockKind, Summary
 from fedflock_server.workflow import Workflow
@@ -113,13 +113,13 @@ class Run:
     def unfinished(self) -> bool:
         return not all(task.ended for task in self.coordinator.state.tasks.values())
 
-    def agree(self, name: str, descriptions: Mapping[str, Description]) -> Layout:
+    def negotiate_layout(self, name: str, descriptions: Mapping[str, Description]) -> Layout:
         """Fix a task's classes, columns and scaling for the run, and build its model. Slow."""
         spec, own = self.workflow.tasks[name], self._sources[name].get("validation")
         assert spec.own_data
         with naming_task(name):
             described = own.describe() if own else None
-            layout = agree(spec.own_data, spec.regression, descriptions, described)
+            layout = negotiate_layout(spec.own_data, spec.regression, descriptions, described)
             self._build_own(name, layout)  # first: a layout that fails must not be kept
         self._layouts[name] = layout
         self.store.put("layouts", _LAYOUTS.dump_json(self._layouts))
@@ -165,7 +165,7 @@ class Run:
         return write
 
     def load_or_train_policy(
-        self, problem: Problem, train: Callable[[Problem, int], Policy]
+        self, problem: SchedulingProblem, train: Callable[[SchedulingProblem, int], Policy]
     ) -> Policy:
         key = f"policy for {problem.seconds.shape[1]} clusters"
         if self.store.settings() and (stored := self.store.get(key)):

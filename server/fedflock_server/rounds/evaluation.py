@@ -7,7 +7,7 @@ classes. It ends when all have answered, or when its window has closed on at lea
 from statistics import median
 
 from fedflock_common.config.seeds import derive_seed
-from fedflock_common.models.score import Score, pool
+from fedflock_common.models.score import Score, merge_scores
 from fedflock_server.fleet.roster import Assignment
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, TaskRun
 
@@ -39,7 +39,7 @@ class FederatedEvaluation:
         roster, name = self._roster, self._task.name
         roster.give_up_on_silent([each.device for each in self._waiting()], now)
         answers = [each for each in self._asked if each.outcome == "accepted"]
-        validation = pool([answer.metrics.validation for answer in answers])
+        validation = merge_scores([answer.metrics.validation for answer in answers])
         self._unasked = [
             id for id in self._unasked if id in roster.connected and roster.is_usable(id, name, now)
         ]
@@ -47,7 +47,7 @@ class FederatedEvaluation:
         if validation and (settled or now >= self._closes_s):
             for each in self._waiting():
                 roster.give_up(each, "surplus", now)
-            return validation, pool([answer.metrics.test for answer in answers])
+            return validation, merge_scores([answer.metrics.test for answer in answers])
         if settled:
             for answer in answers:
                 roster.record_failure(answer.device, name, "too few samples to hold any back", now)

@@ -8,8 +8,8 @@ from typing import Any
 import grpc
 
 from fedflock_common.wire.channels import DEVICE_KEY, TOKEN_KEY
-from fedflock_server.fleet.access.keys import Keys
-from fedflock_server.fleet.access.registry import AccessDenied, Member
+from fedflock_server.fleet.access.keys import FleetKeys
+from fedflock_server.fleet.access.registry import AccessDenied, EnrolledDevice
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -19,12 +19,12 @@ FAILED_ENROLMENTS_A_MINUTE = 20  # the limit for each IP address
 class Authenticator:
     """Checks device and operator credentials on gRPC calls, and rate-limits failed enrolments."""
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: FleetKeys) -> None:
         self._keys = keys
         self._failures: Counter[str] = Counter()
         self._window_start_s = time.monotonic()
 
-    async def device(self, context: Context) -> Member:
+    async def device(self, context: Context) -> EnrolledDevice:
         id = _metadata(context, DEVICE_KEY).decode(errors="replace")
         try:
             return self._keys.registry.check(id, _metadata(context, TOKEN_KEY))
@@ -43,17 +43,17 @@ class Authenticator:
         if time.monotonic() > self._window_start_s + 60:
             self._failures.clear()
             self._window_start_s = time.monotonic()
-        if self._failures[caller(context)] >= FAILED_ENROLMENTS_A_MINUTE:
+        if self._failures[caller_ip(context)] >= FAILED_ENROLMENTS_A_MINUTE:
             await context.abort(
                 grpc.StatusCode.RESOURCE_EXHAUSTED,
                 "too many enrolments from this address have failed; wait a minute",
             )
 
     def enrolment_failed(self, context: Context) -> None:
-        self._failures[caller(context)] += 1
+        self._failures[caller_ip(context)] += 1
 
 
-def caller(context: Context) -> str:
+def caller_ip(context: Context) -> str:
     """Return the caller's IP address, from a gRPC peer such as `ipv4:10.0.0.7:51234`."""
     return context.peer().partition(":")[2].rpartition(":")[0]
 

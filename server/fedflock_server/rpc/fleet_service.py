@@ -13,9 +13,9 @@ from fedflock_common.errors import FedflockError, PeerError
 from fedflock_common.wire.orders import BASE_FEATURES, FEATURES
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_common.wire.v1.work_pb2 import Report
-from fedflock_server.fleet.access.registry import AccessDenied, Registry
+from fedflock_server.fleet.access.registry import AccessDenied, DeviceRegistry
 from fedflock_server.jobs.model_version import CachedModel
-from fedflock_server.rpc.authentication import Authenticator, Context, caller
+from fedflock_server.rpc.authentication import Authenticator, Context, caller_ip
 from fedflock_server.rpc.layout_negotiation import LayoutNegotiation
 from fedflock_server.rpc.transfers import ModelTransfers
 from fedflock_server.rpc.transport import CloseSession, DeviceSession, GrpcTransport, Outbox
@@ -34,7 +34,9 @@ _REPLACED = CloseSession(
 class FleetService:
     """The gRPC service that devices call to enrol, join, take orders and send results."""
 
-    def __init__(self, transport: GrpcTransport, auth: Authenticator, registry: Registry) -> None:
+    def __init__(
+        self, transport: GrpcTransport, auth: Authenticator, registry: DeviceRegistry
+    ) -> None:
         self._transport, self._auth, self._registry = transport, auth, registry
         self._runtime, self._run = transport.runtime, transport.runtime.run
         self._workflow = self._run.workflow
@@ -54,7 +56,7 @@ class FleetService:
             )
         except AccessDenied as error:
             self._auth.enrolment_failed(context)
-            log.warning("refused a device at %s: %s", caller(context), error)
+            log.warning("refused a device at %s: %s", caller_ip(context), error)
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, str(error))
         except FedflockError as error:  # the server's own disk has failed
             self._runtime.fail(error)

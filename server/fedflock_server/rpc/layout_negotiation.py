@@ -81,7 +81,7 @@ class LayoutNegotiation:
     async def _agree(self, task: str) -> None:
         arrived = self._gathering.arrived
         try:
-            await asyncio.to_thread(self._run.agree, task, self._descriptions[task])
+            await asyncio.to_thread(self._run.negotiate_layout, task, self._descriptions[task])
         except InputError as error:
             if self._gathering.complete(arrived):  # no round has run, and no other device is due
                 raise

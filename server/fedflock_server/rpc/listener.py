@@ -10,14 +10,14 @@ import grpc
 import psutil
 
 from fedflock_common.errors import InputError
-from fedflock_common.wire.addresses import WILDCARDS, dialable, join_address, split_address
+from fedflock_common.wire.addresses import WILDCARDS, connect_address, join_address, split_address
 from fedflock_common.wire.channels import KEEPALIVE_S
-from fedflock_server.fleet.access.authority import Authority
-from fedflock_server.web.site import Page
+from fedflock_server.fleet.access.authority import CertificateAuthority
+from fedflock_server.web.site import PageOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Endpoint:
+class ListenOptions:
     """The server's network options: where it listens, what it advertises, its TLS and its page."""
 
     listen: str = "127.0.0.1:0"
@@ -27,7 +27,7 @@ class Endpoint:
     """The folder of the fleet's keys. By default it is inside the run's folder."""
     plaintext: bool = False
     keepalive_s: float = KEEPALIVE_S
-    page: Page | None = None
+    page: PageOptions | None = None
 
     def __post_init__(self) -> None:
         split_address(self.listen, lowest_port=0)
@@ -35,7 +35,10 @@ class Endpoint:
 
     def addresses(self, port: int) -> list[str]:
         if self.advertise:
-            return [dialable(each if ":" in each else f"{each}:{port}") for each in self.advertise]
+            return [
+                connect_address(each if ":" in each else f"{each}:{port}")
+                for each in self.advertise
+            ]
         host, _ = split_address(self.listen, lowest_port=0)
         hosts = _own_hosts() if host in WILDCARDS else [host]
         return [join_address(each, port) for each in hosts]
@@ -45,7 +48,7 @@ class Endpoint:
         return join_address("127.0.0.1" if host in WILDCARDS else host, port)
 
 
-def bind(server: grpc.aio.Server, endpoint: Endpoint, authority: Authority) -> int:
+def bind(server: grpc.aio.Server, endpoint: ListenOptions, authority: CertificateAuthority) -> int:
     """Add the endpoint's address to the server, and return the port that was bound."""
     _raise_open_file_limit()
     host, port = split_address(endpoint.listen, lowest_port=0)
@@ -62,7 +65,7 @@ def bind(server: grpc.aio.Server, endpoint: Endpoint, authority: Authority) -> i
         raise InputError(f"cannot listen on {endpoint.listen}: {cause}; see --listen") from error
 
 
-def _renewing_credentials(authority: Authority) -> grpc.ServerCredentials:
+def _renewing_credentials(authority: CertificateAuthority) -> grpc.ServerCredentials:
     def issue() -> grpc.ServerCertificateConfiguration:
         return grpc.ssl_server_certificate_configuration([authority.issue()])
 

@@ -9,11 +9,11 @@ import grpc
 
 from fedflock_common.errors import FedflockError
 from fedflock_common.wire.v1 import operator_pb2 as pb
-from fedflock_server.fleet.access.registry import AccessDenied, Member, Registry
+from fedflock_server.fleet.access.registry import AccessDenied, DeviceRegistry, EnrolledDevice
 from fedflock_server.rpc.authentication import Authenticator, Context
 from fedflock_server.rpc.transport import GrpcTransport
 from fedflock_server.web.monitor import Monitor
-from fedflock_server.web.view import View
+from fedflock_server.web.view import PageView
 from fedflock_server.workflow import MAX_DEVICES
 
 log = logging.getLogger("fedflock")
@@ -29,7 +29,7 @@ class OperatorService:
         self,
         transport: GrpcTransport,
         auth: Authenticator,
-        registry: Registry,
+        registry: DeviceRegistry,
         invite: Callable[[int, float], pb.Ticket],
         disconnect: Callable[[str], None],
         monitor: Monitor,
@@ -77,7 +77,7 @@ class OperatorService:
         for start in range(0, len(text), _PIECE_BYTES):
             yield pb.StatusResponse(json=text[start : start + _PIECE_BYTES])
 
-    def _describe(self, member: Member) -> pb.Device:
+    def _describe(self, member: EnrolledDevice) -> pb.Device:
         session = self._transport.sessions.get(member.id)
         if session is None:
             return pb.Device(id=member.id, revoked=bool(member.revoked))
@@ -91,5 +91,5 @@ class OperatorService:
         )
 
 
-def _status_json(view: View) -> bytes:
+def _status_json(view: PageView) -> bytes:
     return view.status.model_dump_json().encode()

@@ -15,18 +15,18 @@ from fedflock_common.wire.channels import server_options
 from fedflock_common.wire.framing import PieceInterceptor
 from fedflock_common.wire.join_tokens import OPERATOR_FILE, JoinToken, format_join_token
 from fedflock_common.wire.v1 import fleet_pb2_grpc, operator_pb2_grpc
-from fedflock_server.fleet.access.keys import Keys, open_keys
+from fedflock_server.fleet.access.keys import FleetKeys, open_keys
 from fedflock_server.jobs.run import Run
 from fedflock_server.jobs.store import write_failure
 from fedflock_server.rpc.authentication import Authenticator
 from fedflock_server.rpc.fleet_service import FleetService
-from fedflock_server.rpc.listener import Endpoint, bind
+from fedflock_server.rpc.listener import ListenOptions, bind
 from fedflock_server.rpc.operator_service import OperatorService
 from fedflock_server.rpc.transport import GrpcTransport
 from fedflock_server.state.records import Summary
 from fedflock_server.web.monitor import Monitor
 from fedflock_server.web.reporting import reporting
-from fedflock_server.web.site import Site, open_site
+from fedflock_server.web.site import WebApp, open_site
 
 log = logging.getLogger("fedflock")
 
@@ -39,11 +39,11 @@ class RunningServer:
 
     transport: GrpcTransport
     ended: asyncio.Future[Summary]
-    endpoint: Endpoint
+    endpoint: ListenOptions
     port: int
-    keys: Keys
+    keys: FleetKeys
     monitor: Monitor
-    site: Site | None
+    site: WebApp | None
 
     def invite(self, uses: int, valid_s: float) -> JoinToken:
         secret = self.keys.registry.invite(uses, valid_s)
@@ -64,7 +64,7 @@ class RunningServer:
         while time.monotonic() < limit_s and any(each.outbox for each in sessions.values()):
             await asyncio.sleep(0.02)
         if self.site:
-            await self.site.goodbye()
+            await self.site.wait_for_last_poll()
         return summary
 
 
@@ -76,7 +76,7 @@ async def _stop(network: grpc.aio.Server) -> None:
 
 
 @asynccontextmanager
-async def serving(run: Run, endpoint: Endpoint) -> AsyncIterator[RunningServer]:
+async def serving(run: Run, endpoint: ListenOptions) -> AsyncIterator[RunningServer]:
     async with AsyncExitStack() as stack:
         transport = GrpcTransport(run)
         stack.enter_context(reporting(transport.runtime))

@@ -10,7 +10,7 @@ import grpc
 from fedflock_common.errors import FedflockError, PeerError
 from fedflock_common.tensors.weights import Bytes
 from fedflock_common.wire.framing import Piece
-from fedflock_common.wire.transfer import LARGEST_WINDOW, off_loop, send_pieces
+from fedflock_common.wire.transfer import LARGEST_WINDOW, offload_if_large, send_pieces
 from fedflock_common.wire.v1.fleet_pb2 import UploadHeader, UploadResponse
 from fedflock_server.rpc.authentication import Context
 from fedflock_server.rpc.transport import GrpcTransport, OrderExchange
@@ -120,11 +120,11 @@ class ModelTransfers:
                 request = await context.read()
                 piece: Bytes = _connection_lost() if request is grpc.aio.EOF else request.piece
                 self._transport.heard(device, bytes_up=len(piece))
-                await off_loop(size, partial(buffer.add, offset, piece))
+                await offload_if_large(size, partial(buffer.add, offset, piece))
                 offset += len(piece)
                 await context.write(UploadResponse(received=offset, window=self._window()))
         async with self._checks:
-            await off_loop(len(exchange.dispatch.version.trainable.data), buffer.check)
+            await offload_if_large(len(exchange.dispatch.version.trainable.data), buffer.check)
 
 
 _BROKEN = (ConnectionError, grpc.aio.BaseError)

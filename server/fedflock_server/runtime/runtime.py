@@ -12,7 +12,7 @@ from fedflock_server.jobs.global_model import ReadUpdate
 from fedflock_server.jobs.model_version import CachedModel, EncodedModel
 from fedflock_server.jobs.run import Run, log_notice
 from fedflock_server.runtime.interfaces import Clock, Dispatch, Transport
-from fedflock_server.scheduling import Policy, Problem
+from fedflock_server.scheduling import Policy, SchedulingProblem
 from fedflock_server.state import commands, events
 from fedflock_server.state.records import Summary
 
@@ -30,7 +30,7 @@ class Runtime:
         run: Run,
         clock: Clock,
         transport: Transport,
-        train_policy: Callable[[Problem, int], Policy],
+        train_policy: Callable[[SchedulingProblem, int], Policy],
     ) -> None:
         self.run, self.clock, self.transport = run, clock, transport
         self.ended: Future[Summary] = Future()

@@ -4,12 +4,28 @@ import numpy as np
 
 from fedflock_server.scheduling.heft import plan_heft
 from fedflock_server.scheduling.policy import Policy, plan_policy
-from fedflock_server.scheduling.problem import Placement, Problem, Running, Situation, makespan
+from fedflock_server.scheduling.problem import (
+    Placement,
+    RunningTask,
+    ScheduleState,
+    SchedulingProblem,
+    makespan,
+)
 
-__all__ = ["Placement", "Policy", "Problem", "Running", "Situation", "assign", "has_choice"]
+__all__ = [
+    "Placement",
+    "Policy",
+    "RunningTask",
+    "ScheduleState",
+    "SchedulingProblem",
+    "assign",
+    "has_choice",
+]
 
 
-def assign(problem: Problem, situation: Situation, policy: Policy | None) -> list[Placement]:
+def assign(
+    problem: SchedulingProblem, situation: ScheduleState, policy: Policy | None
+) -> list[Placement]:
     """Return the tasks to start now. The list is empty only if a task runs or none can start."""
     plan, by = plan_heft(problem, situation), "heft"
     if policy is not None:
@@ -23,6 +39,6 @@ def assign(problem: Problem, situation: Situation, policy: Policy | None) -> lis
     return [Placement(slot.task, slot.cluster, by) for slot in plan if slot.start_s == 0]
 
 
-def has_choice(problem: Problem) -> bool:
+def has_choice(problem: SchedulingProblem) -> bool:
     """Whether two or more clusters can run tasks. Otherwise every order takes equally long."""
     return bool(np.isfinite(problem.seconds).any(axis=0).sum() > 1)

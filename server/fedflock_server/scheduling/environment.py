@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 
 from fedflock_server.scheduling.episodes import EpisodeBatch, Observation
 from fedflock_server.scheduling.heft import plan_heft
-from fedflock_server.scheduling.problem import Flags, Problem, Situation, makespan
+from fedflock_server.scheduling.problem import Flags, ScheduleState, SchedulingProblem, makespan
 
 # The largest sigma of the log-normal errors that the policy trains under.
 REFIT_SIGMA = 0.3  # of a refitted time matrix against the first; the policy observes it
@@ -17,13 +17,13 @@ DURATION_SIGMA = 0.2  # of an actual duration against its prediction; the policy
 class SchedulingEnv(VecEnv):
     """The vectorised reinforcement-learning environment in which PPO learns to schedule tasks."""
 
-    def __init__(self, problem: Problem, count: int, rng: np.random.Generator) -> None:
+    def __init__(self, problem: SchedulingProblem, count: int, rng: np.random.Generator) -> None:
         self._rng = rng
         # Prediction errors grow with the episode's index, and episode 0 has none.
         self._noise_scale = np.linspace(-0.5, 1, count).clip(0)[:, None, None]
         error = rng.lognormal(0, REFIT_SIGMA * self._noise_scale, (count, *problem.seconds.shape))
-        self.episodes = EpisodeBatch(problem, Situation(), problem.seconds * error)
-        self._heft_s = makespan(plan_heft(problem, Situation())) or 1.0
+        self.episodes = EpisodeBatch(problem, ScheduleState(), problem.seconds * error)
+        self._heft_s = makespan(plan_heft(problem, ScheduleState())) or 1.0
         self.render_mode = None
         size = self.reset().shape[1]
         action_space = spaces.Discrete(self.observed.mask.shape[1])

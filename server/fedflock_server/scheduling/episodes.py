@@ -14,8 +14,8 @@ from fedflock_server.scheduling.problem import (
     Flags,
     Floats,
     Indices,
-    Problem,
-    Situation,
+    ScheduleState,
+    SchedulingProblem,
     mean_seconds,
     precedence,
     upward_ranks,
@@ -45,7 +45,9 @@ class EpisodeBatch:
     Each has a matrix in `predicted`, which the policy sees. Tasks take `actual`, at first a copy.
     """
 
-    def __init__(self, problem: Problem, situation: Situation, predicted: Floats) -> None:
+    def __init__(
+        self, problem: SchedulingProblem, situation: ScheduleState, predicted: Floats
+    ) -> None:
         count, tasks, self.clusters = predicted.shape
         self._situation = situation
         self._unstarted = waiting_tasks(problem, situation)

@@ -6,9 +6,9 @@ import numpy as np
 
 from fedflock_server.scheduling.problem import (
     SHORTEST_S,
-    Problem,
-    Situation,
-    Slot,
+    ScheduledTask,
+    ScheduleState,
+    SchedulingProblem,
     mean_seconds,
     precedence,
     upward_ranks,
@@ -16,7 +16,7 @@ from fedflock_server.scheduling.problem import (
 )
 
 
-def plan_heft(problem: Problem, situation: Situation) -> list[Slot]:
+def plan_heft(problem: SchedulingProblem, situation: ScheduleState) -> list[ScheduledTask]:
     """Place each waiting task, by falling upward rank, on the cluster where it would end first."""
     seconds = np.maximum(problem.seconds, SHORTEST_S)
     waiting = waiting_tasks(problem, situation)
@@ -39,7 +39,7 @@ def plan_heft(problem: Problem, situation: Situation) -> list[Slot]:
         end_s, cluster, start_s = min(options)
         ends[task] = end_s
         insort(booked[cluster], (start_s, end_s))
-        plan.append(Slot(task, cluster, start_s, end_s))
+        plan.append(ScheduledTask(task, cluster, start_s, end_s))
     return plan
 
 

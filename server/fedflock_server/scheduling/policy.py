@@ -4,7 +4,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedflock_server.scheduling.episodes import WAIT, EpisodeBatch, Observation
-from fedflock_server.scheduling.problem import Indices, Problem, Situation, Slot
+from fedflock_server.scheduling.problem import (
+    Indices,
+    ScheduledTask,
+    ScheduleState,
+    SchedulingProblem,
+)
 
 Policy = dict[str, NDArray[np.float32]]
 
@@ -32,7 +37,9 @@ def greedy_actions(policy: Policy, episodes: EpisodeBatch) -> Indices:
     return np.asarray(observed.actions[np.arange(len(columns)), columns])
 
 
-def plan_policy(problem: Problem, situation: Situation, policy: Policy) -> list[Slot]:
+def plan_policy(
+    problem: SchedulingProblem, situation: ScheduleState, policy: Policy
+) -> list[ScheduledTask]:
     """Return the schedule that the policy would follow from now if every prediction were exact."""
     if len(policy["pair.weight"]) != problem.seconds.size:
         raise ValueError("the policy was trained for another number of tasks or clusters")
@@ -43,6 +50,8 @@ def plan_policy(problem: Problem, situation: Situation, policy: Policy) -> list[
         if actions[0] != WAIT:
             task, cluster = divmod(int(actions[0]), episode.clusters)
             now = float(episode.now[0])
-            plan.append(Slot(task, cluster, now, now + float(episode.predicted[0, task, cluster])))
+            plan.append(
+                ScheduledTask(task, cluster, now, now + float(episode.predicted[0, task, cluster]))
+            )
         episode.step(actions)
     return plan

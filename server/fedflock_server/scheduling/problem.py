@@ -20,7 +20,7 @@ LONGEST_S = 1e8
 
 
 @dataclass(frozen=True)
-class Problem:
+class SchedulingProblem:
     """A scheduling problem: a task graph, and each task's predicted time on each cluster."""
 
     parents: tuple[tuple[int, ...], ...]  # tasks are numbered in a topological order
@@ -44,7 +44,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningTask:
     """The cluster that a running task has to itself, and the task's predicted remaining time."""
 
     cluster: int
@@ -57,11 +57,11 @@ class Running:
 
 
 @dataclass(frozen=True)
-class Situation:
+class ScheduleState:
     """The progress that the scheduler plans from: which tasks have ended and which are running."""
 
     done: frozenset[int] = frozenset()  # ended in any way
-    running: Mapping[int, Running] = field(default_factory=dict)  # by task
+    running: Mapping[int, RunningTask] = field(default_factory=dict)  # by task
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Slot:
+class ScheduledTask:
     """One entry of a schedule: a task, its cluster, and its start and end in seconds from now."""
 
     task: int
@@ -83,11 +83,11 @@ class Slot:
     end_s: float
 
 
-def makespan(plan: list[Slot]) -> float:
+def makespan(plan: list[ScheduledTask]) -> float:
     return max((slot.end_s for slot in plan), default=0.0)
 
 
-def waiting_tasks(problem: Problem, situation: Situation) -> Flags:
+def waiting_tasks(problem: SchedulingProblem, situation: ScheduleState) -> Flags:
     """Return a mask of the unstarted tasks, except unrunnable ones and their descendants."""
     waiting = np.zeros(len(problem.parents), dtype=np.bool_)
     begun = situation.done | situation.running.keys()
@@ -97,7 +97,7 @@ def waiting_tasks(problem: Problem, situation: Situation) -> Flags:
     return waiting
 
 
-def precedence(problem: Problem) -> tuple[Flags, list[int]]:
+def precedence(problem: SchedulingProblem) -> tuple[Flags, list[int]]:
     """Return `needs[task, other]`, true if `task` waits for `other`, and a topological order."""
     needs = np.zeros((len(problem.parents),) * 2, dtype=np.bool_)
     depth = np.zeros(len(needs), dtype=np.intp)
@@ -116,7 +116,7 @@ def mean_seconds(seconds: Floats) -> Floats:
     return mean
 
 
-def upward_ranks(problem: Problem, cost: Floats) -> Floats:
+def upward_ranks(problem: SchedulingProblem, cost: Floats) -> Floats:
     """Return the cost of the longest path that starts at each task, the last axis of `cost`."""
     needs, order = precedence(problem)
     rank = cost.copy()

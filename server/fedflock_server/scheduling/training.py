@@ -15,7 +15,7 @@ from fedflock_common.config.seeds import derive_rng, derive_seed
 from fedflock_server.scheduling.environment import SchedulingEnv
 from fedflock_server.scheduling.episodes import FEATURES
 from fedflock_server.scheduling.policy import Policy, greedy_actions
-from fedflock_server.scheduling.problem import Problem
+from fedflock_server.scheduling.problem import SchedulingProblem
 
 EPISODES = 128
 STEPS_PER_UPDATE = 16 * EPISODES
@@ -24,7 +24,7 @@ LEARNING_RATE = 5e-3
 ENTROPY_WEIGHT = 0.05
 
 
-def train_policy(problem: Problem, seed: int, steps: int | None = None) -> Policy:
+def train_policy(problem: SchedulingProblem, seed: int, steps: int | None = None) -> Policy:
     """Return the best actor seen in `steps` steps, rounded up to whole updates (0: untrained)."""
     if steps is None:
         steps = 3 * STEPS_PER_UPDATE * min(max(len(problem.parents), 4), 20)
@@ -42,7 +42,7 @@ def train_policy(problem: Problem, seed: int, steps: int | None = None) -> Polic
     return best
 
 
-def build_model(problem: Problem, seed: int) -> MaskablePPO:
+def build_model(problem: SchedulingProblem, seed: int) -> MaskablePPO:
     env = SchedulingEnv(problem, EPISODES, derive_rng(seed, "scheduler episodes"))
     sizes = [problem.seconds.size, env.observed.features.shape[1], env.observed.context.shape[1]]
     model = MaskablePPO(
@@ -67,7 +67,7 @@ def actor_weights(model: MaskablePPO) -> Policy:
     return {name: weight.numpy().copy() for name, weight in actor.state_dict().items()}
 
 
-def _mean_makespan(problem: Problem, policy: Policy, seed: int) -> float:
+def _mean_makespan(problem: SchedulingProblem, policy: Policy, seed: int) -> float:
     """Evaluate the greedy policy on fixed episodes, a third of which have no prediction error."""
     episodes = SchedulingEnv(problem, 32, derive_rng(seed, "scheduler trial")).episodes
     while not episodes.done.all():

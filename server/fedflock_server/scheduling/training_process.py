@@ -12,7 +12,7 @@ import numpy as np
 
 from fedflock_common.errors import FedflockError
 from fedflock_common.tensors.weights import decode, encode
-from fedflock_server.scheduling import Policy, Problem
+from fedflock_server.scheduling import Policy, SchedulingProblem
 
 
 class PolicyTrainer:
@@ -34,7 +34,7 @@ class PolicyTrainer:
         )
         return self._process
 
-    def train(self, problem: Problem, seed: int) -> Policy:
+    def train(self, problem: SchedulingProblem, seed: int) -> Policy:
         request = json.dumps([problem.parents, problem.seconds.tolist(), problem.layers, seed])
         policy, errors = (process := self.start()).communicate(request.encode())
         if process.returncode:
@@ -61,7 +61,7 @@ def _main() -> None:
 
     if request := sys.stdin.read():  # empty if the server has died
         parents, seconds, layers, seed = json.loads(request)
-        problem = Problem(tuple(map(tuple, parents)), np.array(seconds), layers)
+        problem = SchedulingProblem(tuple(map(tuple, parents)), np.array(seconds), layers)
         sys.stdout.buffer.write(encode(train_policy(problem, seed)))
 
 

@@ -5,11 +5,11 @@ from pydantic import Field
 
 from fedflock_server.selection.base import Choice, Round, Selector
 from fedflock_server.selection.ranking import (
-    best,
     ceil_fraction,
     sample,
     sample_weighted,
     stochastic_round,
+    top_k,
 )
 
 
@@ -27,7 +27,7 @@ class Afl(Selector):
         members, rng = round.members, round.rng
         valued = [(c.id, math.sqrt(c.samples) * c.loss) for c in members if c.loss is not None]
         values = np.array([value for _, value in valued])
-        kept = best(values, ceil_fraction(1 - self.drop_fraction, len(members)), rng)
+        kept = top_k(values, ceil_fraction(1 - self.drop_fraction, len(members)), rng)
         by_value = stochastic_round((1 - self.uniform_fraction) * round.cohort_size, rng)
         pool = [valued[i] for i in kept]
         drawn = sample_weighted(pool, self.sharpness * values[kept], by_value, rng)

@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import Field
 
 from fedflock_server.selection.base import Choice, Memory, Participation, Round, Selector, Updates
-from fedflock_server.selection.ranking import best
+from fedflock_server.selection.ranking import top_k
 
 
 class GreedyFedMemory(Memory):
@@ -32,7 +32,7 @@ class GreedyFed(Selector):
             total, count = self.memory.values.get(c.id, (0.0, 0))
             scores.append(total / max(count, 1) if c.times_chosen else math.inf)
         reasons = ["first turn" if s == math.inf else f"Shapley value {s:.4f}" for s in scores]
-        chosen = best(scores, round.cohort_size, round.rng)
+        chosen = top_k(scores, round.cohort_size, round.rng)
         return Choice({round.members[i].id: reasons[i] for i in chosen})
 
     def appraise(self, updates: Updates, rng: np.random.Generator) -> Mapping[str, Sequence[float]]:

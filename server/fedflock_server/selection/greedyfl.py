@@ -1,5 +1,5 @@
 from fedflock_server.selection.base import Choice, Round
-from fedflock_server.selection.ranking import best
+from fedflock_server.selection.ranking import top_k
 from fedflock_server.selection.resources import ResourceSelector
 
 
@@ -8,5 +8,5 @@ class GreedyFl(ResourceSelector):
 
     def choose(self, round: Round) -> Choice:
         resources = self.resources(round.members)
-        chosen = best(resources.total, round.cohort_size, round.rng)
+        chosen = top_k(resources.total, round.cohort_size, round.rng)
         return Choice({round.members[i].id: resources.explain(i) for i in chosen})

@@ -3,7 +3,7 @@ import math
 from pydantic import Field
 
 from fedflock_server.selection.base import Choice, Probe, Round, Selector
-from fedflock_server.selection.ranking import best, sample
+from fedflock_server.selection.ranking import sample, top_k
 
 
 class PowD(Selector):
@@ -22,6 +22,6 @@ class PowD(Selector):
 
     def choose(self, round: Round) -> Choice:
         losses = [-math.inf if c.probe_loss is None else c.probe_loss for c in round.members]
-        chosen = [round.members[i] for i in best(losses, round.cohort_size, round.rng)]
+        chosen = [round.members[i] for i in top_k(losses, round.cohort_size, round.rng)]
         probed = {c.id: f"loss {c.probe_loss:.2f}" for c in chosen if c.probe_loss is not None}
         return Choice({c.id: probed.get(c.id, "fills the cohort") for c in chosen})

@@ -28,7 +28,7 @@ def min_max(values: Sequence[float | None] | Floats, low: float = 0, constant: f
     return scaled
 
 
-def best(scores: ArrayLike, count: int, rng: np.random.Generator) -> Indices:
+def top_k(scores: ArrayLike, count: int, rng: np.random.Generator) -> Indices:
     """Return the indices of the `count` highest scores, highest first. Ties break at random."""
     column = np.asarray(scores, dtype=np.float64)
     shuffled = rng.permutation(len(column))
@@ -44,7 +44,7 @@ def sample_weighted(
     items: Sequence[T], log_weights: Floats, count: int, rng: np.random.Generator
 ) -> list[T]:
     """Sample by weight without replacement, with the Gumbel top-k trick, which cannot overflow."""
-    return [items[i] for i in best(log_weights + rng.gumbel(size=len(items)), count, rng)]
+    return [items[i] for i in top_k(log_weights + rng.gumbel(size=len(items)), count, rng)]
 
 
 def round_half_up(value: float) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedflock_common.wire.orders import Order
-from fedflock_server.scheduling import Problem
+from fedflock_server.scheduling import SchedulingProblem
 from fedflock_server.state.records import RoundRecord, Summary
 from fedflock_server.state.run_state import StateChange
 
@@ -74,7 +74,7 @@ class Commit:
 class TrainPolicy:
     """Command: train the PPO policy that schedules tasks on clusters."""
 
-    problem: Problem
+    problem: SchedulingProblem
 
 
 @dataclass(frozen=True)

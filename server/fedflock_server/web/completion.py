@@ -7,7 +7,7 @@ from statistics import fmean, linear_regression
 
 from fedflock_server.coordinator.forecast import GUESSED_ROUNDS
 from fedflock_server.state.records import Summary, TaskSummary
-from fedflock_server.web.history import History, TaskCurve
+from fedflock_server.web.history import RoundHistory, TaskCurve
 from fedflock_server.web.snapshot import FleetSnapshot
 
 _RECENT = 10
@@ -25,7 +25,7 @@ class CompletionEstimate:
 
 
 def estimate_finish(
-    summary: Summary, snapshot: FleetSnapshot, history: History
+    summary: Summary, snapshot: FleetSnapshot, history: RoundHistory
 ) -> CompletionEstimate:
     tasks = {name: t for name, t in summary.tasks.items() if t.status in ("waiting", "running")}
     round_times = {

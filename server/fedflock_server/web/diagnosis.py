@@ -7,7 +7,7 @@ from fedflock_common.io.text import count, printable
 from fedflock_server.state.records import Summary, TaskSummary
 from fedflock_server.web.completion import CompletionEstimate
 from fedflock_server.web.formatting import duration, join_names
-from fedflock_server.web.history import DeviceTotals, History
+from fedflock_server.web.history import DeviceTotals, RoundHistory
 from fedflock_server.web.snapshot import FleetSnapshot
 from fedflock_server.web.status import Finding, Tone
 
@@ -30,7 +30,7 @@ _ADVICE_WITH_ADAPTIVE = {
 def diagnose(
     summary: Summary,
     snapshot: FleetSnapshot,
-    history: History,
+    history: RoundHistory,
     estimate: CompletionEstimate,
     live: bool,
 ) -> list[Finding]:
@@ -47,7 +47,7 @@ def diagnose(
 
 
 def _progress(
-    summary: Summary, snapshot: FleetSnapshot, history: History, live: bool
+    summary: Summary, snapshot: FleetSnapshot, history: RoundHistory, live: bool
 ) -> tuple[Tone, str, str]:
     tasks = summary.tasks
     if summary.status != "running":
@@ -73,7 +73,9 @@ def _progress(
     return tone, headline, f"{cause} {fleet}".strip()
 
 
-def _training(summary: Summary, snapshot: FleetSnapshot, history: History) -> tuple[Tone, str, str]:
+def _training(
+    summary: Summary, snapshot: FleetSnapshot, history: RoundHistory
+) -> tuple[Tone, str, str]:
     states = {name: task.status for name, task in summary.tasks.items()}
     for name, task in snapshot.tasks.items():
         ready = all(states[parent] == "completed" for parent in task.after)
@@ -116,7 +118,7 @@ def _format_score(task: TaskSummary, value: float | None) -> str:
     return f"error {value or 0:.4g}" if task.metric == "error" else f"{value or 0:.1%}"
 
 
-def _is_overdue(task: str, snapshot: FleetSnapshot, history: History) -> bool:
+def _is_overdue(task: str, snapshot: FleetSnapshot, history: RoundHistory) -> bool:
     if not (curve := history.curves.get(task)):
         return False
     usual_s = fmean(curve.durations_s[-10:])
@@ -124,7 +126,7 @@ def _is_overdue(task: str, snapshot: FleetSnapshot, history: History) -> bool:
 
 
 def _finish(
-    summary: Summary, snapshot: FleetSnapshot, history: History, estimate: CompletionEstimate
+    summary: Summary, snapshot: FleetSnapshot, history: RoundHistory, estimate: CompletionEstimate
 ) -> Finding:
     tone: Tone = "plain"
     clock = " on the virtual clock" if summary.clock == "virtual" else ""
@@ -146,7 +148,7 @@ def _finish(
     return Finding(topic="finish", tone=tone, headline=headline, detail=detail)
 
 
-def _holdup(snapshot: FleetSnapshot, history: History) -> Finding | None:
+def _holdup(snapshot: FleetSnapshot, history: RoundHistory) -> Finding | None:
     waits = [(each, name) for name, task in snapshot.tasks.items() for each in task.awaited[:1]]
     late = [wait for wait in waits if _is_overdue(wait[1], snapshot, history)]
     if late or (waits and not history.rounds):
@@ -161,7 +163,7 @@ def _holdup(snapshot: FleetSnapshot, history: History) -> Finding | None:
     return _usual_straggler(history)
 
 
-def _usual_straggler(history: History) -> Finding | None:
+def _usual_straggler(history: RoundHistory) -> Finding | None:
     stragglers = [(id, totals) for id, totals in history.devices.items() if totals.times_last]
     if not stragglers:
         return None
@@ -190,7 +192,7 @@ def _main_cause(devices: list[DeviceTotals]) -> str:
     return _CAUSES[max(_CAUSES, key=lambda kind: sum(d.causes.get(kind, 0) for d in devices))]
 
 
-def _time_breakdown(snapshot: FleetSnapshot, history: History) -> Finding | None:
+def _time_breakdown(snapshot: FleetSnapshot, history: RoundHistory) -> Finding | None:
     if not (total_s := sum(history.spent_s.values())):
         return None
     share = {part: seconds / total_s for part, seconds in history.spent_s.items()}
@@ -207,7 +209,9 @@ def _time_breakdown(snapshot: FleetSnapshot, history: History) -> Finding | None
     )
 
 
-def _unused_devices(summary: Summary, snapshot: FleetSnapshot, history: History) -> Finding | None:
+def _unused_devices(
+    summary: Summary, snapshot: FleetSnapshot, history: RoundHistory
+) -> Finding | None:
     if not history.rounds:
         return None
     unused = [device.id for device in snapshot.devices if device.id not in history.devices]

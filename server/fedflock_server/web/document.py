@@ -12,7 +12,7 @@ from fedflock_common.errors import FedflockError
 from fedflock_common.io.files import write_atomically
 from fedflock_server.web.folder import RunFolder
 from fedflock_server.web.history import MAX_BARS
-from fedflock_server.web.view import View
+from fedflock_server.web.view import PageView
 
 REPORT = "report.html"
 _REPORT_BARS = 50_000
@@ -25,7 +25,7 @@ def write_report(run: Path) -> Path:
     folder = RunFolder(run)
     view, history = folder.view(), folder.history
     bars = min(MAX_BARS, history.outcomes.total() // max(1, history.rounds))
-    view.laps = history.laps(history.rounds, _REPORT_BARS // max(bars, 5))
+    view.laps = history.timelines(history.rounds, _REPORT_BARS // max(bars, 5))
     try:
         write_atomically(run / REPORT, render(view), durable=False)
     except OSError as error:
@@ -33,7 +33,7 @@ def write_report(run: Path) -> Path:
     return run / REPORT
 
 
-def render(view: View) -> bytes:
+def render(view: PageView) -> bytes:
     """Return the HTML. Untrusted names appear only escaped, or in JSON that is shown as text."""
     scripts = [(files("plotly") / "package_data" / "plotly.min.js").read_bytes(), _page_script()]
     digests = (base64.b64encode(hashlib.sha256(script).digest()).decode() for script in scripts)

@@ -10,8 +10,8 @@ from fedflock_common.errors import InputError
 from fedflock_server.jobs import store
 from fedflock_server.state.records import Summary
 from fedflock_server.web import snapshot
-from fedflock_server.web.history import History
-from fedflock_server.web.view import View, compose
+from fedflock_server.web.history import RoundHistory
+from fedflock_server.web.view import PageView, build_view
 
 
 class RunFolder:
@@ -19,12 +19,12 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.history = History(path)
+        self.history = RoundHistory(path)
 
-    def view(self) -> View:
+    def view(self) -> PageView:
         summary = self.summary()
         self.history.catch_up(summary)
-        return compose(self.path.resolve().name, summary, self._snapshot(), self.history)
+        return build_view(self.path.resolve().name, summary, self._snapshot(), self.history)
 
     def summary(self) -> Summary:
         path = self.path / "summary.json"

@@ -56,7 +56,7 @@ class TaskCurve:
     scores: list[float] = field(default_factory=list)
 
 
-class History:
+class RoundHistory:
     """Reads `rounds.jsonl` incrementally, and keeps each task's curve and each device's totals."""
 
     def __init__(self, folder: Path) -> None:
@@ -88,7 +88,7 @@ class History:
             place = f"{self._path}, line {self.rounds + 1}"
             raise InputError(f"{place}: this is not a round of that run") from None
 
-    def laps(self, end: int, limit: int) -> list[RoundTimeline]:
+    def timelines(self, end: int, limit: int) -> list[RoundTimeline]:
         """Return the timelines of the last `limit` of the first `end` rounds."""
         end = min(end, self.rounds)
         first, last = self._offsets[max(0, end - limit)], self._offsets[end]

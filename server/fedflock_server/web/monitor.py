@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fedflock_server.runtime.runtime import Runtime
-from fedflock_server.web.history import History, RoundTimeline
+from fedflock_server.web.history import RoundHistory, RoundTimeline
 from fedflock_server.web.observer import observe
-from fedflock_server.web.view import LAPS_AT_ONCE, View, compose
+from fedflock_server.web.view import ROUNDS_PER_PAGE, PageView, build_view
 
 T = TypeVar("T")
 
@@ -22,10 +22,10 @@ _SHORTEST_S = 0.5
 class _CachedView:
     """A view of the run, with the CPU time that it took and the forms already rendered from it."""
 
-    view: View
+    view: PageView
     taken_s: float
     cost_s: float
-    forms: dict[Callable[[View], bytes], bytes] = field(default_factory=dict)
+    forms: dict[Callable[[PageView], bytes], bytes] = field(default_factory=dict)
 
     @property
     def life_s(self) -> float:
@@ -38,7 +38,7 @@ class Monitor:
     def __init__(self, runtime: Runtime) -> None:
         self.page: str | None = None
         self._runtime = runtime
-        self._history = History(runtime.run.store.folder)
+        self._history = RoundHistory(runtime.run.store.folder)
         self._cached: _CachedView | None = None
         self._lock = asyncio.Lock()
 
@@ -46,7 +46,7 @@ class Monitor:
     def refresh_s(self) -> float:
         return max(1.0, self._cached.life_s if self._cached else 0)
 
-    async def read(self, form: Callable[[View], bytes], keep: bool = True) -> bytes:
+    async def read(self, form: Callable[[PageView], bytes], keep: bool = True) -> bytes:
         """However many ask, each form of a view is made once, unless it is too large to `keep`."""
         async with self._lock:
             cached = self._cached
@@ -60,9 +60,9 @@ class Monitor:
                 cached.cost_s += cost_s
             return data
 
-    async def laps(self, end: int) -> list[RoundTimeline]:
+    async def timelines(self, end: int) -> list[RoundTimeline]:
         async with self._lock:
-            return await _run_to_completion(lambda: self._history.laps(end, LAPS_AT_ONCE))
+            return await _run_to_completion(lambda: self._history.timelines(end, ROUNDS_PER_PAGE))
 
     def forget(self) -> None:
         """The next reader gets a new view."""
@@ -73,7 +73,7 @@ class Monitor:
         history.catch_up(run.coordinator.summary())  # not timed: each round is read only once
         name, summary = run.store.folder.resolve().name, run.coordinator.summary()
         view, cost_s = _timed(
-            lambda: compose(
+            lambda: build_view(
                 name, summary, observe(self._runtime), history, live=True, page=self.page
             )
         )

@@ -22,17 +22,17 @@ from pydantic import TypeAdapter
 from fedflock_common.errors import InputError
 from fedflock_common.wire.addresses import WILDCARDS, join_address, split_address
 from fedflock_common.wire.join_tokens import parse_join_token
-from fedflock_server.fleet.access.keys import Keys
+from fedflock_server.fleet.access.keys import FleetKeys
 from fedflock_server.web import metrics
 from fedflock_server.web.document import render
 from fedflock_server.web.history import RoundTimeline
 from fedflock_server.web.monitor import Monitor
-from fedflock_server.web.view import View
+from fedflock_server.web.view import PageView
 
 log = logging.getLogger("fedflock")
 
 PAGE_PORT = 7462
-_LONGEST_GOODBYE_S = 3.0
+_MAX_LAST_POLL_S = 3.0
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -42,7 +42,7 @@ _TIMELINES = TypeAdapter(list[RoundTimeline])
 
 
 @dataclass(frozen=True)
-class Page:
+class PageOptions:
     """The live page's options: the address to serve it on, and whether it skips the password."""
 
     listen: str | None = None
@@ -55,7 +55,7 @@ class Page:
             split_address(self.listen, lowest_port=0)
 
 
-class Site:
+class WebApp:
     """The aiohttp application for the page and the metrics. A `secret` becomes its password."""
 
     def __init__(self, monitor: Monitor, secret: bytes | None) -> None:
@@ -67,10 +67,10 @@ class Site:
         self.app.router.add_get(r"/rounds/{end:[0-9]{1,9}}", self._rounds)
         self.app.router.add_get("/metrics", self._metrics)
 
-    async def goodbye(self) -> None:
+    async def wait_for_last_poll(self) -> None:
         """Wait until an open page has polled once more, so that it shows how the run ended."""
         self._monitor.forget()
-        await asyncio.sleep(min(self._next_poll_s - time.monotonic(), _LONGEST_GOODBYE_S))
+        await asyncio.sleep(min(self._next_poll_s - time.monotonic(), _MAX_LAST_POLL_S))
 
     @web.middleware
     async def _middleware(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -101,7 +101,7 @@ class Site:
         return _reply(body, "application/json")
 
     async def _rounds(self, request: web.Request) -> web.Response:
-        timelines = await self._monitor.laps(int(request.match_info["end"]))
+        timelines = await self._monitor.timelines(int(request.match_info["end"]))
         return _reply(_TIMELINES.dump_json(timelines), "application/json")
 
     async def _metrics(self, _: web.Request) -> web.Response:
@@ -113,8 +113,8 @@ class Site:
 
 @asynccontextmanager
 async def open_site(
-    page: Page, monitor: Monitor, keys: Keys, plaintext: bool
-) -> AsyncIterator[Site]:
+    page: PageOptions, monitor: Monitor, keys: FleetKeys, plaintext: bool
+) -> AsyncIterator[WebApp]:
     with _bind(page.listen) as listener:
         host, port = listener.getsockname()[:2]
         needs_secret = not (page.open or ipaddress.ip_address(host).is_loopback)
@@ -122,7 +122,7 @@ async def open_site(
         if host in WILDCARDS:
             host = socket.gethostname() if needs_secret else "127.0.0.1"
         monitor.page = f"{'https' if tls else 'http'}://{join_address(host, port)}"
-        site = Site(monitor, keys.operator_secret if needs_secret else None)
+        site = WebApp(monitor, keys.operator_secret if needs_secret else None)
         runner = web.AppRunner(site.app, access_log=None, logger=log, shutdown_timeout=0.5)
         await runner.setup()
         try:
@@ -147,7 +147,7 @@ def _bind(listen: str | None) -> socket.socket:
         raise InputError(f"cannot serve the page on {listen}: {cause}; see --page") from None
 
 
-def _tls(keys: Keys) -> ssl.SSLContext:
+def _tls(keys: FleetKeys) -> ssl.SSLContext:
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     with tempfile.TemporaryDirectory() as private:  # `ssl` reads a key only from a file
         (path := Path(private, "page.pem")).write_bytes(b"".join(keys.authority.issue()))
@@ -178,9 +178,9 @@ def _reply(body: bytes, content_type: str) -> web.Response:
     return web.Response(body=body, headers={**_HEADERS, "Content-Type": content_type})
 
 
-def _as_json(view: View) -> bytes:
+def _as_json(view: PageView) -> bytes:
     return view.model_dump_json().encode()
 
 
-def _as_metrics(view: View) -> bytes:
+def _as_metrics(view: PageView) -> bytes:
     return metrics.exposition(view.status)

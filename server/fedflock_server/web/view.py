@@ -5,12 +5,12 @@ from pydantic import BaseModel
 from fedflock_server.state.records import Summary
 from fedflock_server.web.completion import estimate_finish
 from fedflock_server.web.diagnosis import diagnose
-from fedflock_server.web.history import History, RoundTimeline, TaskCurve
+from fedflock_server.web.history import RoundHistory, RoundTimeline, TaskCurve
 from fedflock_server.web.snapshot import FleetSnapshot, TaskSnapshot
 from fedflock_server.web.status import DeviceStatus, Status, TaskReport
 
 MAX_POINTS = 300  # in one task's curve
-LAPS_AT_ONCE = 8
+ROUNDS_PER_PAGE = 8
 _MAX_CLASSES = 20  # those with the lowest accuracy are shown
 
 
@@ -25,7 +25,7 @@ class TaskView(TaskSnapshot):
     awaited_count: int
 
 
-class View(BaseModel):
+class PageView(BaseModel):
     """All the data that the live page or the report draws, sent to the browser as JSON."""
 
     name: str
@@ -39,15 +39,15 @@ class View(BaseModel):
     refresh_s: float = 1.0
 
 
-def compose(
+def build_view(
     name: str,
     summary: Summary,
     snapshot: FleetSnapshot,
-    history: History,
+    history: RoundHistory,
     *,
     live: bool = False,
     page: str | None = None,
-) -> View:
+) -> PageView:
     """Build the view of a run. This modifies `snapshot`, so it must not be shared."""
     for task in summary.tasks:
         snapshot.tasks.setdefault(task, TaskSnapshot())
@@ -75,18 +75,20 @@ def compose(
     )
     finished = {task: len(curve.scores) for task, curve in history.curves.items()}
     under_way = [each for each in snapshot.under_way if each.round > finished.get(each.task, 0)]
-    return View(
+    return PageView(
         name=name,
         status=status,
         stopped=bool(snapshot.stopped) and summary.status == "running",
         tasks=[_task_view(task, status, snapshot.tasks[task], history) for task in summary.tasks],
         spent_s=history.spent_s,
         rounds=history.rounds,
-        laps=[*history.laps(history.rounds, LAPS_AT_ONCE), *under_way],
+        laps=[*history.timelines(history.rounds, ROUNDS_PER_PAGE), *under_way],
     )
 
 
-def _task_view(name: str, status: Status, snapshot: TaskSnapshot, history: History) -> TaskView:
+def _task_view(
+    name: str, status: Status, snapshot: TaskSnapshot, history: RoundHistory
+) -> TaskView:
     curve, classes = history.curves.get(name, TaskCurve()), snapshot.classes
     rounds = len(curve.scores)
     # The stride starts at the first round, so that the points stay in place as the curve grows.

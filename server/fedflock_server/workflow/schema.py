@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from fedflock_common.config.settings import Settings, refusal, unknown
+from fedflock_common.config.settings import Settings, invalid_key, unknown
 from fedflock_common.data.datasets import DATASETS
 from fedflock_common.data.datasets.partition import Partition
 from fedflock_common.links import Link
@@ -103,7 +103,7 @@ class Workflow(Settings):
         """Return the tasks in topological order, parents first."""
         for name, task in tasks.items():
             if missing := [parent for parent in task.after if parent not in tasks]:
-                raise refusal(unknown("task", missing[0], tasks), name, "after")
+                raise invalid_key(unknown("task", missing[0], tasks), name, "after")
         name, uses = Counter(name.casefold() for name in tasks).most_common(1)[0]
         if uses > 1:
             raise ValueError(f"two tasks are named {name!r} but for letter case")
@@ -113,7 +113,7 @@ class Workflow(Settings):
         except CycleError as error:
             cycle = error.args[1]
             message = f"these tasks wait for each other: {' -> '.join(cycle)}"
-            raise refusal(message, cycle[0], "after") from None
+            raise invalid_key(message, cycle[0], "after") from None
 
     @model_validator(mode="after")
     def _partition_fits_data(self) -> "Workflow":
@@ -122,7 +122,7 @@ class Workflow(Settings):
                 continue
             if not DATASETS[task.dataset].has_subjects:
                 message = f"natural needs subjects, and {task.dataset} (task {name}) has none"
-                raise refusal(message, "fleet", "partition")
+                raise invalid_key(message, "fleet", "partition")
         return self
 
     @property

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedflock_common.config.settings import Settings, refusal, unknown
+from fedflock_common.config.settings import Settings, invalid_key, unknown
 from fedflock_common.data.datasets import DATASETS
 from fedflock_common.data.own_data import OwnData
 from fedflock_common.models.names import MODELS, check_fit
@@ -167,21 +167,23 @@ class Task(Settings):
     @model_validator(mode="after")
     def _keys_agree(self) -> "Task":
         if self.regression and self.target_accuracy:
-            raise refusal(
+            raise invalid_key(
                 f"loss {self.loss} predicts a number; use target_error", "target_accuracy"
             )
         if self.target_error and not self.regression:
-            raise refusal(f"loss {self.loss} predicts a class; use target_accuracy", "target_error")
+            raise invalid_key(
+                f"loss {self.loss} predicts a class; use target_accuracy", "target_error"
+            )
         if self.selector.name == "greedyfed" and self.own_data and not self.own_data.validation:
-            raise refusal("greedyfed needs dataset.validation, on the server", "selector")
+            raise invalid_key("greedyfed needs dataset.validation, on the server", "selector")
         if isinstance(self.dataset, str):
             if self.regression:
-                raise refusal(f"{self.dataset} has classes; use cross_entropy or focal", "loss")
+                raise invalid_key(f"{self.dataset} has classes; use cross_entropy or focal", "loss")
             try:
                 if self.model in MODELS:
                     check_fit(self.model, DATASETS[self.dataset].shape)
             except ValueError as error:
-                raise refusal(str(error), "model") from None
+                raise invalid_key(str(error), "model") from None
         return self
 
     @property

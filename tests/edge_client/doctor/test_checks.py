@@ -12,7 +12,7 @@ from fedflock_client.options import DeviceOptions
 from fedflock_client.resource_limits import ResourceLimits
 from fedflock_client.telemetry import Readings
 from fedflock_common.wire.join_tokens import JoinToken, format_join_token
-from fedflock_server.fleet.access.authority import Authority
+from fedflock_server.fleet.access.authority import CertificateAuthority
 from tests.processes import free_port
 
 YEAR_S = 365 * 24 * 3600
@@ -21,7 +21,7 @@ HEALTHY = Readings(0, 0, 10**9, temperature_c=50, battery_percent=90, throttled=
 
 @pytest.fixture
 def join_token(tmp_path):
-    authority = Authority(tmp_path / "authority.pem").certificate
+    authority = CertificateAuthority(tmp_path / "authority.pem").certificate
     return JoinToken(authority=authority, addresses=[f"127.0.0.1:{free_port()}"], secret=b"x" * 32)
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from fedflock.simulation.simulator import simulate
-from fedflock.simulation.timing import Timing
+from fedflock.simulation.timing import DeviceTiming
 from fedflock_common.errors import FedflockError, InputError
 from fedflock_server.selection import SELECTORS
 from fedflock_server.workflow import Workflow
@@ -132,7 +132,7 @@ def test_devices_drop_out_and_return(run, restart):
     assert sum(turn["outcome"] == "lost" for turn in turns) > 3
     returned = False
     for turn in (turn for turn in turns if turn["outcome"] == "accepted"):
-        spells = Timing(flow, flow.fleet.ids.index(turn["id"])).spells()
+        spells = DeviceTiming(flow, flow.fleet.ids.index(turn["id"])).online_periods()
         arrived_s, _ = next(spell for spell in spells if spell[1] >= turn["finished_s"])
         assert arrived_s <= turn["finished_s"] - turn["compute_s"], "it trained while absent"
         returned |= arrived_s > 0

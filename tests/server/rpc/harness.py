@@ -19,7 +19,7 @@ from fedflock_common.wire.join_tokens import format_join_token
 from fedflock_common.wire.orders import ShardSummary
 from fedflock_common.wire.v1.fleet_pb2 import Capabilities
 from fedflock_server.jobs.run import open_run
-from fedflock_server.rpc.listener import Endpoint
+from fedflock_server.rpc.listener import ListenOptions
 from fedflock_server.rpc.serving import serving
 from fedflock_server.workflow import load_workflow
 from tests.processes import PATIENCE_S, read_rounds
@@ -130,7 +130,7 @@ class Field:
 
     async def serve(self, settings, **endpoint):
         (path := self.folder / "workflow.yaml").write_text(yaml.safe_dump(settings))
-        data, where = write_blood(self.folder / "data"), Endpoint(**endpoint)
+        data, where = write_blood(self.folder / "data"), ListenOptions(**endpoint)
         self.run = self.stack.enter_context(open_run(load_workflow(path), self.out, data))
         self.server = await self.stack.enter_async_context(serving(self.run, where))
         self.address, self.keepalive_s = f"127.0.0.1:{self.server.port}", where.keepalive_s

@@ -17,7 +17,7 @@ from fedflock_common.wire.v1 import operator_pb2
 from fedflock_common.wire.v1.fleet_pb2 import GetTasksRequest
 from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
 from fedflock_server.fleet.access import authority, registry
-from fedflock_server.fleet.access.authority import Authority
+from fedflock_server.fleet.access.authority import CertificateAuthority
 from fedflock_server.rpc.authentication import FAILED_ENROLMENTS_A_MINUTE
 from tests.server.rpc.harness import ScriptedWorker, outcomes, until, workflow
 from tests.server.rpc.manual_device import Puppet, credentials, refusal
@@ -115,7 +115,7 @@ async def test_the_certificate_is_renewed_without_enrolling_again(field, caplog,
 
 async def test_a_device_tells_another_server_nothing(field, caplog):
     await field.serve(workflow())
-    foreign = Authority(field.folder / "foreign.pem").certificate
+    foreign = CertificateAuthority(field.folder / "foreign.pem").certificate
     field.device("pi", join=format_join_token(ticket_with(field, authority=foreign)))
     await until(lambda: "waiting for the server" in caplog.text)
     assert "another server than the invite's answers there" in caplog.text
@@ -297,7 +297,9 @@ def test_secrets_go_by_file_or_environment_are_private_and_stay_out_of_logs(term
     by_environment = terminals.start("client", "--state", "env", env={"FEDFLOCK_JOIN": invite})
     assert [each.wait() for each in (server, by_file, by_environment)] == [0, 0, 0]
 
-    keys = [path for path in (folder / "out/state/keys").iterdir() if path.name != "lock"]
+    keys = [
+        path for path in (folder / "out/state/keys").iterdir() if not path.name.startswith("lock")
+    ]
     credentials = list(folder.glob("*/credential-*.json"))
     assert (len(keys), len(credentials)) == (3, 2)
     for path in (folder / "invite", folder / "out" / OPERATOR_FILE, *keys, *credentials):

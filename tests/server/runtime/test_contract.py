@@ -19,7 +19,7 @@ from fedflock_common.tensors.weights import decode
 from fedflock_common.wire.join_tokens import format_join_token
 from fedflock_server.aggregation import SERVER_OPTIMIZERS
 from fedflock_server.jobs.run import open_run
-from fedflock_server.rpc.listener import Endpoint
+from fedflock_server.rpc.listener import ListenOptions
 from fedflock_server.rpc.serving import serving
 from fedflock_server.runtime.runtime import Runtime
 from fedflock_server.workflow import Workflow
@@ -54,7 +54,7 @@ def simulated(workflow, out):
 
 def over_grpc(workflow, out):
     async def serve(run):
-        async with serving(run, Endpoint()) as server:
+        async with serving(run, ListenOptions()) as server:
             invite = format_join_token(server.invite(3, 3600))
             options = launcher._devices(run, out, invite, {})
             devices = [asyncio.create_task(run_device(each)) for each in options]

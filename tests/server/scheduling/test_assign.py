@@ -9,9 +9,16 @@ import pytest
 
 from benchmarks.scheduler import execute, ppo_alone, random_problem
 from fedflock_common.errors import InputError
-from fedflock_server.scheduling import Placement, Problem, Running, Situation, assign, has_choice
+from fedflock_server.scheduling import (
+    Placement,
+    RunningTask,
+    ScheduleState,
+    SchedulingProblem,
+    assign,
+    has_choice,
+)
 from fedflock_server.scheduling.heft import plan_heft
-from fedflock_server.scheduling.problem import Slot
+from fedflock_server.scheduling.problem import ScheduledTask
 from fedflock_server.scheduling.training import train_policy
 
 INF = np.inf
@@ -19,7 +26,7 @@ DIAMOND = ((), (0,), (0,), (1, 2))
 
 
 def problem_of(parents, seconds, layers=False):
-    return Problem(parents, np.array(seconds, dtype=float), layers)
+    return SchedulingProblem(parents, np.array(seconds, dtype=float), layers)
 
 
 def constant_policy(problem, score):
@@ -34,14 +41,14 @@ def test_heft_gives_the_schedule_worked_by_hand():
     # Mean times 4, 7, 5, 3, 2.5 give ranks 14, 10, 8, 3, 2.5. Task 2 would end at 11 behind
     # task 1, so it takes cluster 1. Task 4 is placed last, into the gap before task 2.
     problem = problem_of((*DIAMOND, ()), [[3, 5], [4, 10], [4, 6], [4, 2], [2, 3]])
-    assert plan_heft(problem, Situation()) == [
-        Slot(0, 0, 0, 3),
-        Slot(1, 0, 3, 7),
-        Slot(2, 1, 3, 9),
-        Slot(3, 1, 9, 11),
-        Slot(4, 1, 0, 3),
+    assert plan_heft(problem, ScheduleState()) == [
+        ScheduledTask(0, 0, 0, 3),
+        ScheduledTask(1, 0, 3, 7),
+        ScheduledTask(2, 1, 3, 9),
+        ScheduledTask(3, 1, 9, 11),
+        ScheduledTask(4, 1, 0, 3),
     ]
-    assert assign(problem, Situation(), None) == [
+    assert assign(problem, ScheduleState(), None) == [
         Placement(0, 0, "heft"),
         Placement(4, 1, "heft"),
     ]
@@ -52,23 +59,23 @@ def test_heft_gives_the_schedule_worked_by_hand():
 )
 def test_heft_waits_for_a_busy_cluster_only_if_that_ends_sooner(remaining_s, clusters):
     problem = problem_of(((), ()), [[5, 5], [2, 10]])
-    started = assign(problem, Situation(running={0: Running(0, remaining_s)}), None)
+    started = assign(problem, ScheduleState(running={0: RunningTask(0, remaining_s)}), None)
     assert [new.cluster for new in started] == clusters
 
 
 def test_a_barrier_holds_back_a_task_whose_parent_is_done():
     problem = problem_of(((), (), (0,)), np.ones((3, 2)))
-    situation = Situation(frozenset({0}), {1: Running(1, 5)})
+    situation = ScheduleState(frozenset({0}), {1: RunningTask(1, 5)})
     assert assign(problem, situation, None) == [Placement(2, 0, "heft")]
     assert assign(replace(problem, layers=True), situation, None) == []
 
 
 def test_heft_takes_over_only_when_its_plan_is_strictly_better():
     problem = problem_of(((), ()), [[2, 3], [3, 2]])
-    eager = assign(problem, Situation(), constant_policy(problem, +1))
+    eager = assign(problem, ScheduleState(), constant_policy(problem, +1))
     assert eager == [Placement(0, 0, "ppo"), Placement(1, 1, "ppo")]
     by = "heft (predicted better than ppo)"
-    lazy = assign(problem, Situation(), constant_policy(problem, -1))
+    lazy = assign(problem, ScheduleState(), constant_policy(problem, -1))
     assert lazy == [Placement(0, 0, by), Placement(1, 1, by)]
 
 
@@ -110,14 +117,14 @@ def test_schedules_are_valid_when_tasks_end_early_or_late(seed):
 def test_a_running_task_whose_cluster_lost_its_data_still_holds_it(remaining_s):
     problem = problem_of(DIAMOND, [[1, 1], [INF, INF], [INF, 3], [1, 1]])
     policy = constant_policy(problem, +1)
-    situation = Situation(frozenset({0}), {1: Running(0, remaining_s)})
+    situation = ScheduleState(frozenset({0}), {1: RunningTask(0, remaining_s)})
     assert assign(problem, situation, policy) == [Placement(2, 1, "ppo")]
     assert assign(problem, replace(situation, done=frozenset({0, 2})), policy) == []
 
 
 def test_the_largest_problem_is_scheduled():
     problem = problem_of(((),) * 64, 2 - np.eye(64))
-    started = ppo_alone(problem, Situation(), constant_policy(problem, +1))
+    started = ppo_alone(problem, ScheduleState(), constant_policy(problem, +1))
     assert [(new.task, new.cluster) for new in started] == [(task, task) for task in range(64)]
 
 
@@ -145,7 +152,7 @@ def test_a_bad_problem_is_refused(parents, seconds, error, message):
 def test_a_policy_for_another_problem_is_refused():
     policy = train_policy(problem_of(DIAMOND, np.ones((4, 2))), seed=0, steps=0)
     with pytest.raises(ValueError, match="another number of tasks or clusters"):
-        assign(problem_of(DIAMOND, np.ones((4, 3))), Situation(), policy)
+        assign(problem_of(DIAMOND, np.ones((4, 3))), ScheduleState(), policy)
 
 
 def test_assigning_imports_no_learning_library():

@@ -6,7 +6,7 @@ import pytest
 
 from benchmarks.optimum import optimum
 from benchmarks.scheduler import random_problem
-from fedflock_server.scheduling import Problem
+from fedflock_server.scheduling import SchedulingProblem
 
 
 def enumerate_makespans(problem):
@@ -43,7 +43,7 @@ def test_the_search_agrees_with_enumeration(seed):
 
 def test_a_search_cut_short_says_that_it_gives_only_a_bound():
     # Three equal tasks on two clusters: the load is 3 each, but one cluster must take two.
-    problem = Problem(((), (), ()), np.full((3, 2), 2.0))
+    problem = SchedulingProblem(((), (), ()), np.full((3, 2), 2.0))
     cut = optimum(problem, max_nodes=0)
     assert (cut.seconds, cut.exact) == (pytest.approx(3), False)
     assert optimum(problem).seconds == 4

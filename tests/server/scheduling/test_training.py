@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.optimum import optimum
 from benchmarks.scheduler import random_problem
-from fedflock_server.scheduling import Placement, Problem, Situation, assign
+from fedflock_server.scheduling import Placement, ScheduleState, SchedulingProblem, assign
 from fedflock_server.scheduling.environment import SchedulingEnv
 from fedflock_server.scheduling.heft import plan_heft
 from fedflock_server.scheduling.policy import action_logits, plan_policy
@@ -16,20 +16,20 @@ from fedflock_server.scheduling.training import actor_weights, build_model, trai
 
 # HEFT gives the longer task the cluster that the other one needs, and ends at 4 + 3 = 7.
 # Swapping them ends at 5 (task 0 on cluster 1, task 1 on cluster 0).
-TRAP = Problem(((), (), (0,)), np.array([[3.0, 4.0], [4.0, 9.0], [9.0, 1.0]]))
+TRAP = SchedulingProblem(((), (), (0,)), np.array([[3.0, 4.0], [4.0, 9.0], [9.0, 1.0]]))
 
 
 def policy_seconds(problem, policy):
-    return makespan(plan_policy(problem, Situation(), policy))
+    return makespan(plan_policy(problem, ScheduleState(), policy))
 
 
 def test_ppo_beats_heft_where_the_earliest_finish_is_a_trap():
-    assert makespan(plan_heft(TRAP, Situation())) == 7
+    assert makespan(plan_heft(TRAP, ScheduleState())) == 7
     stored = safetensors.numpy.save(train_policy(TRAP, seed=0))
     policy = safetensors.numpy.load(stored)
     assert policy_seconds(TRAP, policy) == 5
     for factor in (1e-3, 1, 1e4):
-        started = assign(replace(TRAP, seconds=TRAP.seconds * factor), Situation(), policy)
+        started = assign(replace(TRAP, seconds=TRAP.seconds * factor), ScheduleState(), policy)
         assert set(started) == {Placement(0, 1, "ppo"), Placement(1, 0, "ppo")}
 
 

@@ -7,10 +7,10 @@ from fedflock_server.rounds.selection_record import SelectionRecord
 from fedflock_server.selection.base import Candidate
 from fedflock_server.state.records import DeviceRecord, RoundRecord, Summary, TaskSummary
 from fedflock_server.state.run_state import DeviceProfile
-from fedflock_server.web.history import MAX_BARS, History
+from fedflock_server.web.history import MAX_BARS, RoundHistory
 from fedflock_server.web.snapshot import FleetSnapshot, TaskSnapshot
 from fedflock_server.web.status import DeviceStatus
-from fedflock_server.web.view import MAX_POINTS, compose
+from fedflock_server.web.view import MAX_POINTS, build_view
 
 PAIR = {"fast": (1, 1), "slow": (1, 7)}
 """Seconds of compute and of transfer."""
@@ -39,10 +39,10 @@ def view_of(folder, scores, tasks, snapshot=None, devices=PAIR, metric="accuracy
             file.write(record.model_dump_json() + "\n")
         file.write('{"task": "a", "rou')  # still being written
     keys = {"clock": "wall", "completion_s": None, "bytes_up": 0, "bytes_down": 0}
-    summary, history = Summary(status="running", tasks=tasks, **keys), History(folder)
+    summary, history = Summary(status="running", tasks=tasks, **keys), RoundHistory(folder)
     history.catch_up(summary)
     history.catch_up(summary)  # no round counts twice
-    return compose("run", summary, snapshot or FleetSnapshot(), history, live=True)
+    return build_view("run", summary, snapshot or FleetSnapshot(), history, live=True)
 
 
 def said(view, topic):

@@ -6,7 +6,7 @@ import logging
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
-from fedflock_server.web.site import Site
+from fedflock_server.web.site import WebApp
 
 
 class BrokenMonitor:
@@ -21,7 +21,7 @@ class BrokenMonitor:
 
 def status_of(route, error):
     async def get():
-        async with TestClient(TestServer(Site(BrokenMonitor(error), None).app)) as client:
+        async with TestClient(TestServer(WebApp(BrokenMonitor(error), None).app)) as client:
             return (await client.get(route)).status
 
     return asyncio.run(get())

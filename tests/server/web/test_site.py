@@ -22,11 +22,11 @@ from fedflock_server.rpc import operator_service
 from fedflock_server.rpc.transport import DeviceSession
 from fedflock_server.state.events import Joined
 from fedflock_server.web import monitor, site
-from fedflock_server.web.site import Page
+from fedflock_server.web.site import PageOptions
 from tests.server.rpc.harness import Field, ScriptedWorker, until, workflow
 
 ROUTES = ("/", "/view", "/rounds/1", "/metrics")
-LOOPBACK = Page("127.0.0.1:0")
+LOOPBACK = PageOptions("127.0.0.1:0")
 
 
 @asynccontextmanager
@@ -50,7 +50,7 @@ async def statuses(field, **options):
     return {(await ask(field, route, **options))[0] for route in ROUTES}
 
 
-@pytest.mark.parametrize("page", [LOOPBACK, Page("0.0.0.0:0", open=True)])
+@pytest.mark.parametrize("page", [LOOPBACK, PageOptions("0.0.0.0:0", open=True)])
 def test_with_no_credential_it_is_read_only_and_answers_only_to_loopback_names(tmp_path, page):
     async def check():
         async with served(tmp_path, page) as field:
@@ -67,7 +67,7 @@ def test_with_no_credential_it_is_read_only_and_answers_only_to_loopback_names(t
 
 def test_elsewhere_it_needs_the_operators_credential_over_tls(tmp_path):
     async def check():
-        async with served(tmp_path, Page("0.0.0.0:0")) as field:
+        async with served(tmp_path, PageOptions("0.0.0.0:0")) as field:
             trust = ssl.create_default_context(cadata=field.invite.authority)
             trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
             tls = {"ssl": trust, "server_hostname": SERVER_NAME}
@@ -90,11 +90,11 @@ def test_elsewhere_it_needs_the_operators_credential_over_tls(tmp_path):
 
 def test_a_taken_port_is_an_error_only_if_it_was_asked_for(tmp_path, monkeypatch):
     async def check(port):
-        async with served(tmp_path, Page()) as field:
+        async with served(tmp_path, PageOptions()) as field:
             assert not field.server.monitor.page.endswith(f":{port}")
             assert await statuses(field) == {200}
         with pytest.raises(InputError, match="already in use; see --page"):
-            async with served(tmp_path, Page(f"127.0.0.1:{port}")):
+            async with served(tmp_path, PageOptions(f"127.0.0.1:{port}")):
                 pass
 
     with closing(socket.create_server(("127.0.0.1", 0))) as taken:

@@ -17,7 +17,7 @@ from fedflock_common.data.own_data.description import ColumnSummary, Description
 from fedflock_common.data.own_data.layout import MIN_DEVIATION, Feature, Layout
 from fedflock_common.data.own_data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
 from fedflock_common.data.own_data.names import listing, merge, name_key, name_order, shape_text
-from fedflock_common.data.own_data.source import explained
+from fedflock_common.data.own_data.source import as_input_errors
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.errors import InputError
 
@@ -31,7 +31,7 @@ _Scale = tuple[float, float]
 _OUTLIER_FACTOR = 1000
 
 
-def agree(
+def negotiate_layout(
     spec: OwnData,
     regression: bool,
     descriptions: Mapping[str, Description],
@@ -50,7 +50,7 @@ def agree(
     else:
         scales = [_scale([d.channels[n] for d in measured]) for n in range(shape[0])]
     label_mean, label_deviation = _scale([d.label for d in measured] if regression else [])
-    with explained("the fleet's data"):
+    with as_input_errors("the fleet's data"):
         return Layout(
             kind=kind,
             shape=shape,

@@ -113,7 +113,7 @@ def checked_numbers(origin: str, array: Array) -> Inputs:
     return numbers
 
 
-def folded(origin: str, array: Array, shape: tuple[int, ...] | None) -> Array:
+def reshape_samples(origin: str, array: Array, shape: tuple[int, ...] | None) -> Array:
     """Move the channels to the first axis, and reshape the samples to `shape` if it is given."""
     if array.ndim == 1:
         array = array[:, None]
@@ -150,7 +150,7 @@ def named_table(origin: str, arrays: Mapping[str, Array], inputs: Array) -> Tabl
 
 
 def as_arrays(origin: str, array: Array, shape: tuple[int, ...] | None) -> Arrays:
-    inputs = folded(origin, checked_numbers(origin, array), shape)
+    inputs = reshape_samples(origin, checked_numbers(origin, array), shape)
     is_images = inputs.dtype == np.uint8 and limits.is_image_shape(inputs.shape[1:])
     return Arrays(origin, "images" if is_images else "array", inputs)
 

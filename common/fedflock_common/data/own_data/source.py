@@ -36,7 +36,7 @@ _UNSUPPORTED = (
 )
 
 
-class NoKnownClass(InputError):
+class NoKnownClassError(InputError):
     """Raised when a device's data holds none of the classes that the task predicts."""
 
 
@@ -69,7 +69,7 @@ class Source:
         return Source(inputs, labels, subjects, self.spec, self.regression)
 
     def describe(self) -> Description:
-        with explained(self.inputs.origin):
+        with as_input_errors(self.inputs.origin):
             fields = dict(self.inputs.describe(self.spec))
             if self.regression:
                 return Description(**fields | {"label": Moments.of(self.labels.numbers)})
@@ -88,24 +88,26 @@ class Source:
         known = np.flatnonzero(labels >= 0)
         if not len(known):
             held, wanted = listing(unknown), listing(layout.classes)
-            raise NoKnownClass(f"{origin} holds only the classes {held}; the task's are {wanted}")
+            raise NoKnownClassError(
+                f"{origin} holds only the classes {held}; the task's are {wanted}"
+            )
         message = "%s: left out %s of classes that the task does not have: %s"
         log.warning(message, origin, count(len(self) - len(known), "sample"), listing(unknown))
         return samples.subset(known)
 
 
 @contextmanager
-def explained(origin: str) -> Iterator[None]:
+def as_input_errors(origin: str) -> Iterator[None]:
     """Raise InputError for a file that cannot be opened, or for data that exceeds a limit."""
     try:
         yield
     except OSError as error:
         raise InputError(f"cannot read {error.filename or origin}: {error.strerror}") from error
     except ValidationError as error:
-        raise InputError(f"{origin}: {first_fault(error)}") from None
+        raise InputError(f"{origin}: {first_error(error)}") from None
 
 
-def first_fault(error: ValidationError) -> str:
+def first_error(error: ValidationError) -> str:
     fault = error.errors()[0]
     place = ".".join(map(str, fault["loc"]))
     return f"{place}: {fault['msg'].removeprefix('Value error, ')}".removeprefix(": ")
@@ -127,7 +129,7 @@ def open_source(reference: str, folder: Path, spec: OwnData, regression: bool) -
     path = folder / Path(reference).expanduser()
     inputs: Table | Arrays | Images
     subjects = None
-    with explained(str(path)):
+    with as_input_errors(str(path)):
         if re.search(r"\.py:\w+$", reference):
             inputs, labels = read_dataset(reference, folder, spec.shape)
         elif path.is_dir():

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
-from fedflock_common.config.settings import Settings, refusal
+from fedflock_common.config.settings import Settings, invalid_key
 from fedflock_common.data.own_data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_SIDE, Shape
 from fedflock_common.data.own_data.names import Name, Names, listing, name_key, positions
 
@@ -78,9 +78,11 @@ class OwnData(Settings):
     def _refuse_conflicts(self) -> "OwnData":
         barred = positions(name for name in (self.label, self.subject, *self.ignore) if name)
         if both := [name for name in self.columns if name_key(name) in barred]:
-            raise refusal(f"{listing(both)} is also the label, the subject or ignored", "columns")
+            raise invalid_key(
+                f"{listing(both)} is also the label, the subject or ignored", "columns"
+            )
         if self.shape and (self.image_size or self.channels):
-            raise refusal("give either shape, or image_size and channels", "shape")
+            raise invalid_key("give either shape, or image_size and channels", "shape")
         if len(self.classes) == 1:
-            raise refusal("name at least two classes", "classes")
+            raise invalid_key("name at least two classes", "classes")
         return self

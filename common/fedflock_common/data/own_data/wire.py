@@ -8,7 +8,7 @@ from pydantic import BaseModel, ValidationError
 from fedflock_common.data.own_data.description import Content, Description, Kind
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.limits import MAX_COLUMNS
-from fedflock_common.data.own_data.source import first_fault
+from fedflock_common.data.own_data.source import first_error
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.errors import PeerError
 from fedflock_common.io.text import printable
@@ -40,7 +40,7 @@ def _validate(model: type[_Model], what: str, message: Message, fields: dict[str
     try:
         return model.model_validate(fields, from_attributes=True)
     except ValidationError as error:
-        raise PeerError(printable(f"{what} cannot be used: {first_fault(error)}")) from None
+        raise PeerError(printable(f"{what} cannot be used: {first_error(error)}")) from None
 
 
 def write_description(description: Description) -> pb.Description:

@@ -24,7 +24,7 @@ def _now() -> datetime:
     return datetime.now(timezone.utc)
 
 
-class Authority:
+class CertificateAuthority:
     """A certificate authority, created on first use, that issues the server's TLS certificates."""
 
     def __init__(self, path: Path) -> None:

@@ -9,21 +9,21 @@ from pathlib import Path
 
 from fedflock_common.errors import InputError
 from fedflock_common.io.files import try_lock, write_secret
-from fedflock_server.fleet.access.authority import Authority
-from fedflock_server.fleet.access.registry import FORMAT, SCHEMA, Registry
+from fedflock_server.fleet.access.authority import CertificateAuthority
+from fedflock_server.fleet.access.registry import FORMAT, SCHEMA, DeviceRegistry
 
 
 @dataclass(frozen=True)
-class Keys:
+class FleetKeys:
     """A fleet's credentials: its certificate authority, device registry and operator's secret."""
 
-    authority: Authority
-    registry: Registry
+    authority: CertificateAuthority
+    registry: DeviceRegistry
     operator_secret: bytes
 
 
 @contextmanager
-def open_keys(folder: Path) -> Iterator[Keys]:
+def open_keys(folder: Path) -> Iterator[FleetKeys]:
     with ExitStack() as stack:
         try:
             keys = _open(folder, stack)
@@ -32,7 +32,7 @@ def open_keys(folder: Path) -> Iterator[Keys]:
         yield keys
 
 
-def _open(folder: Path, stack: ExitStack) -> Keys:
+def _open(folder: Path, stack: ExitStack) -> FleetKeys:
     lock = try_lock(folder)
     if lock is None:
         raise InputError(f"another fedflock server is using the keys in {folder}")
@@ -46,4 +46,8 @@ def _open(folder: Path, stack: ExitStack) -> Keys:
         database.executescript(f"BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;")
     if not (secret := folder / "operator.secret").exists():
         write_secret(secret, secrets.token_bytes(32))
-    return Keys(Authority(folder / "authority.pem"), Registry(database), secret.read_bytes())
+    return FleetKeys(
+        CertificateAuthority(folder / "authority.pem"),
+        DeviceRegistry(database),
+        secret.read_bytes(),
+    )

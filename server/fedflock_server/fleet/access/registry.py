@@ -33,7 +33,7 @@ class AccessDenied(FedflockError):
 
 
 @dataclass
-class Member:
+class EnrolledDevice:
     """An enrolled device's record: its id, its credential's hash, and whether it is revoked."""
 
     id: str
@@ -43,7 +43,7 @@ class Member:
     revoked: bool = False
 
 
-class Registry:
+class DeviceRegistry:
     """Issues invites, and enrols, authenticates and revokes devices, in an SQLite database.
 
     `check` and `members` only read memory. The rest write to disk, and may run on any thread.
@@ -52,7 +52,7 @@ class Registry:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._db, self._lock = database, threading.Lock()
         rows = database.execute("SELECT * FROM devices ORDER BY number")
-        self.members = {row[0]: Member(*row) for row in rows}
+        self.members = {row[0]: EnrolledDevice(*row) for row in rows}
 
     def invite(self, uses: int, valid_s: float) -> bytes:
         secret = secrets.token_bytes(16)
@@ -71,7 +71,9 @@ class Registry:
             if sum(not member.revoked for member in self.members.values()) >= MAX_DEVICES:
                 message = f"the fleet is at its limit of {MAX_DEVICES:,} devices; revoke some"
                 raise AccessDenied(message)
-            member = Member(self._unique_id(name), len(self.members), _hash(token), _hash(secret))
+            member = EnrolledDevice(
+                self._unique_id(name), len(self.members), _hash(token), _hash(secret)
+            )
             with self._transaction():
                 self._use_invite(member.invite)
                 row = (member.id, member.number, member.hash, member.invite)
@@ -79,7 +81,7 @@ class Registry:
             self.members[member.id] = member
             return member.id
 
-    def check(self, id: str, token: bytes) -> Member:
+    def check(self, id: str, token: bytes) -> EnrolledDevice:
         member, shown = self.members.get(id), printable(id, MAX_NAME)
         if member is None:
             raise AccessDenied(f"no device {shown!r} is enrolled here; join with an invite")

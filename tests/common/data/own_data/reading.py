@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedflock_common.data.own_data import Layout, OwnData, agree, open_source, wire
+from fedflock_common.data.own_data import Layout, OwnData, negotiate_layout, open_source, wire
 
 
 @dataclass
@@ -29,7 +29,9 @@ def agreed(sources, regression=False, server=None, **rules):
         f"device-{number}": wire.read_description(wire.write_description(source.describe()))
         for number, source in enumerate(sources)
     }
-    layout = agree(OwnData(**rules), regression, descriptions, server and server.describe())
+    layout = negotiate_layout(
+        OwnData(**rules), regression, descriptions, server and server.describe()
+    )
     return wire.read_layout(wire.write_layout(layout))
 
 

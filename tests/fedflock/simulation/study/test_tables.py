@@ -8,7 +8,7 @@ import pytest
 
 from fedflock.simulation.study.plan import Study
 from fedflock.simulation.study.plots import mean_curve, plot
-from fedflock.simulation.study.results import Result, TaskResult
+from fedflock.simulation.study.results import RunResult, TaskResult
 from fedflock.simulation.study.tables import group, markdown, runs_csv, summary_csv
 
 
@@ -24,7 +24,7 @@ def task(accuracies=(0.2, 0.6), seconds=(1, 2), test=0.5):
 
 
 def result(method, seed, seconds=10, status="completed", setting="", **tasks):
-    return Result(
+    return RunResult(
         id=f"{method}{seed}",
         setting=setting,
         method=method,
