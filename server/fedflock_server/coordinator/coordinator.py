@@ -13,13 +13,13 @@ from collections.abc import Mapping
 
 from fedflock_common.io.text import count
 from fedflock_server.coordinator.forecast import fleet_labels, forecast
-from fedflock_server.fleet.clustering import form_clusters, place_newcomer
 from fedflock_server.fleet.gathering import Gathering
 from fedflock_server.fleet.roster import Roster
 from fedflock_server.rounds.protocol import RoundProtocol
 from fedflock_server.rounds.synchronous import SynchronousProtocol
 from fedflock_server.rounds.task import TaskRun, block_descendants
 from fedflock_server.scheduling import Policy, assign, has_choice
+from fedflock_server.selection.clustering import form_clusters, place_newcomer
 from fedflock_server.state import events
 from fedflock_server.state.commands import Command, Commit, Finish, Notice, TrainPolicy
 from fedflock_server.state.records import ClockKind, RunStatus, Summary, TaskSummary, score_fields

@@ -7,9 +7,9 @@ from statistics import fmean
 
 import numpy as np
 
-from fedflock_server.fleet.clustering import Labels, label_distance
 from fedflock_server.rounds.task import TaskRun
 from fedflock_server.scheduling import RunningTask, ScheduleState, SchedulingProblem
+from fedflock_server.selection.clustering import Labels, label_distance
 from fedflock_server.state.run_state import RunState
 
 GUESSED_ROUNDS = 15

@@ -1,1 +1,1 @@
-"""The devices: who is connected, their measurements, their clusters and their access."""
+"""The devices: who is connected, their measurements and their access."""

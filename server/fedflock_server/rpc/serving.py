@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2_grpc
 
 from fedflock_common.io.files import write_secret
@@ -66,6 +67,18 @@ class RunningServer:
         if self.site:
             await self.site.wait_for_last_poll()
         return summary
+
+
+class _HandlerErrors(logging.Handler):
+    """Passes exceptions from our gRPC handlers to our logger, since gRPC's own prints nothing."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        error = record.exc_info[1] if record.exc_info else None
+        if error and not isinstance(error, grpc.aio.BaseError | DecodeError):  # the peer's faults
+            log.handle(record)
+
+
+logging.getLogger("grpc").addHandler(_HandlerErrors(logging.ERROR))
 
 
 async def _stop(network: grpc.aio.Server) -> None:

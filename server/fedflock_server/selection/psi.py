@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field
 
-from fedflock_server.fleet.clustering import normalise, stack_histograms
 from fedflock_server.selection.base import Choice, Memory, Round, Selector
+from fedflock_server.selection.clustering import normalise, stack_histograms
 from fedflock_server.selection.ranking import Floats
 
 

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from fedflock_common.config.seeds import derive_rng
-from fedflock_server.fleet.clustering import agglomerate, normalise, stack_histograms
 from fedflock_server.selection.base import (
     Candidate,
     Choice,
@@ -17,6 +16,7 @@ from fedflock_server.selection.base import (
     Selector,
     Updates,
 )
+from fedflock_server.selection.clustering import agglomerate, normalise, stack_histograms
 from fedflock_server.selection.ranking import Floats, sample
 
 SKETCH_SIZE = 64

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fedflock_common.errors import InputError
-from fedflock_server.fleet.clustering import (
+from fedflock_server.selection.clustering import (
     MAX_SIMILAR_DEVICES,
     form_clusters,
     label_distance,
