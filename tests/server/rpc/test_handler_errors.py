@@ -21,7 +21,7 @@ def break_uploads():
 
 @pytest.mark.parametrize("fault", [break_reports, break_uploads])
 def test_an_exception_in_a_handler_is_printed_with_its_traceback(terminals, fault):
-    terminals.workflow(workflow(selector="powd"))
+    terminals.workflow(workflow(selector="fedmix"))
     server = terminals.server(before=fault)
     terminals.client("pi")
     server.says("KeyError: 'a fault'")
