@@ -37,7 +37,7 @@ from fedflock_common.config import user_code
 from fedflock_common.errors import InputError, PeerError
 from fedflock_common.links import trace
 from fedflock_common.tensors.weights import Weights, check_update, decode, encode
-from fedflock_server.workflow import load_workflow, selector
+from fedflock_server.workflow import load_workflow, methods
 
 MEMORY_BYTES = 1 << 30
 SECONDS_EACH = 5
@@ -198,7 +198,7 @@ def workflow_target() -> Iterator[Target]:
             return json.dumps(load_workflow(folder / "workflow.yaml").model_dump(mode="json"))
 
         with (
-            mock.patch.object(selector, "load_object", load_inside),
+            mock.patch.object(methods, "load_object", load_inside),
             mock.patch.object(trace, "_read", read_inside),
         ):
             yield Target(read, InputError, WORKFLOWS, mutate_workflow)

@@ -35,19 +35,18 @@ def timed(owner: type, method: str) -> list[float]:
     return taken
 
 
-def choosing_ms(selector: str) -> tuple[float, float]:
+def run_rounds(selector: str, devices: int, cohort_size: int, rounds: int) -> list[commands.Commit]:
     task = {
         "dataset": "mnist",
         "model": "mlp",
-        "devices_per_round": COHORT_SIZE,
-        "max_rounds": ROUNDS,
+        "devices_per_round": cohort_size,
+        "max_rounds": rounds,
     }
     workflow = Workflow.model_validate(
-        {"fleet": {"devices": DEVICES}, "tasks": {"a": task | {"selector": selector}}}
+        {"fleet": {"devices": devices}, "tasks": {"a": task | {"selector": selector}}}
     )
     coordinator = Coordinator(workflow, RunState(), model_bytes={"a": 10**6}, clock="virtual")
-    taken, rng = timed(SELECTORS[selector], "choose"), np.random.default_rng(0)
-    described = timed(TaskRun, "candidates")
+    rng, commits = np.random.default_rng(0), []
     pending: list[events.Event] = []
     for id in workflow.fleet.ids:
         labels = tuple(rng.multinomial(500, rng.dirichlet([0.3] * 10)).tolist())
@@ -66,6 +65,14 @@ def choosing_ms(selector: str) -> tuple[float, float]:
                 pending.append(events.Reported(command.device, report))
             elif isinstance(command, commands.Aggregate):
                 pending.append(events.Evaluated(task="a", validation=Score(2, 1.0, (2,), (1,))))
+            elif isinstance(command, commands.Commit):
+                commits.append(command)
+    return commits
+
+
+def choosing_ms(selector: str) -> tuple[float, float]:
+    taken, described = timed(SELECTORS[selector], "choose"), timed(TaskRun, "candidates")
+    run_rounds(selector, DEVICES, COHORT_SIZE, ROUNDS)
     return 1000 * median(taken[1:]), 1000 * median(described)
 
 

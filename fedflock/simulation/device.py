@@ -13,7 +13,7 @@ from fedflock_common.errors import PeerError
 from fedflock_common.links import Direction
 from fedflock_common.models.training import WorkMetrics
 from fedflock_common.wire.orders import Order, Report, ShardSummary, Transfer
-from fedflock_server.jobs.model_version import CachedModel
+from fedflock_server.jobs.model_version import CachedModelIds
 from fedflock_server.runtime.interfaces import Dispatch
 
 
@@ -49,8 +49,8 @@ class SimulatedDevice:
             for task, shard in self._shards.items()
         }
 
-    def cached_models(self) -> dict[str, CachedModel]:
-        return {t: CachedModel(self._frozen[t], self._codecs[t].model_tag) for t in self._shards}
+    def cached_models(self) -> dict[str, CachedModelIds]:
+        return {t: CachedModelIds(self._frozen[t], self._codecs[t].model_tag) for t in self._shards}
 
     def begin(self, dispatch: Dispatch, now: float) -> SimulatedOrder:
         timing = self.timing

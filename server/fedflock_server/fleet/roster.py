@@ -73,7 +73,7 @@ class FailureRecord:
 
 
 class Roster:
-    """Tracks which devices are connected, busy or in backoff, and takes in their reports."""
+    """Tracks which devices are connected, working, or paused after failures, and their results."""
 
     def __init__(
         self, state: RunState, outbox: list[Command], features: Mapping[str, frozenset[str]]

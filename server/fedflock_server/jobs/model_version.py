@@ -32,8 +32,8 @@ class EncodedModel:
 
 
 @dataclass(frozen=True)
-class CachedModel:
-    """Identifies what a device already holds of a task's model, so that it is not sent again."""
+class CachedModelIds:
+    """Identifies the frozen layers and earlier model that a device has, to shorten its download."""
 
     frozen_digest: bytes = b""
     model_tag: bytes = b""
@@ -77,7 +77,7 @@ class ModelVersion:
         self.weights = {name: views[name] for name in weights}
         """Those that are not frozen. An update has the same names."""
 
-    def encode_for(self, codec: Codec, cached: CachedModel) -> EncodedModel:
+    def encode_for(self, codec: Codec, cached: CachedModelIds) -> EncodedModel:
         """With a codec, the first call for each kind of device is slow."""
         has_frozen = cached.frozen_digest == self.frozen_digest
         if codec == "none":

@@ -14,7 +14,7 @@ from fedflock_common.wire.orders import BASE_FEATURES, FEATURES
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_common.wire.v1.work_pb2 import Report
 from fedflock_server.fleet.access.registry import AccessDenied, DeviceRegistry
-from fedflock_server.jobs.model_version import CachedModel
+from fedflock_server.jobs.model_version import CachedModelIds
 from fedflock_server.rpc.authentication import Authenticator, Context, caller_ip
 from fedflock_server.rpc.layout_negotiation import LayoutNegotiation
 from fedflock_server.rpc.transfers import ModelTransfers
@@ -139,7 +139,7 @@ class FleetService:
         if status := self._transport.final_status:
             session.send(pb.SessionResponse(finish=pb.Finish(status=status)))
         cached = {
-            name: CachedModel(join.frozen.get(name, b"")[:32], join.editions.get(name, b"")[:32])
+            name: CachedModelIds(join.frozen.get(name, b"")[:32], join.editions.get(name, b"")[:32])
             for name in shards
         }
         order = join.order if join.HasField("order") else None

@@ -85,7 +85,7 @@ class OrderExchange:
 
 @dataclass
 class DeviceSession:
-    """One device as the gRPC server sees it: its control stream, order and sensor readings."""
+    """The gRPC server's record of one device: its control stream, current work and telemetry."""
 
     outbox: Outbox | None = None
     """Messages for its control stream. None while it is disconnected."""

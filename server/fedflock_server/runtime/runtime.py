@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from fedflock_common.wire.orders import UPLOADING, Report
 from fedflock_server.jobs.global_model import ReadUpdate
-from fedflock_server.jobs.model_version import CachedModel, EncodedModel
+from fedflock_server.jobs.model_version import CachedModelIds, EncodedModel
 from fedflock_server.jobs.run import Run, log_notice
 from fedflock_server.runtime.interfaces import Clock, Dispatch, Transport
 from fedflock_server.scheduling import Policy, SchedulingProblem
@@ -37,7 +37,7 @@ class Runtime:
         """Set once the last commit is on disk."""
         self._coordinator, self._train_policy = run.coordinator, train_policy
         self._dispatches: dict[str, Dispatch] = {}
-        self._cached: dict[str, dict[str, CachedModel]] = defaultdict(dict)
+        self._cached: dict[str, dict[str, CachedModelIds]] = defaultdict(dict)
         """What each device holds of each task's model."""
         self._updates: dict[int, ReadUpdate] = {}
         """Checked updates that are waiting for their round to close, by order."""
@@ -47,7 +47,7 @@ class Runtime:
     def tell(self, event: events.Event) -> None:
         self._guard(self._handle, event)
 
-    def join(self, event: events.Joined, cached: Mapping[str, CachedModel]) -> None:
+    def join(self, event: events.Joined, cached: Mapping[str, CachedModelIds]) -> None:
         self._cached[event.device] = dict(cached)
         self.tell(event)
 
@@ -64,12 +64,12 @@ class Runtime:
         self._release(device)
         if report.status == "done" and order.work in UPLOADING and not update:
             report = replace(report, status="failed", reason="it sent no update")
-        frozen = self._cached[device].get(order.task, CachedModel()).frozen_digest
+        frozen = self._cached[device].get(order.task, CachedModelIds()).frozen_digest
         if report.status == "done":
             frozen = dispatch.version.frozen_digest
             if update and order.work == "train" and not dispatch.cancelled:
                 self._updates[order.id] = update
-        self._cached[device][order.task] = CachedModel(frozen, report.model_tag)
+        self._cached[device][order.task] = CachedModelIds(frozen, report.model_tag)
         self.tell(events.Reported(device, report))
 
     def fail(self, error: BaseException) -> None:
@@ -136,7 +136,7 @@ class Runtime:
         else:
             version = self.run.model_version(order.task, command.version)
         self._dispatches[device] = dispatch = Dispatch(device, order, version, version.trainable)
-        cached = self._cached[device].get(order.task, CachedModel())
+        cached = self._cached[device].get(order.task, CachedModelIds())
 
         def deliver(model: EncodedModel) -> None:
             if self._dispatches.get(device) is dispatch:

@@ -12,7 +12,7 @@ from fedflock_common.tensors.codecs import quantize, read_update
 from fedflock_common.tensors.weights import check_update, encode
 from fedflock_common.wire.v1.codec_pb2 import Packed, PackedTensor
 from fedflock_server.jobs import model_version as editions
-from fedflock_server.jobs.model_version import CachedModel, ModelVersion, QuantizedHistory
+from fedflock_server.jobs.model_version import CachedModelIds, ModelVersion, QuantizedHistory
 
 
 def noise(seed, scale=1.0):
@@ -29,7 +29,7 @@ def publish(matrix, archive):
 
 
 def download(version, codec_state, codec):
-    encoded = version.encode_for(codec, CachedModel(model_tag=codec_state.model_tag))
+    encoded = version.encode_for(codec, CachedModelIds(model_tag=codec_state.model_tag))
     return codec_state.receive(encoded.data, codec, encoded.model_tag, encoded.reference), len(
         encoded.data
     )
@@ -93,7 +93,7 @@ def test_a_device_that_lacks_the_reference_says_so():
     archive, codec_state = QuantizedHistory(), CodecState()
     download(publish(noise(0), archive), codec_state, "8bit")
     encoded = publish(noise(1), archive).encode_for(
-        "8bit", CachedModel(model_tag=codec_state.model_tag)
+        "8bit", CachedModelIds(model_tag=codec_state.model_tag)
     )
     with pytest.raises(PeerError, match="no longer holds"):
         CodecState().receive(encoded.data, "8bit", encoded.model_tag, encoded.reference)

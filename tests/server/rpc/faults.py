@@ -5,7 +5,7 @@ import signal
 
 from fedflock_server.jobs import store
 from fedflock_server.jobs.store import Store
-from fedflock_server.runtime.runtime import Driver
+from fedflock_server.runtime.runtime import Runtime
 
 ROUND = 3
 
@@ -16,14 +16,14 @@ def _die():
 
 def die_in_mid_round():
     """With one update of the second round in hand."""
-    conclude = Driver.conclude
+    report = Runtime.report
 
-    def conclude_and_die(self, device, errand, report):
-        conclude(self, device, errand, report)
-        if errand.order.round == 2:
+    def report_and_die(self, dispatch, *arguments):
+        report(self, dispatch, *arguments)
+        if dispatch.order.round == 2:
             _die()
 
-    Driver.conclude = conclude_and_die
+    Runtime.report = report_and_die
 
 
 def die_between_checkpoint_and_row():
