@@ -14,7 +14,7 @@ class Aggregator(Protocol):
         """`update` is read-only, and may be a view of a file that is reused after the round."""
 
     def result(self) -> Weights:
-        """Called once. It has the base model's names, shapes and types."""
+        """Called once, after any `add`. The result has the base's names, shapes and types."""
 
 
 class AggregationRule(Settings):

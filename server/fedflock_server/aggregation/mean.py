@@ -37,8 +37,6 @@ class RunningMean:
                 total[block] += np.multiply(values[block], weight, dtype=total.dtype)
 
     def result(self) -> Weights:
-        if not self._total_weight:
-            return self._base
         for name, total in self._sums.items():
             if not math.isclose(self._total_weight, 1):
                 total /= self._total_weight

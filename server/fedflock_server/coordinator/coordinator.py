@@ -63,7 +63,7 @@ class Coordinator:
     def handle(self, event: events.Event, now: float) -> list[Command]:
         if self._finished:
             return []
-        backoff_ended = any(self._now < end <= now for end in self.roster.backoff_ends())
+        backoff_ended = self.roster.end_backoffs(now)
         self._replan |= backoff_ended
         self._now = now
         self._apply(event)
@@ -85,7 +85,7 @@ class Coordinator:
         if self._gathering:
             return self._gathering.ends_s(self.roster.connected)
         times = [self._protocols[task.name].wake_s for task in self._running()]
-        times += [end for end in self.roster.backoff_ends() if end > self._now]
+        times += self.roster.backoff_ends[:1]
         return min((time_s for time_s in times if time_s is not None), default=None)
 
     def summary(self) -> Summary:

@@ -4,6 +4,7 @@ A device has at most one assignment. It keeps it until it reports, leaves, or re
 even if the round has given up on it. So a frozen device is not chosen a second time.
 """
 
+import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -88,6 +89,8 @@ class Roster:
         """Tasks whose cohort is training, so that other tasks may borrow their idle devices."""
         self.failures: dict[str, dict[str, FailureRecord]] = defaultdict(dict)
         """By task, then by device."""
+        self.backoff_ends: list[float] = []
+        """In order of time."""
         self._state, self._devices = state, state.devices
         self._outbox, self._features = outbox, features
         self._delivered: dict[str, int] = {}
@@ -204,6 +207,7 @@ class Roster:
         if (excess := failure.count - FAILURES_BEFORE_BACKOFF) >= 0:
             backoff_s = min(FIRST_BACKOFF_S * 2 ** min(excess, 10), LONGEST_BACKOFF_S)
             failure.backoff_until_s = now + backoff_s
+            bisect.insort(self.backoff_ends, failure.backoff_until_s)
             text += f"; after {failure.count} failures in a row it gets no work for {backoff_s} s"
         self._outbox.append(Notice(text, warning=True))
 
@@ -212,6 +216,7 @@ class Roster:
         for task in self._devices[id].shards:
             failure = self.failures[task].setdefault(id, FailureRecord())
             failure.backoff_until_s = max(failure.backoff_until_s, now + DECLINED_BACKOFF_S)
+        bisect.insort(self.backoff_ends, now + DECLINED_BACKOFF_S)
         text = f"{id} declines work, and is asked again in {DECLINED_BACKOFF_S} s: {reason}"
         self._outbox.append(Notice(text, warning=True))
 
@@ -228,9 +233,11 @@ class Roster:
             return failures[min(failing)].reason
         return None
 
-    def backoff_ends(self) -> Iterator[float]:
-        for failures in self.failures.values():
-            yield from (failure.backoff_until_s for failure in failures.values())
+    def end_backoffs(self, now: float) -> bool:
+        """Returns whether any backoff has ended since the last call."""
+        ended = bisect.bisect(self.backoff_ends, now)
+        del self.backoff_ends[:ended]
+        return ended > 0
 
     def _drop(self, assignment: Assignment, now: float) -> None:
         if not assignment.outcome:

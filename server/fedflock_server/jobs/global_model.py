@@ -26,7 +26,7 @@ from fedflock_server.aggregation.fedavg import FedAvg
 from fedflock_server.jobs.model_version import EncodedModel, ModelVersion, QuantizedHistory
 from fedflock_server.jobs.starting_weights import matching, read_weights
 from fedflock_server.jobs.store import Checkpoint
-from fedflock_server.selection.memory import with_memory
+from fedflock_server.selection.base import Selector
 from fedflock_server.selection.validation import selector_errors
 from fedflock_server.state.commands import Aggregate
 from fedflock_server.state.events import Evaluated
@@ -126,19 +126,21 @@ class GlobalModel:
         del aggregate, stepped  # before the new version takes the same memory again
         self._add_version(command.version)
 
-    def evaluate(self, command: Aggregate, updates: Mapping[str, ReadUpdate]) -> Evaluated:
-        """Score the version that `aggregate` has just made."""
+    def evaluate(
+        self, command: Aggregate, updates: Mapping[str, ReadUpdate], selector: Selector | None
+    ) -> Evaluated:
+        """Score the version that `aggregate` just made, and let `selector` appraise updates."""
         validation = self.score(self.data.validation) if self.data.validation else None
         if validation and not math.isfinite(validation.loss):
             return Evaluated(task=command.task, validation=validation)
         test_due = validation is None or command.test or self.spec.reached(validation)
         test = self.score(self.data.test) if self.data.test and test_due else None
-        appraisals = {}
-        if command.selector_memory is not None:
-            rng = derive_rng(self._seed, self._name, command.version, "appraise")
-            with selector_errors(command.task, self.spec.selector.name):
-                selector = with_memory(self.spec.selector.method, command.selector_memory)
-                appraisals = dict(selector.appraise(RoundUpdates(self, command, updates), rng=rng))
+        rng = derive_rng(self._seed, self._name, command.version, "appraise")
+        with selector_errors(command.task, self.spec.selector.name):
+            judged = (
+                selector.appraise(RoundUpdates(self, command, updates), rng=rng) if selector else {}
+            )
+            appraisals = dict(judged)
         return Evaluated(task=command.task, validation=validation, test=test, appraisals=appraisals)
 
     def commit(self, version: int) -> Checkpoint:
@@ -193,16 +195,15 @@ class RoundUpdates:
         return list(self._weights)
 
     def aggregate(self, devices: Collection[str]) -> Weights:
-        if not devices:
-            return dict(self._base)
         total = sum(self._weights[id] for id in devices)
         aggregator = self._model.spec.aggregation.method.start(self._base)
         for id in sorted(devices):
             aggregator.add(self._read(id), self._weights[id] / total)
-        return aggregator.result()
+        return dict(aggregator.result())
 
     def validation_loss(self, devices: Collection[str]) -> float:
-        return self._model.score(self._sample, self.aggregate(devices)).loss
+        weights = self.aggregate(devices) if len(devices) else self._base
+        return self._model.score(self._sample, weights).loss
 
     def delta(self, device: str) -> NDArray[np.float32]:
         update, base = self._read(device), self._base

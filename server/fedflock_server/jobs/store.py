@@ -76,8 +76,14 @@ class Store:
             )
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
-        for number, script in enumerate(_MIGRATIONS[version:], version + 1):
-            self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {number}; COMMIT;")
+        self._format: int = version
+        if version == 0:  # an older format waits for the first commit, in case the run is refused
+            self._migrate()
+
+    def _migrate(self) -> None:
+        for script in _MIGRATIONS[self._format :]:
+            self._format += 1
+            self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {self._format}; COMMIT;")
 
     def close(self) -> None:
         self._resources.close()
@@ -128,6 +134,7 @@ class Store:
         """`checkpoint` is the one that `commit.round` produced."""
         record = commit.round
         with self._writing():
+            self._migrate()
             with self._db:
                 if record and checkpoint:
                     self._write_checkpoint(record.task, checkpoint)

@@ -22,8 +22,7 @@ from fedflock_server.rounds.evaluation import FederatedEvaluation
 from fedflock_server.rounds.probing import Probing
 from fedflock_server.rounds.selection_record import SelectionRecord
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, SelectorUpdate, TaskRun
-from fedflock_server.selection.base import Candidate, Choice, Participation, Round, Selector
-from fedflock_server.selection.memory import dump_memory
+from fedflock_server.selection.base import Candidate, Choice, Participation, Round
 from fedflock_server.selection.validation import checked_choice, checked_probe, selector_errors
 from fedflock_server.state.commands import Aggregate, Cancel, Contribution
 from fedflock_server.state.events import Aggregated, Evaluated
@@ -186,8 +185,12 @@ class SynchronousRound:
         with self._selector_errors():
             self._choice = checked_choice(self._selector.choose(self._round), self._candidates)
         chosen = [self._candidates[id] for id in sorted(self._choice.reasons)]
-        plan = task.spec.work_plan
-        work = plan.method.plan(chosen) if plan else self._choice.samples
+        work, reasons = self._choice.samples, dict(self._choice.reasons)
+        if plan := task.spec.work_plan:
+            work = plan.method.plan(chosen)
+            for id in reasons:
+                reasons[id] += f"; work_plan gives it {work.get(id, 'all its')} samples"
+            self._choice = replace(self._choice, reasons=reasons)
         busy = roster.assignments.copy()
         sent = [self._send(device, work.get(device.id, 0), now) for device in chosen]
         self._cohort = Cohort(sent, roster, task.spec.quorum, self._choice.enough)
@@ -239,10 +242,7 @@ class SynchronousRound:
 
     def _aggregate(self) -> None:
         weights = self._choice.weights or {id: c.samples for id, c in self._candidates.items()}
-        with self._selector_errors():
-            appraises = type(self._selector).appraise is not Selector.appraise
-            memory = dump_memory(self._selector) if appraises else None
-        self.stage = "aggregating"
+        self.stage, self._task.appraiser = "aggregating", self._selector
         self._task.outbox.append(
             Aggregate(
                 task=self._task.name,
@@ -254,7 +254,6 @@ class SynchronousRound:
                 ],
                 momentum=self._choice.momentum,
                 test=self._test_due,
-                selector_memory=memory,
             )
         )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from pydantic_core import from_json, to_json
 
 from fedflock_common.config.seeds import derive_rng, derive_seed
 from fedflock_common.io.text import count
@@ -15,7 +16,6 @@ from fedflock_server.fleet.measurements import TransferTimes, choose_codec, link
 from fedflock_server.fleet.roster import Assignment, Roster
 from fedflock_server.rounds.selection_record import SelectionRecord
 from fedflock_server.selection.base import Candidate, Participation, Selector
-from fedflock_server.selection.memory import dump_memory, with_memory
 from fedflock_server.state.commands import Command, Commit, Notice, Send
 from fedflock_server.state.records import RoundRecord, Summary, TaskStatus
 from fedflock_server.state.run_state import ParticipationHistory, RunState, TaskProgress
@@ -50,6 +50,8 @@ class TaskRun:
     unscored: SelectorUpdate | None = None
     """From a round that is being scored while the next one trains. It is not yet committed."""
     last_selection: SelectionRecord | None = None
+    appraiser: Selector | None = None
+    """The selector of the round that is being aggregated. The runtime shows it the updates."""
     _link_used: dict[str, int] = field(default_factory=dict)
     """The last round in which each device moved a model in both directions."""
 
@@ -122,7 +124,11 @@ class TaskRun:
     def load_selector(self) -> Selector:
         """A copy as of the last round, so that an abandoned round leaves no trace in it."""
         memory = self.unscored.memory if self.unscored else self.progress.selector_memory
-        return with_memory(self.spec.selector.method, memory)
+        fresh = self.spec.selector.method
+        if memory is None:
+            return fresh.model_copy(deep=True)
+        copy = from_json(to_json(memory))  # validation would not copy the values of a plain dict
+        return fresh.model_copy(update={"memory": type(fresh.memory).model_validate(copy)})
 
     def send(
         self,
@@ -178,7 +184,9 @@ class TaskRun:
             if result.counted:
                 past.last_round, past.loss = self.next_round, result.loss
                 past.rms_loss, past.loss_before = result.rms_loss, result.loss_before
-        return SelectorUpdate(history, dump_memory(selector))
+        # An infinity is saved as text: as a number it would come back as null.
+        memory = to_json(selector.memory.model_dump(mode="json"), inf_nan_mode="strings")
+        return SelectorUpdate(history, from_json(memory))
 
     def commit(
         self,

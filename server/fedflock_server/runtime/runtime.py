@@ -164,13 +164,16 @@ class Runtime:
 
     def _aggregate(self, command: commands.Aggregate) -> None:
         model = self.run.models[command.task]
-        scored_before = model.samples_scored
+        scored_before, selector = (
+            model.samples_scored,
+            self._coordinator.tasks[command.task].appraiser,
+        )
         updates = {part.device: self._updates.pop(part.order) for part in command.contributions}
 
         def on_aggregated(_: None) -> None:
             if model.data.validation:
                 self._post(events.Aggregated(command.task))
-            self._in_background(partial(model.evaluate, command, updates), on_evaluated)
+            self._in_background(partial(model.evaluate, command, updates, selector), on_evaluated)
 
         def on_evaluated(scores: events.Evaluated) -> None:
             delay_s = self.clock.scoring_s(model.samples_scored - scored_before)

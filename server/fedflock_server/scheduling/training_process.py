@@ -19,7 +19,7 @@ class PolicyTrainer:
     """Trains one PPO scheduling policy in a child process, so that the server stays responsive."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self._folder, self._closed = folder, False
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> subprocess.Popen[bytes]:
@@ -36,13 +36,17 @@ class PolicyTrainer:
 
     def train(self, problem: SchedulingProblem, seed: int) -> Policy:
         request = json.dumps([problem.parents, problem.seconds.tolist(), problem.layers, seed])
-        policy, errors = (process := self.start()).communicate(request.encode())
+        process = self.start()
+        if self._closed:  # on another thread, just before the process started
+            self.close()
+        policy, errors = process.communicate(request.encode())
         if process.returncode:
             cause = errors.decode(errors="replace").strip().rpartition("\n")[2] or "it was killed"
             raise FedflockError(f"training the scheduler failed ({cause}); try scheduler: heft")
         return decode(policy)
 
     def close(self) -> None:
+        self._closed = True
         if self._process:
             self._process.kill()
             self._process.wait()

@@ -153,7 +153,7 @@ class Selector(Settings):
     def choose(self, round: Round) -> Choice: ...
 
     def appraise(self, updates: Updates, rng: np.random.Generator) -> Mapping[str, Sequence[float]]:
-        """Score single updates. It may be slow: it runs on a thread, with a copy of `memory`."""
+        """Score single updates. It may be slow: it runs on a thread, so leave `memory` alone."""
         return {}
 
     def learn(self, round: Round, results: Sequence[Participation]) -> None:

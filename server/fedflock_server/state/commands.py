@@ -3,9 +3,8 @@
 A model is named by its task and its version: the number of rounds that produced it.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fedflock_common.wire.orders import Order
 from fedflock_server.scheduling import SchedulingProblem
@@ -56,8 +55,6 @@ class Aggregate:
     """The selector's server momentum. It applies if the task names no `server_optimizer`."""
     test: bool = False
     """Score on test data too, even if the validation score has not reached the target."""
-    selector_memory: Mapping[str, Any] | None = None
-    """If set, the task's selector appraises the updates, with this memory."""
 
 
 @dataclass(frozen=True, kw_only=True)

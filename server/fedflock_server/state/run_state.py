@@ -122,7 +122,7 @@ class RunState:
                 return
             for key, value in new.items():
                 self.mark_differences((*path, key), old.get(key, ...), value)
-        elif old != new:
+        elif repr(old) != repr(new):  # `==` would ignore the order of keys, and 1 against True
             self.mark(*path)
 
     def take_changes(self, now: float) -> list[StateChange]:

@@ -55,10 +55,6 @@ def test_half_precision_is_summed_in_single():
     assert weighted_mean(update, [(1 / 4096, update)] * 4096)["w"].tolist() == [1]
 
 
-def test_no_updates_leave_the_model_as_it_was():
-    assert plain(weighted_mean(BASE, [])) == plain(BASE)
-
-
 def test_clipping_scales_the_whole_change_and_spares_the_counter():
     update = batch_norm([4, 1, 1], [0, -4], [1, 1], 1000)  # 5 away
     assert plain(clip(update, BASE, 2.5)) == plain(batch_norm([2.5, 1, 1], [0, -2], [1, 1], 1000))

@@ -32,7 +32,7 @@ def average(model, values, commit=True, **keys):
     parts, base = [Contribution("d0", 0, 100), Contribution("d1", 1, 300)], model.committed
     command = Aggregate(task="a", base=base, version=base + 1, contributions=parts, **keys)
     model.aggregate(command, updates)
-    scores = model.evaluate(command, updates)
+    scores = model.evaluate(command, updates, model.spec.selector.method)
     if commit:
         model.commit(command.version)
     return scores
@@ -86,13 +86,19 @@ def test_a_mean_that_overflows_leaves_no_trace_and_clip_norm_prevents_it():
 
 
 def test_a_selector_appraises_updates_against_the_model_that_was_sent():
-    model = appraising(lambda u: {"d0": [u.validation_loss(["d0"])], "d1": u.delta("d1")})
+    model = appraising(
+        lambda u: {
+            "d0": [u.validation_loss(np.array(ids)) for ids in (["d0"], [])],
+            "d1": u.delta("d1"),
+        }
+    )
     before = flat(model.state)
-    appraisals = average(model, [0, 1], selector_memory={}).appraisals
-    assert appraisals["d0"] == pytest.approx([math.log(3)])
+    appraisals = average(model, [0, 1]).appraisals
+    sent = model.score(model.data.validation, global_model().state).loss
+    assert appraisals["d0"] == pytest.approx([math.log(3), sent])
     assert (appraisals["d1"] == 1 - before).all()
     with pytest.raises(FedflockError, match="a: selector mine failed"):
-        average(appraising(lambda updates: None), [0, 1], selector_memory={})
+        average(appraising(lambda updates: None), [0, 1])
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,11 @@ def test_the_state_read_back_is_the_coordinators_whatever_the_order_of_its_chang
 
     def value(depth):
         keys = rng.sample(["a", "ab", 'a",', "é", "0"], rng.randint(0, 4))
-        return {key: value(depth - 1) for key in keys} if depth else rng.choice([1, None, [2], "x"])
+        return (
+            {key: value(depth - 1) for key in keys}
+            if depth
+            else rng.choice([1, True, None, [2], "x"])
+        )
 
     state, first = RunState(tasks={"a": TaskProgress()}), commits()[0]
     with closing(Store(tmp_path)) as store:
@@ -73,8 +77,25 @@ def test_the_state_read_back_is_the_coordinators_whatever_the_order_of_its_chang
             state.mark_differences(("tasks", "a", "selector_memory"), old, task.selector_memory)
             store.commit(replace(first, changes=state.take_changes(0), round=None), None)
             restored = store.state().tasks["a"].selector_memory
-            assert restored == task.selector_memory
-            assert list(restored) == list(task.selector_memory)
+            assert json.dumps(restored) == json.dumps(task.selector_memory)
+
+
+def test_format_1_is_migrated_by_a_commit_and_not_by_opening_it(tmp_path):
+    def version():
+        with closing(sqlite3.connect(tmp_path / "state" / "run.db")) as db:
+            return db.execute("PRAGMA user_version").fetchone()[0]
+
+    with closing(Store(tmp_path)) as store:
+        store.put("settings", b'{"seed": 0}')
+        store.commit(commits()[0], checkpoint(1))
+    with closing(sqlite3.connect(tmp_path / "state" / "run.db")) as db:
+        db.executescript(
+            "INSERT INTO run SELECT 'state', value FROM state; DROP TABLE state; "
+            "PRAGMA user_version = 1"
+        )
+    assert (rounds_held(tmp_path), version()) == (1, 1)
+    write(tmp_path)
+    assert (rounds_held(tmp_path), version()) == (ROUNDS, FORMAT)
 
 
 def test_a_second_opener_is_refused_until_the_first_closes(tmp_path):

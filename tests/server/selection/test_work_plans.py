@@ -30,3 +30,4 @@ def test_fitted_work_ends_at_a_common_deadline_within_its_bounds():
 def test_a_tasks_plan_applies_whichever_selector_chooses(selector, plan, samples):
     world = World(workflow({"a": {"selector": selector, "work_plan": plan}})).start().run()
     assert {send.order.samples for send in world.issued(Send)} == {samples}
+    assert world.rounds()[0].devices[0].reason.endswith(f"it {samples or 'all its'} samples")
