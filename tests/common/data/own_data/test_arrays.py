@@ -90,9 +90,9 @@ def test_an_npz_needs_only_the_base_install_and_no_torch(tmp_path):
     program = """
 import pathlib, sys
 sys.modules.update(dict.fromkeys(["torch", "PIL", "clevercsv", "charset_normalizer", "sklearn"]))
-from fedflock_common.data.own_data import OwnData, agree, open_source, wire
+from fedflock_common.data.own_data import OwnData, negotiate_layout, open_source, wire
 source = open_source("a.npz", pathlib.Path(), OwnData(), False)
-print(source.samples(agree(OwnData(), False, {"a": source.describe()}, None)).shape)
+print(source.samples(negotiate_layout(OwnData(), False, {"a": source.describe()}, None)).shape)
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path) == b"(2, 3)\n"
 
