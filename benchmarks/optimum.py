@@ -9,13 +9,7 @@ import numpy as np
 from scipy.optimize import linprog
 
 from fedflock_server.scheduling.heft import plan_heft
-from fedflock_server.scheduling.problem import (
-    ScheduleState,
-    SchedulingProblem,
-    makespan,
-    precedence,
-    upward_ranks,
-)
+from fedflock_server.scheduling.problem import ScheduleState, SchedulingProblem, makespan
 
 # The last (start, task) placed, each task's end (0 until placed), when each cluster is free.
 Node = tuple[tuple[float, int], tuple[float, ...], tuple[float, ...]]
@@ -51,7 +45,7 @@ class _Search:
     """Tasks are placed in order of (start, index), so each schedule is met once."""
 
     def __init__(self, problem: SchedulingProblem) -> None:
-        needs, self.order = precedence(problem)
+        needs, self.order = problem.precedence()
         self.needs = [np.flatnonzero(row).tolist() for row in needs]
         self.options = [
             [(cluster, seconds) for cluster, seconds in enumerate(row) if seconds < inf]
@@ -60,7 +54,7 @@ class _Search:
         self.weights = _cluster_weights(problem)
         self.work = (problem.seconds * self.weights).min(axis=1).tolist()
         best = problem.seconds.min(axis=1)
-        self.after = (upward_ranks(problem, best) - best).tolist()
+        self.after = (problem.upward_ranks(best) - best).tolist()
 
     def children(self, node: Node) -> Iterator[Node]:
         last, ends, free = node

@@ -13,14 +13,11 @@ from fedflock_server.scheduling.problem import (
     SHORTEST_S,
     Flags,
     Floats,
-    Indices,
     ScheduleState,
     SchedulingProblem,
-    mean_seconds,
-    precedence,
-    upward_ranks,
-    waiting_tasks,
 )
+
+Indices = NDArray[np.intp]
 
 # A step considers at most this many (task, cluster) pairs, which bounds its cost on wide problems.
 MAX_CANDIDATES = 24
@@ -50,14 +47,14 @@ class EpisodeBatch:
     ) -> None:
         count, tasks, self.clusters = predicted.shape
         self._situation = situation
-        self._unstarted = waiting_tasks(problem, situation)
-        self._needs = precedence(problem)[0].T.astype(np.float32)
+        self._unstarted = problem.waiting_tasks(situation)
+        self._needs = problem.precedence()[0].T.astype(np.float32)
         self.predicted = np.maximum(predicted, SHORTEST_S)
         self.actual = self.predicted.copy()
 
         self._best = np.where(self._unstarted, self.predicted.min(axis=2), 0)
-        self._path = upward_ranks(problem, self._best)
-        self._rank = upward_ranks(problem, mean_seconds(self.predicted) * self._unstarted)
+        self._path = problem.upward_ranks(self._best)
+        self._rank = problem.mean_ranks(self.predicted, self._unstarted)
         self._regret = self.predicted - self._best[..., None]
         # Each task's work is divided among the clusters on which it runs about fastest.
         share = (self._best[..., None] / self.predicted) ** 6

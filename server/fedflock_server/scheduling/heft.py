@@ -9,19 +9,15 @@ from fedflock_server.scheduling.problem import (
     ScheduledTask,
     ScheduleState,
     SchedulingProblem,
-    mean_seconds,
-    precedence,
-    upward_ranks,
-    waiting_tasks,
 )
 
 
 def plan_heft(problem: SchedulingProblem, situation: ScheduleState) -> list[ScheduledTask]:
     """Place each waiting task, by falling upward rank, on the cluster where it would end first."""
     seconds = np.maximum(problem.seconds, SHORTEST_S)
-    waiting = waiting_tasks(problem, situation)
-    needs, _ = precedence(problem)
-    rank = upward_ranks(problem, mean_seconds(seconds) * waiting)
+    waiting = problem.waiting_tasks(situation)
+    needs, _ = problem.precedence()
+    rank = problem.mean_ranks(seconds, waiting)
 
     ends = np.zeros(len(waiting))
     booked: list[list[tuple[float, float]]] = [[] for _ in range(seconds.shape[1])]

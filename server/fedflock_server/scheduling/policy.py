@@ -3,13 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock_server.scheduling.episodes import WAIT, EpisodeBatch, Observation
-from fedflock_server.scheduling.problem import (
-    Indices,
-    ScheduledTask,
-    ScheduleState,
-    SchedulingProblem,
-)
+from fedflock_server.scheduling.episodes import WAIT, EpisodeBatch, Indices, Observation
+from fedflock_server.scheduling.problem import ScheduledTask, ScheduleState, SchedulingProblem
 
 Policy = dict[str, NDArray[np.float32]]
 
@@ -49,9 +44,7 @@ def plan_policy(
         actions = greedy_actions(policy, episode)
         if actions[0] != WAIT:
             task, cluster = divmod(int(actions[0]), episode.clusters)
-            now = float(episode.now[0])
-            plan.append(
-                ScheduledTask(task, cluster, now, now + float(episode.predicted[0, task, cluster]))
-            )
+            now, seconds = float(episode.now[0]), float(episode.predicted[0, task, cluster])
+            plan.append(ScheduledTask(task, cluster, now, now + seconds))
         episode.step(actions)
     return plan

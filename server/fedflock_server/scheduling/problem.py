@@ -1,4 +1,4 @@
-"""The scheduler's inputs and outputs, and the task-graph functions that HEFT and PPO share."""
+"""The scheduler's inputs and outputs, which HEFT and PPO share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,13 +10,33 @@ from fedflock_common.errors import InputError
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
-Indices = NDArray[np.intp]
 
 MAX_TASKS = 64
 MAX_CLUSTERS = 64
 # No task is planned to take less than this, so a plan's "at time 0" always means "right now".
 SHORTEST_S = 1e-6
 LONGEST_S = 1e8
+
+
+@dataclass(frozen=True)
+class RunningTask:
+    """The cluster that a running task has to itself, and the task's predicted remaining time."""
+
+    cluster: int
+    remaining_s: float  # predicted; zero or less for a task that is overdue
+
+    @property
+    def planned_s(self) -> float:
+        """`remaining_s`, clamped to be positive and finite because the task is still running."""
+        return min(max(self.remaining_s, SHORTEST_S), LONGEST_S)
+
+
+@dataclass(frozen=True)
+class ScheduleState:
+    """The progress that the scheduler plans from: which tasks have ended and which are running."""
+
+    done: frozenset[int] = frozenset()  # ended in any way
+    running: Mapping[int, RunningTask] = field(default_factory=dict)  # by task
 
 
 @dataclass(frozen=True)
@@ -42,26 +62,39 @@ class SchedulingProblem:
             if not all(0 <= parent < task for parent in parents):
                 raise ValueError(f"task {task} must come after its parents {parents}")
 
+    def waiting_tasks(self, situation: ScheduleState) -> Flags:
+        """Return a mask of the unstarted tasks, except unrunnable ones and their descendants."""
+        waiting = np.zeros(len(self.parents), dtype=np.bool_)
+        begun = situation.done | situation.running.keys()
+        for task, parents in enumerate(self.parents):
+            if task not in begun and np.isfinite(self.seconds[task]).any():
+                waiting[task] = all(waiting[parent] or parent in begun for parent in parents)
+        return waiting
 
-@dataclass(frozen=True)
-class RunningTask:
-    """The cluster that a running task has to itself, and the task's predicted remaining time."""
+    def precedence(self) -> tuple[Flags, list[int]]:
+        """Return a mask `needs[task, other]` of who waits for whom, and a topological order."""
+        needs = np.zeros((len(self.parents),) * 2, dtype=np.bool_)
+        depth = np.zeros(len(needs), dtype=np.intp)
+        for task, parents in enumerate(self.parents):
+            needs[task, list(parents)] = True
+            depth[task] = max((depth[parent] + 1 for parent in parents), default=0)
+        if self.layers:
+            needs = depth[:, None] > depth
+        return needs, np.argsort(depth, kind="stable").tolist()
 
-    cluster: int
-    remaining_s: float  # predicted; zero or less for a task that is overdue
+    def upward_ranks(self, cost: Floats) -> Floats:
+        """Return the cost of the longest path that starts at each task, the last axis of `cost`."""
+        needs, order = self.precedence()
+        rank = cost.copy()
+        for task in reversed(order):
+            rank[..., task] += (rank * needs[:, task]).max(axis=-1)
+        return rank
 
-    @property
-    def planned_s(self) -> float:
-        """`remaining_s`, clamped to be positive and finite because the task is still running."""
-        return min(max(self.remaining_s, SHORTEST_S), LONGEST_S)
-
-
-@dataclass(frozen=True)
-class ScheduleState:
-    """The progress that the scheduler plans from: which tasks have ended and which are running."""
-
-    done: frozenset[int] = frozenset()  # ended in any way
-    running: Mapping[int, RunningTask] = field(default_factory=dict)  # by task
+    def mean_ranks(self, seconds: Floats, waiting: Flags) -> Floats:
+        """Return HEFT's upward ranks: a waiting task costs its mean time where it can run."""
+        finite = np.isfinite(seconds)
+        mean = np.where(finite, seconds, 0).sum(axis=-1) / np.maximum(finite.sum(axis=-1), 1)
+        return self.upward_ranks(mean * waiting)
 
 
 @dataclass(frozen=True)
@@ -85,41 +118,3 @@ class ScheduledTask:
 
 def makespan(plan: list[ScheduledTask]) -> float:
     return max((slot.end_s for slot in plan), default=0.0)
-
-
-def waiting_tasks(problem: SchedulingProblem, situation: ScheduleState) -> Flags:
-    """Return a mask of the unstarted tasks, except unrunnable ones and their descendants."""
-    waiting = np.zeros(len(problem.parents), dtype=np.bool_)
-    begun = situation.done | situation.running.keys()
-    for task, parents in enumerate(problem.parents):
-        if task not in begun and np.isfinite(problem.seconds[task]).any():
-            waiting[task] = all(waiting[parent] or parent in begun for parent in parents)
-    return waiting
-
-
-def precedence(problem: SchedulingProblem) -> tuple[Flags, list[int]]:
-    """Return `needs[task, other]`, true if `task` waits for `other`, and a topological order."""
-    needs = np.zeros((len(problem.parents),) * 2, dtype=np.bool_)
-    depth = np.zeros(len(needs), dtype=np.intp)
-    for task, parents in enumerate(problem.parents):
-        needs[task, list(parents)] = True
-        depth[task] = max((depth[parent] + 1 for parent in parents), default=0)
-    if problem.layers:
-        needs = depth[:, None] > depth
-    return needs, np.argsort(depth, kind="stable").tolist()
-
-
-def mean_seconds(seconds: Floats) -> Floats:
-    """Return each task's mean time over the clusters that can run it, or 0 if there are none."""
-    finite = np.isfinite(seconds)
-    mean: Floats = np.where(finite, seconds, 0).sum(axis=-1) / np.maximum(finite.sum(axis=-1), 1)
-    return mean
-
-
-def upward_ranks(problem: SchedulingProblem, cost: Floats) -> Floats:
-    """Return the cost of the longest path that starts at each task, the last axis of `cost`."""
-    needs, order = precedence(problem)
-    rank = cost.copy()
-    for task in reversed(order):
-        rank[..., task] += (rank * needs[:, task]).max(axis=-1)
-    return rank
