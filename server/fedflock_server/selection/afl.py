@@ -3,14 +3,8 @@ import math
 import numpy as np
 from pydantic import Field
 
+from fedflock_server.selection import ranking
 from fedflock_server.selection.base import Choice, Round, Selector
-from fedflock_server.selection.ranking import (
-    ceil_fraction,
-    sample,
-    sample_weighted,
-    stochastic_round,
-    top_k,
-)
 
 
 class Afl(Selector):
@@ -27,11 +21,13 @@ class Afl(Selector):
         members, rng = round.members, round.rng
         valued = [(c.id, math.sqrt(c.samples) * c.loss) for c in members if c.loss is not None]
         values = np.array([value for _, value in valued])
-        kept = top_k(values, ceil_fraction(1 - self.drop_fraction, len(members)), rng)
-        by_value = stochastic_round((1 - self.uniform_fraction) * round.cohort_size, rng)
+        kept = ranking.top_k(
+            values, ranking.ceil_fraction(1 - self.drop_fraction, len(members)), rng
+        )
+        by_value = ranking.stochastic_round((1 - self.uniform_fraction) * round.cohort_size, rng)
         pool = [valued[i] for i in kept]
-        drawn = sample_weighted(pool, self.sharpness * values[kept], by_value, rng)
+        drawn = ranking.sample_weighted(pool, self.sharpness * values[kept], by_value, rng)
         reasons = {device: f"value {value:.1f}" for device, value in drawn}
         rest = [c.id for c in members if c.id not in reasons]
-        uniform = sample(rest, round.cohort_size - len(reasons), rng)
+        uniform = ranking.sample(rest, round.cohort_size - len(reasons), rng)
         return Choice(reasons | dict.fromkeys(uniform, "at random"))

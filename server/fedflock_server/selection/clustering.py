@@ -8,14 +8,13 @@ from numpy.typing import NDArray
 
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.errors import InputError
+from fedflock_server.selection.ranking import Floats, Indices
 
 Labels = Mapping[str, Mapping[str, Sequence[int]]]
 """The number of samples in each class, by device and task.
 
 A task for which the device has no data is absent. An empty sequence is a withheld histogram.
 """
-Floats = NDArray[np.float64]
-Indices = NDArray[np.intp]
 
 # `similar` holds a distance for every pair of devices: 200 MB at this size.
 MAX_SIMILAR_DEVICES = 5000

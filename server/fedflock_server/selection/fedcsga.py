@@ -36,23 +36,21 @@ class FedCsga(ResourceSelector):
     memory: FedCsgaMemory = Field(default_factory=FedCsgaMemory)
 
     def choose(self, round: Round) -> Choice:
-        members = round.members
+        members, size = round.members, round.cohort_size
         resources = self.resources(members)
         counts = self._selection_counts(members)
         # Eq. 5. Subtracting the least count keeps the same best subset and cannot underflow.
         weights = np.exp(-self.decay * (counts - counts.min()))
         notes = {}
-        if len(members) <= round.cohort_size:
+        if len(members) <= size:
             chosen = list(range(len(members)))
         elif self.solver == "sweep":
-            chosen, notes["fitness_bound"] = sweep(
-                resources.total, weights, round.cohort_size, round.rng
-            )
+            chosen, notes["fitness_bound"] = sweep(resources.total, weights, size, round.rng)
         else:
             chosen = genetic_search(
                 resources.total,
                 weights,
-                round.cohort_size,
+                size,
                 round.rng,
                 population=self.population,
                 generations=self.generations,

@@ -1,7 +1,7 @@
 """FedMIX (Luo et al., arXiv 2609.33544): `Intra`, plus the recruits of Algorithm 3."""
 
 import statistics
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pydantic import Field, model_validator
@@ -91,7 +91,7 @@ class FedMix(Intra):
             if self.probe == "reported" and result.loss_before is not None:
                 self._observe_cluster(clusters[result.id], result.loss_before)
 
-    def _probe_targets(self, round: Round, collapsed: Collection[str]) -> list[Candidate]:
+    def _probe_targets(self, round: Round, collapsed: set[str]) -> list[Candidate]:
         plan = self._plan_recruitment(round, collapsed)
         outsiders = self._representatives(plan.eligible) if plan.openings else []
         return super()._probe_targets(round, collapsed) + outsiders
@@ -113,7 +113,7 @@ class FedMix(Intra):
             notes["demand"] = max(0, target - accuracies[-1]) / target if stagnation else 0.0
         return budget, notes
 
-    def _plan_recruitment(self, round: Round, collapsed: Collection[str]) -> RecruitmentPlan:
+    def _plan_recruitment(self, round: Round, collapsed: set[str]) -> RecruitmentPlan:
         budget, notes = self._budget(round)
         # Members leave room for the largest budget, or a big cluster would fill the cohort.
         members = self._quota(round, round.cohort_size - self.max_budget)

@@ -1,7 +1,7 @@
 """FedMIX's selection inside one cluster (Luo et al., Algorithm 2)."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -58,27 +58,24 @@ class Intra(EstimatingSelector):
                 estimate = self.memory.devices[result.id]
                 estimate.loss = self._ema(estimate.loss, result.loss_before)
 
-    def _probe_targets(self, round: Round, collapsed: Collection[str]) -> list[Candidate]:
+    def _probe_targets(self, round: Round, collapsed: set[str]) -> list[Candidate]:
         return [c for c in round.members if c.id not in collapsed]
 
     def _quota(self, round: Round, limit: int) -> int:
         """Return how many of the cluster's members train, at most `limit` (Eq. 37)."""
         return max(1, min(ceil_fraction(self.ratio, len(round.members)), limit))
 
-    def _choose_members(
-        self, round: Round, limit: int, collapsed: Collection[str]
-    ) -> dict[str, str]:
+    def _choose_members(self, round: Round, limit: int, collapsed: set[str]) -> dict[str, str]:
         """Apply Eq. 43. Collapsed devices rank last and apart, so as not to skew the scaling."""
-        healthy: list[UtilityInputs] = []
-        degraded: list[UtilityInputs] = []
+        pool = []
         for c in round.members:
             estimate = self.memory.devices[c.id]
             if c.probe_loss is not None:
                 estimate.loss = self._ema(estimate.loss, c.probe_loss)
-            inputs = UtilityInputs(c, estimate.loss, estimate.latency_s, c.times_chosen)
-            (degraded if c.id in collapsed else healthy).append(inputs)
-        ranked = self._rank(healthy, round.number)
-        ranked += [(c, "collapsed, but needed") for c, _ in self._rank(degraded, round.number)]
+            pool.append(UtilityInputs(c, estimate.loss, estimate.latency_s, c.times_chosen))
+        ranked = self._rank([e for e in pool if e.device.id not in collapsed], round.number)
+        degraded = self._rank([e for e in pool if e.device.id in collapsed], round.number)
+        ranked += [(c, "collapsed, but needed") for c, _ in degraded]
         return {c.id: reason for c, reason in ranked[: self._quota(round, limit)]}
 
     def _rank(self, pool: Sequence[UtilityInputs], number: int) -> list[tuple[Candidate, str]]:

@@ -5,14 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from pydantic import Field
 
+from fedflock_server.selection import ranking
 from fedflock_server.selection.base import Candidate, Choice, Memory, Participation, Round, Selector
-from fedflock_server.selection.ranking import (
-    Floats,
-    min_max,
-    round_half_up,
-    sample_weighted,
-    stochastic_round,
-)
+from fedflock_server.selection.ranking import Floats
 
 
 class OortMemory(Memory):
@@ -54,16 +49,16 @@ class Oort(Selector):
         preferred_s = float(np.percentile([c.latency_s for c in round.members], percentile))
         tried = [c for c in round.members if c.id in self.memory.tried]
         untried = [c for c in round.members if c.id not in self.memory.tried]
-        wanted = min(round_half_up(self.overselect * round.cohort_size), len(round.members))
+        wanted = min(ranking.round_half_up(self.overselect * round.cohort_size), len(round.members))
         share = max(
             self.exploration * self.exploration_decay ** (round.number - 1),
             min(self.min_exploration, self.exploration),
         )
-        explore = stochastic_round(share * wanted, round.rng)
+        explore = ranking.stochastic_round(share * wanted, round.rng)
         explore = max(min(explore, len(untried)), wanted - len(tried))
         # Only the number of samples and the speed of an untried device are known.
         prior = np.array([c.samples for c in untried]) * self._penalties(untried, preferred_s)
-        drawn = sample_weighted(untried, _log(prior), explore, round.rng)
+        drawn = ranking.sample_weighted(untried, _log(prior), explore, round.rng)
         reasons = {c.id: "untried" for c in drawn}
         if wanted > explore:
             reasons |= self._exploit(tried, wanted - explore, preferred_s, round)
@@ -92,15 +87,16 @@ class Oort(Selector):
         self, tried: Sequence[Candidate], count: int, preferred_s: float, round: Round
     ) -> dict[str, str]:
         raw, last_rounds = np.array([self.memory.tried[c.id] for c in tried]).T
-        utility = min_max(np.minimum(raw, np.quantile(raw, self.clip)))
+        utility = ranking.min_max(np.minimum(raw, np.quantile(raw, self.clip)))
         staleness = np.sqrt(0.1 * math.log(round.number) / last_rounds)
         speed = self._penalties(tried, preferred_s)
         scores = (utility + staleness) * speed
         pool = np.flatnonzero(scores >= self.cutoff * np.sort(scores)[-count])
+        drawn = ranking.sample_weighted(pool.tolist(), _log(scores[pool]), count, round.rng)
         return {
             tried[i].id: f"score {scores[i]:.2f}: utility {utility[i]:.2f}, "
             f"staleness {staleness[i]:.2f}, speed {speed[i]:.2f}"
-            for i in sample_weighted(pool.tolist(), _log(scores[pool]), count, round.rng)
+            for i in drawn
         }
 
 

@@ -6,6 +6,5 @@ class Random(Selector):
     """FedAvg's selection: samples the cohort uniformly at random from the cluster's members."""
 
     def choose(self, round: Round) -> Choice:
-        return Choice(
-            {c.id: "at random" for c in sample(round.members, round.cohort_size, round.rng)}
-        )
+        drawn = sample(round.members, round.cohort_size, round.rng)
+        return Choice({c.id: "at random" for c in drawn})

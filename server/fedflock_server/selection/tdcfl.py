@@ -1,21 +1,13 @@
 """An approximation of TDCFL (Ren et al., 2025), based on the A-CoDa paper's summary of it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 
 from fedflock_common.config.seeds import derive_rng
-from fedflock_server.selection.base import (
-    Candidate,
-    Choice,
-    Memory,
-    Participation,
-    Round,
-    Selector,
-    Updates,
-)
+from fedflock_server.selection import base
 from fedflock_server.selection.clustering import agglomerate, normalise, stack_histograms
 from fedflock_server.selection.ranking import Floats, sample
 
@@ -34,14 +26,14 @@ def sketch(delta: NDArray[np.float32]) -> list[float]:
     return [round(value, 4) for value in (folded / length).tolist()] if 0 < length < np.inf else []
 
 
-class TdcflMemory(Memory):
+class TdcflMemory(base.Memory):
     """The TDCFL-like selector's saved state: each device's last update sketch and its group."""
 
     sketches: dict[str, tuple[float, ...]] = Field(default_factory=dict)
     groups: dict[str, int] = Field(default_factory=dict)
 
 
-class TdcflLike(Selector):
+class TdcflLike(base.Selector):
     """Groups the devices of all clusters by labels and updates, and samples from every group."""
 
     groups: int = Field(4, ge=1, le=1000)
@@ -54,7 +46,7 @@ class TdcflLike(Selector):
     """The weight of label distance never falls below this."""
     memory: TdcflMemory = Field(default_factory=TdcflMemory)
 
-    def choose(self, round: Round) -> Choice:
+    def choose(self, round: base.Round) -> base.Choice:
         offered = [*round.members, *round.outsiders]
         shuffled = sample(offered, len(offered), round.rng)
         if (round.number - 1) % self.regroup_every == 0:
@@ -67,9 +59,9 @@ class TdcflLike(Selector):
         size, start = min(round.cohort_size, len(ordered)), int(round.rng.integers(len(ordered)))
         chosen = [ordered[(start + n * len(ordered)) // size] for n in range(size)]
         reasons = {d: f"from group {groups[d]}" if d in groups else "ungrouped" for d in chosen}
-        return Choice(reasons)
+        return base.Choice(reasons)
 
-    def distances(self, devices: Sequence[Candidate], number: int) -> Floats:
+    def distances(self, devices: Sequence[base.Candidate], number: int) -> Floats:
         """Return pairwise distances in [0, 1], from labels, updates or both, as they are known."""
         from scipy.spatial.distance import cdist
 
@@ -83,8 +75,8 @@ class TdcflLike(Selector):
         mixed: Floats = weights * by_labels + (1 - weights) * by_updates
         return mixed
 
-    def appraise(self, updates: Updates, rng: np.random.Generator) -> Mapping[str, Sequence[float]]:
+    def appraise(self, updates: base.Updates, rng: np.random.Generator) -> dict[str, list[float]]:
         return {device: sketch(updates.delta(device)) for device in updates.devices}
 
-    def learn(self, round: Round, results: Sequence[Participation]) -> None:
+    def learn(self, round: base.Round, results: Sequence[base.Participation]) -> None:
         self.memory.sketches.update({r.id: tuple(r.appraisal) for r in results if r.appraisal})

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from fedflock_common.config.settings import Settings
 from fedflock_server.selection.base import Candidate
+from fedflock_server.selection.clustering import stack_histograms
 from fedflock_server.selection.ranking import Floats
 
 _LEAST_SHARE_OF_WORK = 0.3
@@ -85,8 +86,7 @@ WORK_PLANS: dict[str, type[WorkPlan]] = {
 
 def label_counts(devices: Sequence[Candidate]) -> Floats:
     """Samples by device and class. A device that withholds its labels gets the fleet's mix."""
-    classes = max(max(len(c.labels) for c in devices), 1)
-    counts = np.array([c.labels + (0,) * (classes - len(c.labels)) for c in devices], float)
+    counts = stack_histograms([c.labels or (0,) for c in devices])
     counts[counts.sum(1) == 0] = counts.sum(0) if counts.any() else 1
     sizes = np.array([max(c.samples, 1) for c in devices])
     scaled: Floats = counts * (sizes / counts.sum(1))[:, None]
