@@ -17,18 +17,12 @@ from fedflock_common.models.names import MODELS
 from fedflock_server.workflow.methods import METHODS
 from fedflock_server.workflow.schema import Workflow
 
-_TEXT: JsonSchemaValue = {"type": "string"}
 _QUANTITY: JsonSchemaValue = {"type": ["string", "number"]}
-_PARTITION: JsonSchemaValue = {
-    "anyOf": [
-        {"enum": ["iid", "natural"]},
-        {
-            "type": "object",
-            "properties": {"dirichlet": {"type": "number", "exclusiveMinimum": 0}},
-            "required": ["dirichlet"],
-            "additionalProperties": False,
-        },
-    ]
+_DIRICHLET: JsonSchemaValue = {
+    "type": "object",
+    "properties": {"dirichlet": {"type": "number", "exclusiveMinimum": 0}},
+    "required": ["dirichlet"],
+    "additionalProperties": False,
 }
 
 
@@ -63,25 +57,22 @@ class _Generator(GenerateJsonSchema):
     ) -> JsonSchemaValue:
         module = schema["function"]["function"].__module__
         if module.endswith(".partition"):
-            return dict(_PARTITION)
-        return (
-            dict(_QUANTITY) if module.endswith(".units") else super().function_plain_schema(schema)
-        )
+            return _either({"enum": ["iid", "natural"]}, _DIRICHLET)
+        if module.endswith(".units"):
+            return dict(_QUANTITY)
+        return super().function_plain_schema(schema)
 
     def str_schema(self, schema: core_schema.StringSchema) -> JsonSchemaValue:
-        return (
-            dict(_QUANTITY) if schema.get("coerce_numbers_to_str") else super().str_schema(schema)
-        )
+        if schema.get("coerce_numbers_to_str"):
+            return dict(_QUANTITY)
+        return super().str_schema(schema)
 
     def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
         """Give only scalar defaults, since the others are not written in their validated form."""
         described = self.generate_inner(schema["schema"])
-        default = schema.get("default")
-        return (
-            {**described, "default": default}
-            if isinstance(default, str | int | float)
-            else described
-        )
+        if isinstance(default := schema.get("default"), str | int | float):
+            return {**described, "default": default}
+        return described
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -97,16 +88,14 @@ def workflow_schema() -> JsonSchemaValue:
         task[key]["anyOf"] = [{"enum": list(methods)}, *starmap(_method, methods.items())]
         task[key]["anyOf"] += [] if key in ("selector", "aggregation") else [{"type": "null"}]
     own = {"type": "string", "pattern": ":"}
-    task["selector"]["anyOf"] += [
-        own,
-        {"type": "object", "properties": {"name": own}, "required": ["name"]},
-    ]
+    own_with_options = {"type": "object", "properties": {"name": own}, "required": ["name"]}
+    task["selector"]["anyOf"] += [own, own_with_options]
     for name in ("Link", "Change"):
         keys = kinds[name]["properties"]
         keys["rate"] = {**keys["uplink"], "description": "Both `uplink` and `downlink`."}
     for direction in ("uplink", "downlink", "rate"):
         del kinds["Link"]["properties"][direction]["default"]  # a number, where a rate has a unit
-    kinds["Link"] = _either({"enum": list(PRESETS)}, _TEXT, kinds["Link"])
+    kinds["Link"] = _either({"enum": list(PRESETS)}, {"type": "string"}, kinds["Link"])
     return {"$schema": _Generator.schema_dialect, **schema, "title": "A fedflock workflow"}
 
 

@@ -47,9 +47,7 @@ def _validate(kind: type[S], document: YamlDocument, path: Path, overrides: Mapp
         return kind.model_validate(document.data, context={"folder": path.parent.resolve()})
     except ValidationError as error:
         problems = error.errors()[:_MAX_ERRORS_SHOWN]
-        lines = (
-            printable(_format_error(problem, path, document, overrides)) for problem in problems
-        )
+        lines = (_format_error(problem, path, document, overrides) for problem in problems)
         raise InputError("\n".join(dict.fromkeys(lines))) from None
 
 
@@ -114,8 +112,7 @@ def _format_error(
     place = f"{path}:{line}" if line else str(path)
     for flag in flags:
         parts = flag.split(".")
-        if (misspelt or len(parts) <= len(at)) and all(
-            part in ("*", key) for part, key in zip(parts, at, strict=False)
-        ):
+        matches = all(part in ("*", key) for part, key in zip(parts, at, strict=False))
+        if matches and (misspelt or len(parts) <= len(at)):
             place = f"--set {flag}"
-    return ": ".join(filter(None, [place, ".".join(map(str, keys)), message]))
+    return printable(": ".join(filter(None, [place, ".".join(map(str, keys)), message])))

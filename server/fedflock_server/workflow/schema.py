@@ -13,15 +13,9 @@ from fedflock_common.data.datasets import DATASETS
 from fedflock_common.data.datasets.partition import Partition
 from fedflock_common.links import Link
 from fedflock_server.scheduling.problem import MAX_CLUSTERS, MAX_TASKS
+from fedflock_server.workflow import values
 from fedflock_server.workflow.task import Task, workflow_folder
-from fedflock_server.workflow.values import (
-    MAX_DEVICES,
-    MAX_WAIT_S,
-    AnyCase,
-    OneOrMore,
-    Section,
-    TaskName,
-)
+from fedflock_server.workflow.values import AnyCase, OneOrMore, Section, TaskName
 
 
 class Fleet(Settings):
@@ -30,7 +24,7 @@ class Fleet(Settings):
     Real devices use it only to find their shard of a built-in dataset.
     """
 
-    devices: int = Field(4, ge=1, le=MAX_DEVICES)
+    devices: int = Field(4, ge=1, le=values.MAX_DEVICES)
     partition: Partition = Partition(kind="iid", alpha=None)
     samples_per_second: OneOrMore[Annotated[float, Field(ge=0.01)]] = Field(default_factory=list)
     """Upper limits on training speed, assigned to the devices round-robin."""
@@ -82,8 +76,8 @@ class Workflow(Settings):
     clusters: int | None = Field(None, ge=1, le=MAX_CLUSTERS)
     """The number of clusters. The default is the widest layer's task count, or 1 with own data."""
     clustering: AnyCase[Literal["similar", "representative"]] = "similar"
-    min_devices: int = Field(1, ge=1, le=MAX_DEVICES)
-    join_wait_s: float = Field(20, ge=0, le=MAX_WAIT_S)
+    min_devices: int = Field(1, ge=1, le=values.MAX_DEVICES)
+    join_wait_s: float = Field(20, ge=0, le=values.MAX_WAIT_S)
     """Training starts once `fleet.devices` join, or `min_devices` and no more for this long."""
     fleet: Section[Fleet] = Fleet()
     simulation: Section[Simulation] = Simulation()

@@ -3,15 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    Field,
-    PlainSerializer,
-    PlainValidator,
-    SerializationInfo,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from fedflock_common.config.settings import Settings, invalid_key, unknown
 from fedflock_common.data.datasets import DATASETS
@@ -21,23 +13,8 @@ from fedflock_common.models.score import REGRESSION_LOSSES, Loss, Score
 from fedflock_common.models.training import Training
 from fedflock_server.aggregation.mean import Mean
 from fedflock_server.selection.base import Selector
-from fedflock_server.workflow.methods import (
-    AggregationKey,
-    NamedMethod,
-    SelectorKey,
-    ServerOptimizerKey,
-    WorkPlanKey,
-)
-from fedflock_server.workflow.values import (
-    MAX_DEVICES,
-    MAX_WAIT_S,
-    AnyCase,
-    Fraction,
-    OneOrMore,
-    Section,
-    TaskName,
-    as_list,
-)
+from fedflock_server.workflow import methods, values
+from fedflock_server.workflow.values import AnyCase, Fraction, OneOrMore, Section, TaskName
 
 DEFAULT_SELECTOR = "adaptive"
 
@@ -48,39 +25,10 @@ def workflow_folder(context: Any) -> Path:
     return folder
 
 
-def _read_dataset(value: Any, info: ValidationInfo) -> str | OwnData:
-    if not isinstance(value, str):
-        return OwnData.model_validate(value)
-    if (name := value.strip().lower()) in DATASETS:
-        return name
-    if any(sign in value for sign in "./\\"):
-        return OwnData(path=value)
-    if (
-        value.isprintable()
-        and 0 < len(value) < 100
-        and (workflow_folder(info.context) / value).is_dir()
-    ):
-        return OwnData(path=value)
-    raise ValueError(unknown("dataset", name, DATASETS))
-
-
-def _write_dataset(value: str | OwnData, info: SerializationInfo[Any]) -> Any:
-    if isinstance(value, str):
-        return value
-    return value.model_dump(mode="json", exclude_defaults=info.exclude_defaults)
-
-
-DatasetKey = Annotated[
-    str | OwnData,
-    PlainValidator(_read_dataset, json_schema_input_type=str | OwnData),
-    PlainSerializer(_write_dataset),
-]
-
-
 class Task(Settings):
     """One task of a workflow: the data, the model, how it is trained, and when it is done."""
 
-    dataset: DatasetKey
+    dataset: str | OwnData
     """A built-in dataset, or the user's own data."""
     model: str
     """A built-in model, or `file.py:build`."""
@@ -96,19 +44,19 @@ class Task(Settings):
     """Layers that do not train. A device is sent them once."""
     after: OneOrMore[TaskName] = Field(default_factory=list)
     """Tasks that must complete first."""
-    selector: SelectorKey = Field(DEFAULT_SELECTOR, validate_default=True)
+    selector: methods.SelectorKey = Field(DEFAULT_SELECTOR, validate_default=True)
     """Who trains in each round."""
-    work_plan: WorkPlanKey | None = None
+    work_plan: methods.WorkPlanKey | None = None
     """How much each chosen device trains. By default the selector decides."""
-    aggregation: AggregationKey = Field(NamedMethod("mean", Mean()))
+    aggregation: methods.AggregationKey = Field(methods.NamedMethod("mean", Mean()))
     """How a round's updates are combined."""
-    server_optimizer: ServerOptimizerKey | None = None
+    server_optimizer: methods.ServerOptimizerKey | None = None
     """How the aggregate becomes the next model. By default `fedavg` at the selector's momentum."""
     codec: AnyCase[Literal["none", "16bit", "8bit", "topk", "auto"]] = Field(
         None, validate_default=True
     )
     """How models and updates are compressed. By default `auto` with adaptive, or else `none`."""
-    devices_per_round: int = Field(10, ge=1, le=MAX_DEVICES)
+    devices_per_round: int = Field(10, ge=1, le=values.MAX_DEVICES)
     target_accuracy: Fraction[float | None] = Field(None, gt=0, le=1)
     """On validation data. Without it the task runs `max_rounds`."""
     metric: AnyCase[Literal["accuracy", "balanced_accuracy"]] = "accuracy"
@@ -120,9 +68,9 @@ class Task(Settings):
     """How many rounds, counting back from `max_rounds`, are also scored on test data."""
     training: Section[OneOrMore[Training]] = Field([Training()], min_length=1, max_length=16)
     """Given several, each device draws one of them in each round."""
-    report_window_s: float | None = Field(None, gt=0, le=MAX_WAIT_S)
+    report_window_s: float | None = Field(None, gt=0, le=values.MAX_WAIT_S)
     """How long probed devices have to answer. By default it follows their measurements."""
-    deadline_s: float | None = Field(None, gt=0, le=MAX_WAIT_S)
+    deadline_s: float | None = Field(None, gt=0, le=values.MAX_WAIT_S)
     """How long chosen devices have. By default each has its own, from its measurements."""
     quorum: Fraction[float] = Field(0.5, gt=0, le=1)
     """The share of the chosen whose updates a round needs."""
@@ -130,6 +78,19 @@ class Task(Settings):
     """A device that claims more samples is weighed as if it had this many."""
     clip_norm: float | None = Field(None, gt=0)
     """An update that moves the model farther than this (L2) is scaled down to it."""
+
+    @field_validator("dataset", mode="before")
+    @classmethod
+    def _known_dataset(cls, value: Any, info: ValidationInfo) -> str | OwnData:
+        if not isinstance(value, str):
+            return OwnData.model_validate(value)
+        if (name := value.strip().lower()) in DATASETS:
+            return name
+        is_path = any(sign in value for sign in "./\\")
+        may_be_folder = value.isprintable() and 0 < len(value) < 100
+        if is_path or (may_be_folder and (workflow_folder(info.context) / value).is_dir()):
+            return OwnData(path=value)
+        raise ValueError(unknown("dataset", name, DATASETS))
 
     @field_validator("model")
     @classmethod
@@ -160,20 +121,18 @@ class Task(Settings):
         if isinstance(data, dict) and data.get("target_error") is not None:
             data = {"loss": "mse", **data}
         if isinstance(data, dict) and (parent := data.get("init_from")) is not None:
-            after = as_list(data.get("after"))
+            after = values.as_list(data.get("after"))
             data = {**data, "after": after if parent in after else [*after, parent]}
         return data
 
     @model_validator(mode="after")
     def _keys_agree(self) -> "Task":
         if self.regression and self.target_accuracy:
-            raise invalid_key(
-                f"loss {self.loss} predicts a number; use target_error", "target_accuracy"
-            )
+            message = f"loss {self.loss} predicts a number; use target_error"
+            raise invalid_key(message, "target_accuracy")
         if self.target_error and not self.regression:
-            raise invalid_key(
-                f"loss {self.loss} predicts a class; use target_accuracy", "target_error"
-            )
+            message = f"loss {self.loss} predicts a class; use target_accuracy"
+            raise invalid_key(message, "target_error")
         if self.selector.name == "greedyfed" and self.own_data and not self.own_data.validation:
             raise invalid_key("greedyfed needs dataset.validation, on the server", "selector")
         if isinstance(self.dataset, str):
@@ -222,6 +181,5 @@ class Task(Settings):
     def reached(self, score: Score) -> bool:
         if self.target_error and score.error is not None:
             return score.error <= self.target_error
-        return (
-            self.target_accuracy is not None and self.selection_score(score) >= self.target_accuracy
-        )
+        target = self.target_accuracy
+        return target is not None and self.selection_score(score) >= target
