@@ -38,7 +38,7 @@ def diagnose(
     findings = [
         Finding(topic="progress", tone=tone, headline=headline, detail=detail),
         _finish(summary, snapshot, history, estimate),
-        _holdup(snapshot, history),
+        _awaited_device(snapshot, history) or _usual_straggler(history),
         _time_breakdown(snapshot, history),
         _unused_devices(summary, snapshot, history),
         _weakest_class(snapshot),
@@ -59,14 +59,10 @@ def _progress(
         return "warning", "No server answers", f"At its last commit, {done} had completed."
     connected = sum(device.state != "away" for device in snapshot.devices)
     if snapshot.elapsed_s is None:
-        return (
-            "plain",
-            "Waiting for devices",
-            f"{connected:,} of {snapshot.expected:,} have joined.",
-        )
-    fleet = (
-        f"{connected:,} of {count(len(snapshot.devices), 'device')} connected; {done} completed."
-    )
+        joined = f"{connected:,} of {snapshot.expected:,} have joined."
+        return "plain", "Waiting for devices", joined
+    devices = count(len(snapshot.devices), "device")
+    fleet = f"{connected:,} of {devices} connected; {done} completed."
     if snapshot.devices and not connected:
         return "bad", "No device is connected", fleet
     tone, headline, cause = _training(summary, snapshot, history)
@@ -148,7 +144,7 @@ def _finish(
     return Finding(topic="finish", tone=tone, headline=headline, detail=detail)
 
 
-def _holdup(snapshot: FleetSnapshot, history: RoundHistory) -> Finding | None:
+def _awaited_device(snapshot: FleetSnapshot, history: RoundHistory) -> Finding | None:
     waits = [(each, name) for name, task in snapshot.tasks.items() for each in task.awaited[:1]]
     late = [wait for wait in waits if _is_overdue(wait[1], snapshot, history)]
     if late or (waits and not history.rounds):
@@ -160,7 +156,7 @@ def _holdup(snapshot: FleetSnapshot, history: RoundHistory) -> Finding | None:
             headline=f"{task} is waiting for {awaited.id}" + f" and {others} more" * bool(others),
             detail=f"It was sent its work {duration(awaited.for_s)} ago, and is {awaited.doing}.",
         )
-    return _usual_straggler(history)
+    return None
 
 
 def _usual_straggler(history: RoundHistory) -> Finding | None:

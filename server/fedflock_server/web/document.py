@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from functools import cache
 from html import escape
 from importlib.resources import files
 from pathlib import Path
@@ -35,7 +34,8 @@ def write_report(run: Path) -> Path:
 
 def render(view: PageView) -> bytes:
     """Return the HTML. Untrusted names appear only escaped, or in JSON that is shown as text."""
-    scripts = [(files("plotly") / "package_data" / "plotly.min.js").read_bytes(), _page_script()]
+    own = "\n".join(['"use strict";', *((_STATIC / name).read_text("utf-8") for name in _SCRIPTS)])
+    scripts = [(files("plotly") / "package_data" / "plotly.min.js").read_bytes(), own.encode()]
     digests = (base64.b64encode(hashlib.sha256(script).digest()).decode() for script in scripts)
     head = Template((_STATIC / "page.html").read_text("utf-8")).substitute(
         title=escape(view.name),
@@ -48,9 +48,3 @@ def render(view: PageView) -> bytes:
         view=view.model_dump_json().replace("<", "\\u003c"),
     )
     return b"".join([head.encode(), *(b"<script>%b</script>\n" % script for script in scripts)])
-
-
-@cache
-def _page_script() -> bytes:
-    text = "\n".join((_STATIC / name).read_text("utf-8") for name in _SCRIPTS)
-    return f'"use strict";\n{text}'.encode()

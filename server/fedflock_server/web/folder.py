@@ -51,9 +51,8 @@ class RunFolder:
                 query = "SELECT key, value FROM run WHERE key IN ('settings', ?)"
                 stored = dict(db.execute(query, (snapshot.SNAPSHOT_KEY,)))
                 if not (last := stored.get(snapshot.SNAPSHOT_KEY)):
-                    return snapshot.snapshot_of(
-                        json.loads(stored["settings"]), store.read_state(db), {}
-                    )
+                    settings = json.loads(stored["settings"])
+                    return snapshot.snapshot_of(settings, store.read_state(db), {})
             keys = json.loads(last)
             _check_format(path, keys["format"], snapshot.FORMAT)
             return snapshot.FleetSnapshot.model_validate(keys)

@@ -15,7 +15,6 @@ def duration(seconds: float) -> str:
 
 
 def join_names(names: Sequence[str], limit: int = 4) -> str:
-    shown = (
-        [*names[: limit - 1], f"{len(names) - limit + 1:,} more"] if len(names) > limit else names
-    )
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+    if len(names) > limit:
+        names = [*names[: limit - 1], f"{len(names) - limit + 1:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import get_args
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from fedflock_server.state.records import TaskStatus
 from fedflock_server.web.status import DeviceState, Status
+from fedflock_server.web.view import PageView
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 Samples = Iterable[tuple[list[str], float | None]]
-
 
 _DEVICE_METRICS = (
     ("rounds_total", "rounds", "Rounds for which the device was chosen."),
@@ -26,13 +26,11 @@ _DEVICE_METRICS = (
 )
 
 
-def exposition(status: Status) -> bytes:
-    registry = CollectorRegistry()
-    registry.register(_StatusCollector(status))
-    return generate_latest(registry)
+def exposition(view: PageView) -> bytes:
+    return generate_latest(_StatusCollector(view.status))
 
 
-@dataclass(eq=False)
+@dataclass
 class _StatusCollector(Collector):
     """A Prometheus collector that yields the run, task and device metrics of one `Status`."""
 

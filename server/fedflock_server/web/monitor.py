@@ -31,6 +31,14 @@ class _CachedView:
     def life_s(self) -> float:
         return max(_SHORTEST_S, self.cost_s / CPU_SHARE)
 
+    def render(self, form: Callable[[PageView], bytes], keep: bool) -> bytes:
+        before = time.thread_time()
+        data = form(self.view)
+        if keep:
+            self.forms[form] = data
+            self.cost_s += time.thread_time() - before
+        return data
+
 
 class Monitor:
     """Builds and caches the view of a live run for the page, the metrics and `fedflock status`."""
@@ -52,17 +60,11 @@ class Monitor:
             cached = self._cached
             if cached is None or time.monotonic() > cached.taken_s + cached.life_s:
                 cached = self._cached = await _run_to_completion(self._build_view)
-            if form in cached.forms:
-                return cached.forms[form]
-            data, cost_s = await _run_to_completion(lambda: _timed(lambda: form(cached.view)))
-            if keep:
-                cached.forms[form] = data
-                cached.cost_s += cost_s
-            return data
+            return cached.forms.get(form) or await _run_to_completion(cached.render, form, keep)
 
     async def timelines(self, end: int) -> list[RoundTimeline]:
         async with self._lock:
-            return await _run_to_completion(lambda: self._history.timelines(end, ROUNDS_PER_PAGE))
+            return await _run_to_completion(self._history.timelines, end, ROUNDS_PER_PAGE)
 
     def forget(self) -> None:
         """The next reader gets a new view."""
@@ -72,23 +74,16 @@ class Monitor:
         run, history = self._runtime.run, self._history
         history.catch_up(run.coordinator.summary())  # not timed: each round is read only once
         name, summary = run.store.folder.resolve().name, run.coordinator.summary()
-        view, cost_s = _timed(
-            lambda: build_view(
-                name, summary, observe(self._runtime), history, live=True, page=self.page
-            )
-        )
+        before = time.thread_time()
+        view = build_view(name, summary, observe(self._runtime), history, live=True, page=self.page)
+        cost_s = time.thread_time() - before
         view.refresh_s = max(1.0, cost_s / CPU_SHARE)
         return _CachedView(view, time.monotonic(), cost_s)
 
 
-def _timed(work: Callable[[], T]) -> tuple[T, float]:
-    before = time.thread_time()
-    return work(), time.thread_time() - before
-
-
-async def _run_to_completion(work: Callable[[], T]) -> T:
+async def _run_to_completion(work: Callable[..., T], *args: object) -> T:
     """On a thread. A caller that hangs up must not free the history while it is being read."""
-    future = asyncio.ensure_future(asyncio.to_thread(work))
+    future = asyncio.ensure_future(asyncio.to_thread(work, *args))
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

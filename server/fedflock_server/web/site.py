@@ -105,7 +105,7 @@ class WebApp:
         return _reply(_TIMELINES.dump_json(timelines), "application/json")
 
     async def _metrics(self, _: web.Request) -> web.Response:
-        return _reply(await self._monitor.read(_as_metrics), metrics.CONTENT_TYPE)
+        return _reply(await self._monitor.read(metrics.exposition), metrics.CONTENT_TYPE)
 
     def _expect_next_poll(self) -> None:
         self._next_poll_s = time.monotonic() + self._monitor.refresh_s + 1.5
@@ -180,7 +180,3 @@ def _reply(body: bytes, content_type: str) -> web.Response:
 
 def _as_json(view: PageView) -> bytes:
     return view.model_dump_json().encode()
-
-
-def _as_metrics(view: PageView) -> bytes:
-    return metrics.exposition(view.status)
