@@ -23,7 +23,7 @@ import torch
 from fedflock.testbed.relay import Relay
 from fedflock_client.learners.trainer import Trainer
 from fedflock_common.config.seeds import derive_seed
-from fedflock_common.data.datasets import default_folder, load
+from fedflock_common.data.datasets import data_folder, load
 from fedflock_common.data.datasets.partition import partition
 from fedflock_common.models.builtin import build_model, get_weights, set_weights
 from fedflock_common.models.evaluation import evaluate
@@ -38,7 +38,7 @@ def flower_part(options, workflow) -> None:
 
     torch.set_num_threads(1)
     task, fleet, seed = workflow.tasks[TASK], workflow.fleet, workflow.seed
-    dataset = load(task.dataset, default_folder(), seed)
+    dataset = load(task.dataset, data_folder(), seed)
     model = build_model(task.model, dataset.train.shape, 10, derive_seed(seed, TASK))
     start = get_weights(model)
     began = []

@@ -18,7 +18,7 @@ import torch
 
 from benchmarks import quick_lenet
 from fedflock.simulation.simulator import simulate
-from fedflock_common.data.datasets import default_folder
+from fedflock_common.data.datasets import data_folder
 from fedflock_common.data.datasets.partition import partition_indices
 from fedflock_server.jobs.global_model import GlobalModel
 from fedflock_server.workflow import load_workflow
@@ -68,7 +68,7 @@ def measure(case: str, seed: int, keys: dict) -> list[float]:
             dealer = slow_classes(workflow.fleet)
             stack.enter_context(patch("fedflock.simulation.fleet.partition", dealer))
         out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        seconds = simulate(workflow, out, default_folder()).completion_s
+        seconds = simulate(workflow, out, data_folder()).completion_s
     by_class = 100 * np.mean(recalls, 0)  # both datasets test as many of each class
     return [round(seconds), round(by_class.mean(), 2), round(by_class.min(), 2)]
 

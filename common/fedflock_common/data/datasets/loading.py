@@ -22,7 +22,7 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedflock" / "data"
 
 
-def data_folder(named: Path | str | None) -> Path:
+def data_folder(named: Path | str | None = None) -> Path:
     return Path(named).expanduser() if named else default_folder()
 
 

@@ -25,9 +25,8 @@ def import_library(module: str) -> Any:
     try:
         return import_module(module)
     except Exception as error:  # a torchvision that was built for another torch raises anything
-        raise InputError(
-            f"cannot import {module} ({error}); was it built for this torch?"
-        ) from error
+        message = f"cannot import {module} ({error}); was it built for this torch?"
+        raise InputError(message) from error
 
 
 def unreadable(path: Path, cause: Exception) -> InputError:

@@ -88,9 +88,8 @@ class Source:
         known = np.flatnonzero(labels >= 0)
         if not len(known):
             held, wanted = listing(unknown), listing(layout.classes)
-            raise NoKnownClassError(
-                f"{origin} holds only the classes {held}; the task's are {wanted}"
-            )
+            message = f"{origin} holds only the classes {held}; the task's are {wanted}"
+            raise NoKnownClassError(message)
         message = "%s: left out %s of classes that the task does not have: %s"
         log.warning(message, origin, count(len(self) - len(known), "sample"), listing(unknown))
         return samples.subset(known)

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
 from fedflock_common.config.settings import Settings, invalid_key
-from fedflock_common.data.own_data.limits import MAX_CLASSES, MAX_COLUMNS, MAX_SIDE, Shape
+from fedflock_common.data.own_data import limits
 from fedflock_common.data.own_data.names import Name, Names, listing, name_key, positions
 
-_Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+_Side = Annotated[int, Field(ge=1, le=limits.MAX_SIDE)]
 
 
 def _check_encoding(name: str) -> str:
@@ -38,15 +38,15 @@ class OwnData(Settings):
     """The column, or the array of an .npz, to predict."""
     subject: Name | None = None
     """The column or array that says whom a sample came from, for `partition: natural`."""
-    classes: Names = Field((), max_length=MAX_CLASSES)
+    classes: Names = Field((), max_length=limits.MAX_CLASSES)
     """The classes, in this order. By default, all that the devices have."""
-    columns: Names = Field((), max_length=MAX_COLUMNS)
+    columns: Names = Field((), max_length=limits.MAX_COLUMNS)
     """The columns to learn from, in this order. By default, all but ids, times and free text."""
-    ignore: Names = Field((), max_length=MAX_COLUMNS)
+    ignore: Names = Field((), max_length=limits.MAX_COLUMNS)
     """Columns to leave out."""
-    categories: Names = Field((), max_length=MAX_COLUMNS)
+    categories: Names = Field((), max_length=limits.MAX_COLUMNS)
     """Columns whose values are names, even where they look like numbers."""
-    shape: Shape | None = None
+    shape: limits.Shape | None = None
     """Reshapes each row or array into this shape, channels first."""
     image_size: tuple[_Side, _Side] | None = None
     """The height and width that images are resized to, or one number for both. By default 32."""
@@ -57,7 +57,7 @@ class OwnData(Settings):
 
     @property
     def image_shape(self) -> tuple[int, ...]:
-        if self.shape and len(self.shape) == 3 and self.shape[0] in (1, 3):
+        if self.shape and limits.is_image_shape(self.shape):
             return self.shape
         return (self.channels or 3, *(self.image_size or (32, 32)))
 
@@ -78,9 +78,8 @@ class OwnData(Settings):
     def _refuse_conflicts(self) -> "OwnData":
         barred = positions(name for name in (self.label, self.subject, *self.ignore) if name)
         if both := [name for name in self.columns if name_key(name) in barred]:
-            raise invalid_key(
-                f"{listing(both)} is also the label, the subject or ignored", "columns"
-            )
+            message = f"{listing(both)} is also the label, the subject or ignored"
+            raise invalid_key(message, "columns")
         if self.shape and (self.image_size or self.channels):
             raise invalid_key("give either shape, or image_size and channels", "shape")
         if len(self.classes) == 1:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fedflock_common.data.datasets import DATASETS, Scaling, default_folder, load
+from fedflock_common.data.datasets import DATASETS, Scaling, data_folder, load
 from fedflock_common.errors import InputError
 
 PARTS = ("train", "validation", "test")
@@ -254,11 +254,11 @@ def test_the_default_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("FEDFLOCK_DATA", "~/sets")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    assert default_folder() == tmp_path / "sets"
+    assert data_folder() == tmp_path / "sets"
     monkeypatch.delenv("FEDFLOCK_DATA")
-    assert default_folder() == tmp_path / "cache/fedflock/data"
+    assert data_folder() == tmp_path / "cache/fedflock/data"
     monkeypatch.delenv("XDG_CACHE_HOME")
-    assert default_folder() == tmp_path / ".cache/fedflock/data"
+    assert data_folder() == tmp_path / ".cache/fedflock/data"
 
 
 def test_loading_a_demo_dataset_imports_no_slow_library():
