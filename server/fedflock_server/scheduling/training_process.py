@@ -29,7 +29,7 @@ class PolicyTrainer:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            cwd=self._folder,  # where no file of the user's can hide a module
+            cwd=self._folder,  # so that no file in the user's folder shadows a module
             start_new_session=True,  # Ctrl-C is for the server, which then ends it
         )
         return self._process

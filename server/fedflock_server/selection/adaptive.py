@@ -17,10 +17,10 @@ from fedflock_server.selection.base import Candidate, Choice, Memory, Participat
 from fedflock_server.selection.ranking import Floats, Indices
 from fedflock_server.selection.work_plans import FittedWork, label_counts
 
-_LONGEST_IDLE_ROUNDS = 30
-_FIRST_SHARD = 1000
+_MAX_IDLE_ROUNDS = 30
+_INITIAL_SHARD_CAP = 1000
 _ROUNDS_TO_DOUBLE = 30
-_LEAST_OVERHEADS = 20
+_MIN_COMPUTE_TO_OVERHEAD = 20
 
 
 class AdaptiveMemory(Memory):
@@ -54,7 +54,7 @@ class Adaptive(Selector):
     def choose(self, round: Round) -> Choice:
         devices = [*round.members, *(round.outsiders if self.borrow else ())]
         labels, known = label_counts(devices), self.memory.overheads_s
-        # A link that was last seen faster than the device's last round has recovered since.
+        # Capping by the measured transfer time lets a device whose link has recovered be chosen.
         overheads = np.array(
             [min(known.get(c.id, c.transfer_s), 4 * c.transfer_s) for c in devices]
         )
@@ -99,8 +99,8 @@ class Adaptive(Selector):
         losses = np.array([c.loss_before or np.nan for c in devices])
         usual = float(np.nanmedian(losses)) if np.isfinite(losses).any() else 1.0
         losses = np.clip(np.nan_to_num(losses / usual, nan=1.0), 0.5, 2)
-        idle = np.array([round.number - (c.last_round or -_LONGEST_IDLE_ROUNDS) for c in devices])
-        logs: Floats = np.log(work * losses * np.clip(idle, 1, _LONGEST_IDLE_ROUNDS))
+        idle = np.array([round.number - (c.last_round or -_MAX_IDLE_ROUNDS) for c in devices])
+        logs: Floats = np.log(work * losses * np.clip(idle, 1, _MAX_IDLE_ROUNDS))
         return logs + round.rng.gumbel(size=len(devices))
 
     def _pick(self, priorities: Floats, mixes: Floats, fleet: Floats, size: int) -> Indices:
@@ -126,7 +126,7 @@ def _largest_useful_shard(devices: Sequence[Candidate], overheads: Floats, round
     """
     if round.target_accuracy is None:
         return math.inf
-    forgone = overheads / np.array([max(c.seconds_per_sample, 1e-9) for c in devices])
+    overhead_samples = overheads / np.array([max(c.seconds_per_sample, 1e-9) for c in devices])
     doublings = min((round.number - 1) / _ROUNDS_TO_DOUBLE, 30)
-    by_round = _FIRST_SHARD * 2**doublings * float(np.mean([c.epochs for c in devices]))
-    return float(max(by_round, _LEAST_OVERHEADS * np.median(forgone)))
+    by_round = _INITIAL_SHARD_CAP * 2**doublings * float(np.mean([c.epochs for c in devices]))
+    return float(max(by_round, _MIN_COMPUTE_TO_OVERHEAD * np.median(overhead_samples)))

@@ -29,13 +29,13 @@ class Candidate:
     seconds_per_sample: float
     """Measured, under the training settings that it would get this round."""
     epochs: int = 1
-    """How many it would train this round."""
+    """How many epochs it would train this round."""
     transfer_s: float = 0.0
-    """To download the model and upload an update, at its measured rates."""
+    """The time to download the model and upload an update, at its measured rates."""
     measurements: int = 0
     """Grows whenever its speed or its link is measured anew."""
     times_chosen: int = 0
-    """In this task, whether or not the update counted."""
+    """How often it was chosen in this task, whether or not the update counted."""
     last_round: int | None = None
     """The last round of this task in which its update counted; the losses date from then."""
     loss: float | None = None
@@ -57,7 +57,7 @@ class Round:
     """What a selector sees when it chooses: the round's number, candidates and earlier results."""
 
     number: int
-    """From 1."""
+    """The round's number, counted from 1."""
     seats: int
     """The same as `cohort_size`."""
     members: Sequence[Candidate]
@@ -113,7 +113,7 @@ class Updates(Protocol):
     def devices(self) -> Sequence[str]: ...
 
     def validation_loss(self, devices: Collection[str]) -> float:
-        """Of the weighted mean of these devices' models; with none, of the model they were sent."""
+        """Return the loss of these devices' weighted mean model, or if none, of the model sent."""
 
     def delta(self, device: str) -> NDArray[np.float32]:
         """The device's model minus the one it was sent, flattened."""
@@ -126,14 +126,14 @@ class Participation:
     id: str
     counted: bool
     latency_s: float
-    """From the order to the update, or to the moment when it was given up."""
+    """The time from sending the order until the update arrived or was given up."""
     compute_s: float = 0.0
     samples_seen: int = 0
     loss: float | None = None
     rms_loss: float | None = None
     loss_before: float | None = None
     appraisal: Sequence[float] = ()
-    """What `appraise` said of its update."""
+    """The scores that `appraise` returned for its update."""
 
 
 class Memory(BaseModel):

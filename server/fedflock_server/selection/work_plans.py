@@ -12,9 +12,10 @@ from fedflock_server.selection.base import Candidate
 from fedflock_server.selection.clustering import stack_histograms
 from fedflock_server.selection.ranking import Floats
 
-_LEAST_SHARE_OF_WORK = 0.3
-_MOST_SHARES_OF_WORK = 2.0
-_MOST_EPOCHS = 3
+# A device's budget, as a multiple of a full workload. Below the minimum it gets no work.
+_MIN_WORKLOADS = 0.3
+_MAX_WORKLOADS = 2.0
+_MAX_EPOCHS = 3
 
 
 class WorkPlan(Settings):
@@ -64,8 +65,8 @@ class FittedWork(WorkPlan):
     ) -> tuple[float, Floats, float]:
         """Returns the deadline, each device's samples (0 if too few fit), and a full workload."""
         paces = np.array([max(c.seconds_per_sample, 1e-9) for c in devices])
-        most = np.array([_MOST_EPOCHS * c.epochs * max(c.samples, 1) for c in devices], float)
-        full = max(1.0, self.work * min(float(most.mean()) / _MOST_EPOCHS, largest_shard))
+        most = np.array([_MAX_EPOCHS * c.epochs * max(c.samples, 1) for c in devices], float)
+        full = max(1.0, self.work * min(float(most.mean()) / _MAX_EPOCHS, largest_shard))
         needs = np.minimum(full, most)
         times = overheads_s + needs * paces
         order = np.argsort(times, kind="stable")
@@ -73,8 +74,8 @@ class FittedWork(WorkPlan):
         deadline_s = float(times[order[np.argmax(covered)]])
         budgets = np.minimum((deadline_s - overheads_s) / paces, most)
         budgets = np.where(times <= deadline_s, np.maximum(budgets, needs), budgets)
-        budgets[budgets < _LEAST_SHARE_OF_WORK * needs] = 0
-        return deadline_s, np.minimum(budgets, _MOST_SHARES_OF_WORK * full), full
+        budgets[budgets < _MIN_WORKLOADS * needs] = 0
+        return deadline_s, np.minimum(budgets, _MAX_WORKLOADS * full), full
 
 
 WORK_PLANS: dict[str, type[WorkPlan]] = {

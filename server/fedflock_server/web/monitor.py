@@ -1,4 +1,4 @@
-"""The live page's data, made off the event loop and cached, so that watching costs little."""
+"""Builds the live page's data off the event loop, and caches it to limit the CPU cost."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from fedflock_server.web.view import ROUNDS_PER_PAGE, PageView, build_view
 T = TypeVar("T")
 
 CPU_SHARE = 0.02
-"""Of one core. The larger the fleet, the longer one view is kept."""
+"""The share of one core that views may use. A view that took longer to build is cached longer."""
 _SHORTEST_S = 0.5
 
 
@@ -55,7 +55,7 @@ class Monitor:
         return max(1.0, self._cached.life_s if self._cached else 0)
 
     async def read(self, form: Callable[[PageView], bytes], keep: bool = True) -> bytes:
-        """However many ask, each form of a view is made once, unless it is too large to `keep`."""
+        """Return the current view as rendered by `form`. With `keep`, the result is cached too."""
         async with self._lock:
             cached = self._cached
             if cached is None or time.monotonic() > cached.taken_s + cached.life_s:
@@ -67,7 +67,7 @@ class Monitor:
             return await _run_to_completion(self._history.timelines, end, ROUNDS_PER_PAGE)
 
     def forget(self) -> None:
-        """The next reader gets a new view."""
+        """Drop the cached view, so that the next read builds a new one."""
         self._cached = None
 
     def _build_view(self) -> _CachedView:
@@ -82,7 +82,7 @@ class Monitor:
 
 
 async def _run_to_completion(work: Callable[..., T], *args: object) -> T:
-    """On a thread. A caller that hangs up must not free the history while it is being read."""
+    """Run `work` on a thread, and wait for it even if cancelled, so that the lock stays held."""
     future = asyncio.ensure_future(asyncio.to_thread(work, *args))
     try:
         return await asyncio.shield(future)

@@ -48,7 +48,7 @@ class PageOptions:
     listen: str | None = None
     """By default the page is on loopback, at `PAGE_PORT` or, if that is taken, at any free port."""
     open: bool = False
-    """Treat `listen` as loopback: it is a container's port, published on the host's loopback."""
+    """Skip the password and TLS, for a container's port that is published only on loopback."""
 
     def __post_init__(self) -> None:
         if self.listen is not None:

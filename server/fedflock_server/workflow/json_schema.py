@@ -39,7 +39,7 @@ _SHORTHANDS: dict[str, Callable[[JsonSchemaValue], JsonSchemaValue]] = {
     "_as_names": lambda _: {"type": ["array", "string"]},
     "_expand_shannon": lambda full: _either(*full["oneOf"]),
 }
-"""By the name of the validator that expands them."""
+"""The short forms of a key, by the name of the validator that expands them."""
 
 
 class _Generator(GenerateJsonSchema):

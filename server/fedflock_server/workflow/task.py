@@ -20,7 +20,7 @@ DEFAULT_SELECTOR = "adaptive"
 
 
 def workflow_folder(context: Any) -> Path:
-    """What the paths in a workflow are relative to."""
+    """Return the folder that a workflow's relative paths start from."""
     folder: Path = (context or {}).get("folder") or Path.cwd()
     return folder
 
