@@ -32,7 +32,7 @@ def _either(*forms: JsonSchemaValue) -> JsonSchemaValue:
 
 _SHORTHANDS: dict[str, Callable[[JsonSchemaValue], JsonSchemaValue]] = {
     "as_list": lambda full: _either(full, full["items"], {"type": "null"}),
-    "_one_or_many": lambda full: _either(full, full["items"]),
+    "_wrap_in_list": lambda full: _either(full, full["items"]),
     "_or_empty": lambda full: _either(full, {"type": "null"}),
     "_as_fraction": lambda full: _either(full, {"type": "string", "pattern": r"^[\d.]+\s*%$"}),
     "_as_square": lambda full: _either(full, {"type": "integer"}),
