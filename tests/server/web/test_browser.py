@@ -10,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.page import synthetic_run
 from fedflock_server.jobs.run import open_run
+from fedflock_server.web.document import write_report
 from tests.processes import wait_for
 
 TASK, CHILD = "<img src=x onerror=alert(1)>", "=1+1"
@@ -102,7 +103,7 @@ def test_the_page_follows_a_live_run_and_shows_hostile_names_as_text(terminals, 
 
 def test_a_large_fleets_report_can_be_searched_and_fits_a_phone(tmp_path, tab):
     with open_run(synthetic_run(tmp_path, rounds=400, devices=500), tmp_path, tmp_path):
-        pass
+        write_report(tmp_path)
     tab.goto((tmp_path / "report.html").as_uri())
     ids = tab.locator("#fleet td.id")
     expect(ids).to_have_count(15)

@@ -104,7 +104,7 @@ def test_a_taken_port_is_an_error_only_if_it_was_asked_for(tmp_path, monkeypatch
 
 def test_many_readers_share_one_view_until_the_run_ends(tmp_path, monkeypatch):
     monkeypatch.setattr(monitor, "_SHORTEST_S", 3600)
-    monkeypatch.setattr(site, "_LONGEST_GOODBYE_S", 0)
+    monkeypatch.setattr(site, "_MAX_LAST_POLL_S", 0)
 
     async def check():
         async with served(tmp_path, LOOPBACK, workflow(max_rounds=2)) as field:

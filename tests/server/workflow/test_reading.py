@@ -121,7 +121,7 @@ def test_of_merged_mappings_the_first_wins_and_own_keys_win_over_all(load):
         ("training: 5", "tasks.a.training: expected a mapping of keys to values, not 5"),
         ("selector: fedmx", "tasks.a.selector: unknown selector 'fedmx'; did you mean 'fedmix'?"),
         ("selector: {name: fedcsga, decay: -1}", "tasks.a.selector.decay: input should be greater"),
-        ("selector: {decay: 1}", "tasks.a.selector: give a selector's name"),
+        ("selector: {decay: 1}", "tasks.a.selector: give the selector's name"),
         ("selector: mine.py:Mine", "tasks.a.selector: there is no file"),
         ("after: A", "tasks.a.after: unknown task 'A'; did you mean 'a'?"),
         ("after: a", "tasks.a.after: these tasks wait for each other: a -> a"),
