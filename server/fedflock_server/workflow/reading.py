@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 from fedflock_common.config.settings import Settings, unknown
 from fedflock_common.errors import InputError
 from fedflock_common.io.text import printable
+from fedflock_server.workflow.methods import METHODS
 from fedflock_server.workflow.schema import Workflow
 from fedflock_server.workflow.task import DEFAULT_SELECTOR
 from fedflock_server.workflow.yaml_file import MAX_BYTES, MAX_DEPTH, YamlDocument, parse_yaml
@@ -17,6 +18,7 @@ from fedflock_server.workflow.yaml_file import MAX_BYTES, MAX_DEPTH, YamlDocumen
 S = TypeVar("S", bound=Settings)
 
 _MAX_ERRORS_SHOWN = 10
+_DEFAULT_METHODS = {"selector": DEFAULT_SELECTOR, "server_optimizer": "fedavg"}
 
 
 def load_workflow(path: Path, overrides: Mapping[str, Any] | None = None) -> Workflow:
@@ -77,8 +79,8 @@ def _override(data: dict[str, Any], path: Sequence[str], value: Any, whole_key: 
         if not rest:
             data[key] = value
             continue
-        inner = data.get(key) or (DEFAULT_SELECTOR if key == "selector" else {})
-        if key == "selector" and isinstance(inner, str):
+        inner = data.get(key) or _DEFAULT_METHODS.get(key, {})
+        if key in METHODS and isinstance(inner, str):
             inner = {"name": inner}
         if not isinstance(inner, dict):
             raise InputError(f"--set {whole_key}: {key} has no keys here; set all of {key}")

@@ -228,6 +228,15 @@ def test_set_reaches_any_key_and_the_last_one_wins(load):
     assert [link.preset for link in workflow.fleet.links] == ["wifi", "lte"]
 
 
+def test_set_reaches_the_options_of_every_kind_of_method(load):
+    text = SMALL + "    work_plan: Equal\n"
+    (task,) = load(
+        text, "tasks.a.work_plan.samples=5", "tasks.*.server_optimizer.momentum=0.9"
+    ).tasks.values()
+    assert (task.work_plan.name, task.work_plan.method.samples) == ("equal", 5)
+    assert (task.server_optimizer.name, task.server_optimizer.method.momentum) == ("fedavg", 0.9)
+
+
 def test_set_on_one_task_spares_another_that_shares_the_value(load):
     tasks = load(CLEAN, "tasks.*.training={epochs: 2}", "tasks.a.training.epochs=5").tasks
     assert [task.training[0].epochs for task in tasks.values()] == [5, 2]
@@ -242,6 +251,7 @@ def test_set_on_one_task_spares_another_that_shares_the_value(load):
         ("tasks.aa.quorum=1", "--set tasks.aa.quorum: unknown task 'aa'; did you mean 'a'?"),
         ("tasks.*.max_rounds=0", "--set tasks.*.max_rounds: tasks.a.max_rounds: input should be"),
         ("scheduler.name=ppo", "--set scheduler.name: scheduler has no keys here"),
+        ("tasks.a.server_optimizer=fedadm", "unknown server optimizer 'fedadm'; did you mean"),
         ("seed=[", "--set seed:1: while parsing"),
         pytest.param("a." * 5000 + "a=1", "nested deeper than the limit of 32", id="deep"),
     ],

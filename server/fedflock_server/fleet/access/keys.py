@@ -46,8 +46,8 @@ def _open(folder: Path, stack: ExitStack) -> FleetKeys:
         database.executescript(f"BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;")
     if not (secret := folder / "operator.secret").exists():
         write_secret(secret, secrets.token_bytes(32))
+    if len(value := secret.read_bytes()) < 16:  # an empty one would let anyone be the operator
+        raise InputError(f"{secret} is cut short; delete it, and a new one will be made")
     return FleetKeys(
-        CertificateAuthority(folder / "authority.pem"),
-        DeviceRegistry(database),
-        secret.read_bytes(),
+        CertificateAuthority(folder / "authority.pem"), DeviceRegistry(database), value
     )
