@@ -98,4 +98,4 @@ def test_a_board_in_trouble_is_told_what_to_do(change, level, cause, remedy):
     (finding,) = [each for each in check_readings(readings, ResourceLimits()) if each.level != "ok"]
     assert finding.level == level and cause in finding.text and remedy in finding.remedy
     # It fails exactly when the client would decline work.
-    assert (level == "fail") == bool(ResourceLimits().objection(readings, model_bytes=0))
+    assert (level == "fail") == bool(ResourceLimits().decline_reason(readings, model_bytes=0))
