@@ -7,6 +7,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Protocol
@@ -15,11 +16,11 @@ import grpc
 
 from fedflock_client.codec_state import CodecState
 from fedflock_client.identity import Identity
-from fedflock_client.resource_limits import ResourceLimits
+from fedflock_client.options import DeviceOptions
 from fedflock_client.round_runner import Connection, OrderExecutor, RoundRunner
 from fedflock_client.telemetry import Telemetry
 from fedflock_common.errors import FedflockError, InputError
-from fedflock_common.wire.channels import CONNECT_S, KEEPALIVE_S, dial, explain_error
+from fedflock_common.wire.channels import CONNECT_S, dial, explain_error
 from fedflock_common.wire.framing import piece_stub
 from fedflock_common.wire.join_tokens import JoinToken
 from fedflock_common.wire.messages import write_report
@@ -53,28 +54,15 @@ class Worker(OrderExecutor, Protocol):
 class Agent:
     """A device's connection to the server: enrols, joins, takes orders and reconnects."""
 
-    def __init__(
-        self,
-        identity: Identity,
-        worker: Worker,
-        *,
-        server: str | None = None,
-        allow_plaintext: bool = False,
-        keepalive_s: float = KEEPALIVE_S,
-        limits: ResourceLimits | None = None,
-    ) -> None:
-        """`server` replaces the addresses in the invite."""
-        self._identity, self._worker = identity, worker
-        self._server = server
-        self._allow_plaintext = allow_plaintext
-        self._keepalive_s = keepalive_s
+    def __init__(self, identity: Identity, worker: Worker, options: DeviceOptions) -> None:
+        self._identity, self._worker, self._options = identity, worker, options
         self._thread = ThreadPoolExecutor(1)
-        self._telemetry, self._limits = Telemetry(), limits or ResourceLimits()
+        self._telemetry = Telemetry()
         self._readings = self._telemetry.read()
         self._frozen: dict[str, bytes] = {}
         self._codec_states: dict[str, CodecState] = defaultdict(CodecState)
         self._tasks: pb.GetTasksResponse | None = None
-        self._shard_summaries: Mapping[str, ShardSummary] = {}
+        self._summaries: Mapping[str, ShardSummary] = {}
         self._runner: RoundRunner | None = None
         self._reply: pb.UploadHeader | None = None
         """An inline update is not acknowledged, so it is kept until the next order."""
@@ -101,25 +89,23 @@ class Agent:
             self._thread.shutdown(wait=False)
 
     async def _connect(self, join_token: JoinToken) -> str | None:
-        if join_token.plaintext and not self._allow_plaintext:
+        if join_token.plaintext and not self._options.insecure:
             raise InputError("this invite is for a server without TLS; add --insecure to accept it")
-        address = (
-            self._server or join_token.addresses[self._failed_connects % len(join_token.addresses)]
-        )
+        addresses = [self._options.server] if self._options.server else join_token.addresses
+        address = addresses[self._failed_connects % len(addresses)]
         try:
-            async with dial(join_token, address, self._keepalive_s) as channel:
+            async with dial(join_token, address, self._options.keepalive_s) as channel:
                 stub = piece_stub(channel)
                 await self._prepare(stub)
                 return await self._run_session(stub, address)
         except grpc.aio.AioRpcError as error:
             unknown_device = error.code() == grpc.StatusCode.UNAUTHENTICATED
+            cause = explain_error(error)
             if error.code() not in _FINAL:
                 self._failed_connects += 1
-                self._warn_once(f"waiting for the server at {address}: {explain_error(error)}")
+                self._warn_once(f"waiting for the server at {address}: {cause}")
             elif not (unknown_device and self._identity.try_newer_invite()):
-                raise FedflockError(
-                    f"the server refused this device: {explain_error(error)}"
-                ) from None
+                raise FedflockError(f"the server refused this device: {cause}") from None
         return None
 
     def _warn_once(self, text: str) -> None:
@@ -129,12 +115,11 @@ class Agent:
 
     async def _prepare(self, stub: FleetServiceStub) -> None:
         identity = self._identity
-        if identity.device is None:
-            identity.save_enrolment(
-                (await stub.Enrol(identity.enrol_request(), timeout=CONNECT_S)).device
-            )
-        loop = asyncio.get_running_loop()
-        ask = partial(stub.GetTasks, metadata=identity.metadata, timeout=CONNECT_S)
+        if identity.credential.device is None:
+            enrolment = await stub.Enrol(identity.enrol_request(), timeout=CONNECT_S)
+            identity.save_enrolment(enrolment.device)
+        loop, metadata = asyncio.get_running_loop(), identity.credential.metadata
+        ask = partial(stub.GetTasks, metadata=metadata, timeout=CONNECT_S)
         tasks = await ask(pb.GetTasksRequest())
         identity.mark_invite_used()
         # Repeat until the tasks stay the same, since the server may restart while we prepare.
@@ -144,52 +129,43 @@ class Agent:
             if any(task.HasField("rules") and not task.HasField("layout") for task in tasks.tasks):
                 description = await loop.run_in_executor(self._thread, self._worker.describe, tasks)
                 log.info("waiting for the fleet to agree on its classes and columns")
-                await stub.Describe(description, metadata=identity.metadata)
+                await stub.Describe(description, metadata=metadata)
                 tasks = await ask(pb.GetTasksRequest())
-            self._shard_summaries = await loop.run_in_executor(
-                self._thread, self._worker.prepare, tasks
-            )
+            self._summaries = await loop.run_in_executor(self._thread, self._worker.prepare, tasks)
             self._tasks, self._frozen, self._codec_states = tasks, {}, defaultdict(CodecState)
             tasks = await ask(pb.GetTasksRequest())
 
     async def _run_session(self, stub: FleetServiceStub, address: str) -> str | None:
-        connection = Connection(stub, self._identity.metadata)
+        connection = Connection(stub, self._identity.credential.metadata)
         call = stub.Session(metadata=connection.metadata)
         replied = self._reply.report.order if self._reply else None
         join = pb.Join(
-            holdings={
-                task: pb.Holding(**asdict(held)) for task, held in self._shard_summaries.items()
-            },
+            holdings={task: pb.Holding(**asdict(held)) for task, held in self._summaries.items()},
             capabilities=self._worker.capabilities(),
             order=self._runner.id if self._runner else replied,
             frozen=self._frozen,
-            editions={
-                task: codec_state.model_tag for task, codec_state in self._codec_states.items()
-            },
+            editions={task: state.model_tag for task, state in self._codec_states.items()},
         )
         # A report that misses this session is not kept: the next Join corrects the server.
         self._outbox = asyncio.Queue()
         self._outbox.put_nowait(pb.SessionRequest(join=join))
         self._send_reply()
-        senders = [
-            asyncio.create_task(job) for job in (self._send_messages(call), self._send_heartbeats())
-        ]
+        sender = asyncio.create_task(_send_messages(call, self._outbox))
+        heartbeats = asyncio.create_task(self._send_heartbeats(self._outbox))
         try:
             while (message := await call.read()) is not grpc.aio.EOF:
                 if message.HasField("finish"):
                     return str(message.finish.status)
                 if message.HasField("welcome"):
-                    log.info("joined %s as %s", address, self._identity.device)
+                    log.info("joined %s as %s", address, self._identity.credential.device)
                     self._connection.set_result(connection)
                     self._retry_s, self._warned = _FIRST_RETRY_S, set()
-                    self._failed_connects -= (
-                        1  # when this connection breaks, try the same address first
-                    )
+                    self._failed_connects -= 1  # after a break, try the same address first
                 self._handle(message)
             return None
         finally:
-            for task in senders:
-                task.cancel()
+            sender.cancel()
+            heartbeats.cancel()
             self._outbox = None
             if self._connection.done():
                 self._connection = asyncio.get_running_loop().create_future()
@@ -212,7 +188,7 @@ class Agent:
             self._outbox.put_nowait(pb.SessionRequest(report=write_report(report)))
 
     def _begin(self, order: Order) -> RoundRunner | None:
-        if reason := self._limits.decline_reason(self._readings, order.whole_bytes):
+        if reason := self._options.limits.decline_reason(self._readings, order.whole_bytes):
             log.warning("declining work: %s", reason)
             self._report(Report(order=order.id, status="declined", reason=reason))
             return None
@@ -227,28 +203,14 @@ class Agent:
                 self._report(report)
 
         codec_state = self._codec_states[order.task]
-        runner = RoundRunner(
-            order,
-            self._worker,
-            codec_state,
-            self._thread,
-            lambda: asyncio.shield(self._connection),
-            end,
-        )
+        runner = RoundRunner(order, self._worker, codec_state, self._thread, self._connected, end)
         return runner
 
-    async def _send_messages(self, call: Any) -> None:
-        outbox = self._outbox
-        assert outbox
-        try:
-            while True:
-                await call.write(await outbox.get())
-        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            pass  # the reader learns why
+    async def _connected(self) -> Connection:
+        return await asyncio.shield(self._connection)
 
-    async def _send_heartbeats(self) -> None:
-        outbox, due_s = self._outbox, 0.0
-        assert outbox
+    async def _send_heartbeats(self, outbox: asyncio.Queue[pb.SessionRequest]) -> None:
+        due_s = 0.0
         while True:
             if (self._runner or time.monotonic() >= due_s) and outbox.qsize() < 2:
                 due_s = time.monotonic() + IDLE_HEARTBEAT_S
@@ -256,3 +218,9 @@ class Agent:
                 readings = Readings(**asdict(self._readings))
                 outbox.put_nowait(pb.SessionRequest(heartbeat=readings))
             await asyncio.sleep(HEARTBEAT_S)
+
+
+async def _send_messages(call: Any, outbox: asyncio.Queue[pb.SessionRequest]) -> None:
+    with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # `call.read` reports the cause
+        while True:
+            await call.write(await outbox.get())

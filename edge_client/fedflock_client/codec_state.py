@@ -3,14 +3,8 @@
 import numpy as np
 
 from fedflock_common.errors import PeerError
-from fedflock_common.tensors.codecs import (
-    Codec,
-    QuantizedWeights,
-    pack,
-    quantize,
-    sparsify_topk,
-    unpack,
-)
+from fedflock_common.tensors import codecs
+from fedflock_common.tensors.codecs import Codec, quantize, sparsify_topk
 from fedflock_common.tensors.weights import Bytes, Weights, decode, encode
 
 
@@ -20,7 +14,7 @@ class CodecState:
     def __init__(self) -> None:
         self.model_tag = b""
         """Identifies the model last downloaded. The server delta-codes the next one against it."""
-        self._downloaded: QuantizedWeights = {}
+        self._downloaded: codecs.QuantizedWeights = {}
         self._residuals: Weights = {}
         """Error feedback: what `topk` has dropped so far, which is added to the next update."""
         self._pending_residuals: Weights | None = None
@@ -30,7 +24,7 @@ class CodecState:
             return decode(blob)
         if reference not in (b"", self.model_tag):
             raise PeerError("it no longer holds the reference model of this download")
-        self._downloaded, exact = unpack(blob, codec, self._downloaded if reference else {})
+        self._downloaded, exact = codecs.unpack(blob, codec, self._downloaded if reference else {})
         self.model_tag = model_tag
         return exact | {name: tensor.values() for name, tensor in self._downloaded.items()}
 
@@ -49,7 +43,7 @@ class CodecState:
                 residual = np.clip(delta - deltas[name].values(), -6e4, 6e4)  # float16's range
                 residuals[name] = residual.astype(np.float16)
         self._pending_residuals = residuals
-        return pack(deltas, trained, {})
+        return codecs.pack(deltas, trained, {})
 
     def delivered(self) -> None:
         """Commit the new residuals only on delivery, so that a lost upload keeps the old ones."""

@@ -1,6 +1,7 @@
 """Builds a device from its options and runs it."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from fedflock_common.wire.join_tokens import JoinToken, parse_join_token, read_j
 
 async def run_device(options: DeviceOptions, worker: Worker | None = None) -> str:
     """Train for the server until the run is over, and return the run's status."""
-    server = connect_address(options.server) if options.server else None
+    if options.server:
+        options = replace(options, server=connect_address(options.server))
     check_files(options)
     with closing(Identity(options.state, options.name, partial(read_invite, options))) as identity:
         if not identity.load_join_token() and not options.join_file:
@@ -26,15 +28,7 @@ async def run_device(options: DeviceOptions, worker: Worker | None = None) -> st
             from fedflock_client.learners.worker import TorchWorker  # slow, so checks come first
 
             worker = TorchWorker(options)
-        agent = Agent(
-            identity,
-            worker,
-            server=server,
-            allow_plaintext=options.insecure,
-            keepalive_s=options.keepalive_s,
-            limits=options.limits,
-        )
-        return await agent.serve()
+        return await Agent(identity, worker, options).serve()
 
 
 def read_invite(options: DeviceOptions) -> JoinToken | None:

@@ -54,14 +54,6 @@ class Identity:
     def close(self) -> None:
         self._lock.close()
 
-    @property
-    def device(self) -> str | None:
-        return self._credential.device
-
-    @property
-    def metadata(self) -> Metadata:
-        return self._credential.metadata
-
     def load_join_token(self) -> JoinToken | None:
         """Load the credential for the invite's server, or the last one joined; return its token."""
         self._invite = invite = self._read_invite()
@@ -69,8 +61,8 @@ class Identity:
             path = max(self.folder.glob("credential-*.json"), key=os.path.getmtime, default=None)
             if path is None:
                 return None
-            self._path, self._credential = path, _read(path)
-            return parse_join_token(self._credential.ticket)
+            self._path, self.credential = path, _read(path)
+            return parse_join_token(self.credential.ticket)
         # There is one file per authority, so joining a second fleet keeps the first credential.
         path = self.folder / f"credential-{_digest(invite.authority)}.json"
         if path.exists():
@@ -84,22 +76,22 @@ class Identity:
     def enrol_request(self) -> EnrolRequest:
         if self._invite is None:
             raise InputError("this device has not finished joining; give it the invite again")
-        token = parse_join_token(self._credential.ticket).secret
+        token = parse_join_token(self.credential.ticket).secret
         return EnrolRequest(secret=self._invite.secret, token=token, name=self._name)
 
     def save_enrolment(self, device: str) -> None:
-        assert self._invite  # see `enrolment`
+        assert self._invite  # `enrol_request` has checked this
         changes = {"device": device, "invite": _digest(self._invite.secret)}
-        self._save(self._path, self._credential.model_copy(update=changes))
+        self._save(self._path, self.credential.model_copy(update=changes))
 
     def mark_invite_used(self) -> None:
         """Mark the current invite as used, so that it cannot undo a later revocation."""
-        if self._invite and self.device:
-            self.save_enrolment(self.device)
+        if self._invite and self.credential.device:
+            self.save_enrolment(self.credential.device)
 
     def try_newer_invite(self) -> bool:
         """After a refusal, prepare to enrol again. Return False if there is no unused invite."""
-        if self._invite is None or self._credential.was_issued_for(self._invite):
+        if self._invite is None or self.credential.was_issued_for(self._invite):
             return False
         self._create_credential(self._path, self._invite)
         return True
@@ -116,7 +108,7 @@ class Identity:
                 write_secret(path, text)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from error
-        self._path, self._credential = path, credential
+        self._path, self.credential = path, credential
 
 
 def find_credential(folder: Path | None, invite: JoinToken | None) -> Credential | None:

@@ -11,12 +11,7 @@ from typing import Any
 import grpc
 
 from fedflock_common.tensors.weights import Bytes
-from fedflock_common.wire.v1.fleet_pb2 import (
-    DownloadRequest,
-    DownloadResponse,
-    UploadRequest,
-    UploadResponse,
-)
+from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_common.wire.v1.fleet_pb2_grpc import FleetServiceStub
 
 _DOWNLOAD, _UPLOAD = "/fedflock.v1.FleetService/Download", "/fedflock.v1.FleetService/Upload"
@@ -32,16 +27,16 @@ class Piece:
 class PieceSerializer:
     """Converts model pieces to and from protobuf's wire format without protobuf's extra copies."""
 
-    def __init__(self, message: type[DownloadResponse | UploadRequest]) -> None:
+    def __init__(self, message: type[pb.DownloadResponse | pb.UploadRequest]) -> None:
         self._message = message
         self._tag = message(piece=b".").SerializeToString()[:1]
 
-    def write(self, message: Piece | UploadRequest) -> bytes:
+    def write(self, message: Piece | pb.UploadRequest) -> bytes:
         if isinstance(message, Piece):
             return self._prefix(len(message.piece)) + message.piece
         return message.SerializeToString()
 
-    def read(self, data: bytes) -> Piece | DownloadResponse | UploadRequest:
+    def read(self, data: bytes) -> Piece | pb.DownloadResponse | pb.UploadRequest:
         for start in range(2, min(len(data), 6)):
             if data[:start] == self._prefix(len(data) - start):
                 return Piece(memoryview(data)[start:])
@@ -56,14 +51,14 @@ class PieceSerializer:
         return bytes([*prefix, size])
 
 
-_DOWN, _UP = PieceSerializer(DownloadResponse), PieceSerializer(UploadRequest)
+_DOWN, _UP = PieceSerializer(pb.DownloadResponse), PieceSerializer(pb.UploadRequest)
 
 
 def piece_stub(channel: grpc.aio.Channel) -> FleetServiceStub:
     """Return a client stub whose Download and Upload calls use PieceSerializer."""
-    stub = FleetServiceStub(channel)
-    stub.Download = channel.stream_stream(_DOWNLOAD, DownloadRequest.SerializeToString, _DOWN.read)
-    stub.Upload = channel.stream_stream(_UPLOAD, _UP.write, UploadResponse.FromString)
+    stub, stream = FleetServiceStub(channel), channel.stream_stream
+    stub.Download = stream(_DOWNLOAD, pb.DownloadRequest.SerializeToString, _DOWN.read)
+    stub.Upload = stream(_UPLOAD, _UP.write, pb.UploadResponse.FromString)
     return stub
 
 

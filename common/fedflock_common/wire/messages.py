@@ -47,7 +47,7 @@ def read_loss(name: str) -> Loss:
 
 
 def write_order(order: Order, model: pb.Blob, **model_fields: Any) -> pb.Order:
-    """`model_fields` are the message's other fields about the model."""
+    """Build the order's message. `model_fields` sets its other fields about the model."""
     return pb.Order(
         id=order.id,
         work=_WORKS[order.work],
@@ -82,7 +82,7 @@ def read_order(message: pb.Order) -> Order:
 
 
 def write_report(report: Report) -> pb.Report:
-    """The server reads it in `fedflock_server.rpc.validation`, which bounds every value."""
+    """Build the report's message, which `fedflock_server.rpc.validation` reads and checks."""
     return pb.Report(
         order=report.order,
         status=STATUSES[report.status],

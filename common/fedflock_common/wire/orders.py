@@ -1,4 +1,4 @@
-"""An order to a device, and the report that ends it."""
+"""The server's order to a device, and the report with which the device answers it."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -43,7 +43,7 @@ class Order:
     probe_batches: int = 0
     codec: Codec = "none"
     samples: int = 0
-    """How many to train on. With 0, it trains for `training.epochs`."""
+    """How many samples to train on. With 0, the device trains for `training.epochs`."""
 
 
 @dataclass(frozen=True)

@@ -106,10 +106,8 @@ def _check_torch() -> Iterator[Finding]:
     where = compute_device()
     model = build_model("lenet", (1, 28, 28), 10, seed=0)
     model(torch.ones(32, 1, 28, 28, device=where)).sum().backward()
-    if where.type == "cuda":
-        place = torch.cuda.get_device_name()
-    else:
-        place = f"{count(usable_cores(), 'core')} ({platform.machine()})"
+    cores = f"{count(usable_cores(), 'core')} ({platform.machine()})"
+    place = torch.cuda.get_device_name() if where.type == "cuda" else cores
     text = f"{torch.__version__} trains on {place}, with Python {platform.python_version()}"
     if where.type == "cpu" and _JETSON_RELEASE.exists():
         remedy = "install NVIDIA's torch for your JetPack, and put this user in the group `video`"

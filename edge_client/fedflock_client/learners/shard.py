@@ -53,18 +53,16 @@ class Shard:
     def perform(
         self, order: Order, weights: Weights, stop: threading.Event | None = None
     ) -> tuple[Weights | None, WorkMetrics]:
-        """Returns the weights to upload, if any, and the measurements of the work.
+        """Return the weights to upload, if any, and the measurements of the work.
 
         Tensors that `weights` leaves out keep the values that the model has.
         """
+        started, trainer, training = time.perf_counter(), self.trainer, order.training
         if order.work == "train":
-            return self.trainer.train(
-                weights, order.training, order.seed, stop, samples=order.samples
-            )
+            return trainer.train(weights, training, order.seed, stop, samples=order.samples)
         if order.work == "probe":
-            size = order.training.batch_size
-            return None, self.trainer.score(weights, order.probe_batches, size, order.seed)
-        started, trainer = time.perf_counter(), self.trainer
+            size = training.batch_size
+            return None, trainer.score(weights, order.probe_batches, size, order.seed)
         set_weights(trainer.model, weights)
         if order.work == "check link":
             return get_weights(trainer.model, skip=trainer.frozen), WorkMetrics()
@@ -72,9 +70,8 @@ class Shard:
             evaluate(trainer.model, samples, trainer.objective) if samples else Score()
             for samples in self.held_out or (None, None)
         ]
-        return None, WorkMetrics(
-            compute_s=time.perf_counter() - started, validation=validation, test=test
-        )
+        elapsed = time.perf_counter() - started
+        return None, WorkMetrics(compute_s=elapsed, validation=validation, test=test)
 
 
 class ShardBuilder:
@@ -88,12 +85,9 @@ class ShardBuilder:
         self._task, self._seed, self._partitioned = task, seed, partitioned
         self._settings = [read_training(each) for each in task.training]
         if task.HasField("layout"):
-            self._layout = layout = read_layout(task.layout)
-            shape, self._classes, deviation = (
-                layout.shape,
-                len(layout.classes),
-                layout.label_deviation,
-            )
+            self._layout = read_layout(task.layout)
+            shape, deviation = self._layout.shape, self._layout.label_deviation
+            self._classes = len(self._layout.classes)
         else:
             dataset = DATASETS[task.dataset]
             shape, self._classes, deviation = dataset.shape, dataset.classes, 1.0
@@ -102,7 +96,7 @@ class ShardBuilder:
         self._frozen = freeze(self._model, task.freeze)
 
     def build(self, data: Samples | Source, speed: float | None = None) -> Shard | None:
-        """None if there is nothing to train on. `speed` caps the samples trained each second."""
+        """Return None if there is nothing to train on. `speed` caps the samples a second."""
         try:
             samples = data if isinstance(data, Samples) else data.samples(self._layout)
         except NoKnownClassError:
@@ -115,7 +109,7 @@ class ShardBuilder:
 
 
 def _split(samples: Samples, seed: int) -> list[Samples]:
-    """A stratified split into training, validation and test samples."""
+    """Split the samples into training, validation and test sets, stratified by label."""
     order = derive_rng(seed, "hold back").permutation(len(samples))
     order = order[np.argsort(samples.labels[order], kind="stable")]
     place = np.arange(len(order)) % _PERIOD

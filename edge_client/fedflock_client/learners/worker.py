@@ -91,14 +91,14 @@ class TorchWorker:
             raise PeerError(f"the server's model differs from the device's: its {error}") from None
         set_weights(shard.trainer.model, weights)
         large = sum(tensor.nbytes for tensor in weights.values()) > SMALL_MODEL_BYTES
-        weights.clear()  # a board has no room to keep a second copy through the training
+        weights.clear()  # free this copy of the model before training, since memory is scarce
         result = shard.perform(order, {}, stop)
         if large:
             trim_heap()
         return result
 
     def _served(self, tasks: pb.GetTasksResponse) -> list[pb.Task]:
-        """Tasks on built-in datasets, and those for which its owner has named data."""
+        """Return the tasks on built-in datasets, and those that have a --data option."""
         named = self._options.data
         own = [task.name for task in tasks.tasks if task.HasField("rules")]
         for name in named.keys() - own:
@@ -145,7 +145,7 @@ class TorchWorker:
         return parts[part]
 
     def model_name(self, task: pb.Task) -> str:
-        """The server can only pick among the built-in models and those that the owner named."""
+        """Return the model to build for `task`: a built-in one, or one that --model allows."""
         named = self._options.models
         for choice in named:
             for_task, _, reference = choice.partition("=")
@@ -164,7 +164,7 @@ class TorchWorker:
     def _each(
         self, tasks: Iterable[pb.Task], make: Callable[[pb.Task], T], has_others: bool = False
     ) -> dict[str, T]:
-        """A task that cannot be served is left out, with a warning, unless that leaves none."""
+        """Call `make` for each task. Skip one that fails, with a warning, unless none is left."""
         made, problems = {}, []
         for task in tasks:
             try:
@@ -181,4 +181,4 @@ class TorchWorker:
 
 def _partition(share: pb.Share) -> Partition:
     alpha = share.alpha if share.HasField("alpha") else None
-    return Partition(share.partition, alpha)  # type: ignore[arg-type]  # it checks
+    return Partition(share.partition, alpha)  # type: ignore[arg-type]  # Partition validates it
