@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedflock.cli.options import Join, JoinFile, JsonLogs, Keepalive, Server
+from fedflock.cli.stopping import until_stopped
 from fedflock_common.errors import InputError
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ OwnModel = Annotated[
 ]
 
 
-def split_data(choices: list[str] | None) -> tuple[dict[str, str], Path | None]:
+def _split_data(choices: list[str] | None) -> tuple[dict[str, str], Path | None]:
     """Split the --data options into paths by task and the folder of the built-in datasets."""
     own: dict[str, str] = {}
     folder = None
@@ -85,7 +86,7 @@ def _device_options(
     from fedflock_client.options import DeviceOptions
     from fedflock_client.resource_limits import ResourceLimits
 
-    own, folder = split_data(data)
+    own, folder = _split_data(data)
     return DeviceOptions(
         join=join,
         join_file=join_file,
@@ -120,7 +121,6 @@ def takes_device_options(command: Callable[["DeviceOptions"], None]) -> Callable
 @takes_device_options
 def client(options: "DeviceOptions") -> None:
     """Join a server, and train for it until its run is over."""
-    from fedflock.cli.stopping import until_stopped
     from fedflock_client.device import run_device
 
     try:

@@ -1,10 +1,13 @@
 """Shows a run in the terminal: progress bars while it runs, and a table when it ends."""
 
 import logging
+import shlex
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import typer
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
@@ -17,16 +20,32 @@ from fedflock_server.jobs.run import Watcher
 from fedflock_server.state.records import Summary
 from fedflock_server.web.document import REPORT
 
+log = logging.getLogger("fedflock")
+
 
 @contextmanager
-def live_view() -> Iterator[Watcher | None]:
-    """Yield a callback that draws progress bars, or None in a pipe or with JSON logs."""
+def show_progress(out: Path) -> Iterator[Watcher | None]:
+    """Yield a callback that draws progress bars, or None in a pipe or with JSON logs.
+
+    Ctrl-C or SIGTERM within the block ends the command with advice on how to resume.
+    """
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    log.info("the run is kept in %s", out)
     console = Console(markup=False, highlight=False, emoji=False)
-    if json_logs() or not console.is_terminal:
-        yield None
-        return
-    with Live(console=console, transient=True) as live:
-        yield lambda summary: live.update(_bars(summary))
+    try:
+        if json_logs() or not console.is_terminal:
+            yield None
+        else:
+            with Live(console=console, transient=True) as live:
+                yield lambda summary: live.update(_bars(summary))
+    except KeyboardInterrupt:
+        log.info("stopped; to resume, repeat the command with --out %s", shlex.quote(str(out)))
+        raise typer.Exit(130) from None
+
+
+def exit_with_result(summary: Summary, out: Path) -> None:
+    _print_result(summary, out)
+    raise typer.Exit(0 if summary.status == "completed" else 1)
 
 
 def _bars(summary: Summary) -> Table:
@@ -45,10 +64,10 @@ def _bars(summary: Summary) -> Table:
     return table
 
 
-def print_result(summary: Summary, out: Path) -> None:
+def _print_result(summary: Summary, out: Path) -> None:
     if json_logs():
         extra = {"summary": summary.model_dump(mode="json")}
-        logging.getLogger("fedflock").info("the run is over: %s", summary.status, extra=extra)
+        log.info("the run is over: %s", summary.status, extra=extra)
         return
     print()
     print_table(TASK_HEADER, [task_row(name, task) for name, task in summary.tasks.items()])

@@ -3,30 +3,18 @@
 import itertools
 import logging
 import shlex
-import signal
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflock.cli.options import (
-    RUNS,
-    Data,
-    JsonLogs,
-    Keepalive,
-    Out,
-    PageAddress,
-    Seed,
-    Set,
-    WorkflowFile,
-    read_workflow,
-)
+from fedflock.cli import options
+from fedflock.cli.stopping import until_stopped
 from fedflock_common.errors import InputError
 from fedflock_common.wire.addresses import DEFAULT_PORT
 
 if TYPE_CHECKING:
-    from fedflock_server.jobs.run import Run, Watcher
+    from fedflock_server.jobs.run import Run
     from fedflock_server.rpc.serving import RunningServer
     from fedflock_server.state.records import Summary
     from fedflock_server.web.site import PageOptions
@@ -37,65 +25,66 @@ DEMO = Path(__file__).parents[1] / "demo.yaml"
 _INVITE_VALID_S = 24 * 3600
 
 
-def demo(out: Out = None, page: PageAddress = None, json_logs: JsonLogs = False) -> None:
+def demo(
+    out: options.Out = None, page: options.PageAddress = None, json_logs: options.JsonLogs = False
+) -> None:
     """Train four small tasks on six local devices. It downloads nothing."""
     run(DEMO, out, page=page)
 
 
 def run(
-    workflow: WorkflowFile,
-    out: Out = None,
-    data: Data = None,
-    seed: Seed = None,
-    set: Set = None,
-    page: PageAddress = None,
-    json_logs: JsonLogs = False,
+    workflow: options.WorkflowFile,
+    out: options.Out = None,
+    data: options.Data = None,
+    seed: options.Seed = None,
+    set: options.Set = None,
+    page: options.PageAddress = None,
+    json_logs: options.JsonLogs = False,
 ) -> None:
     """Run a workflow with a server and a process for each device, on this machine."""
-    settings = read_workflow(workflow, seed, set)
-    from fedflock.cli.stopping import until_stopped
+    settings = options.read_workflow(workflow, seed, set)
+    from fedflock.cli.progress import exit_with_result, show_progress
     from fedflock.testbed.launcher import for_local_fleet, run_locally
     from fedflock_common.data.datasets import data_folder
     from fedflock_server.jobs.run import open_run
 
     settings, live_page = for_local_fleet(settings), _page(page)
-
-    def execute(folder: Path, watcher: "Watcher | None") -> "Summary":
-        with open_run(settings, folder, data_folder(data), watcher) as opened:
-            return until_stopped(run_locally(opened, data_folder(data), live_page))
-
-    _run_and_report(execute, out or _new_folder(workflow))
+    out, data = out or _new_folder(workflow), data_folder(data)
+    with show_progress(out) as watcher, open_run(settings, out, data, watcher) as opened:
+        summary = until_stopped(run_locally(opened, data, live_page))
+    exit_with_result(summary, out)
 
 
 def simulate(
-    workflow: WorkflowFile,
-    out: Out = None,
-    data: Data = None,
-    seed: Seed = None,
-    set: Set = None,
-    json_logs: JsonLogs = False,
+    workflow: options.WorkflowFile,
+    out: options.Out = None,
+    data: options.Data = None,
+    seed: options.Seed = None,
+    set: options.Set = None,
+    json_logs: options.JsonLogs = False,
 ) -> None:
     """Run a workflow with real training on a virtual clock."""
-    settings = read_workflow(workflow, seed, set)
+    settings = options.read_workflow(workflow, seed, set)
+    from fedflock.cli.progress import exit_with_result, show_progress
     from fedflock.simulation import simulator
     from fedflock_common.data.datasets import data_folder
 
-    def execute(folder: Path, watcher: "Watcher | None") -> "Summary":
-        return simulator.simulate(settings, folder, data_folder(data), watcher)
-
-    _run_and_report(execute, out or _new_folder(workflow))
+    out = out or _new_folder(workflow)
+    with show_progress(out) as watcher:
+        summary = simulator.simulate(settings, out, data_folder(data), watcher)
+    exit_with_result(summary, out)
 
 
 def server(
-    workflow: WorkflowFile,
+    workflow: options.WorkflowFile,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT")] = f"0.0.0.0:{DEFAULT_PORT}",
     out: Annotated[
         Path | None,
         typer.Option(help="The run's folder. Reuse it to resume. By default runs/WORKFLOW."),
     ] = None,
-    data: Data = None,
-    seed: Seed = None,
-    set: Set = None,
+    data: options.Data = None,
+    seed: options.Seed = None,
+    set: options.Set = None,
     advertise: Annotated[
         list[str] | None,
         typer.Option(metavar="HOST[:PORT]", help="The server's address to put in invites."),
@@ -108,8 +97,8 @@ def server(
         typer.Option(help="Keep the TLS keys and enrolled devices in this folder, across runs."),
     ] = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="Serve without TLS.")] = False,
-    keepalive: Keepalive = 20,
-    page: PageAddress = None,
+    keepalive: options.Keepalive = 20,
+    page: options.PageAddress = None,
     page_open: Annotated[
         bool,
         typer.Option(
@@ -118,11 +107,11 @@ def server(
             "the port only on the host's loopback.",
         ),
     ] = False,
-    json_logs: JsonLogs = False,
+    json_logs: options.JsonLogs = False,
 ) -> None:
     """Serve a workflow to real devices."""
-    settings = read_workflow(workflow, seed, set)
-    from fedflock.cli.stopping import until_stopped
+    settings = options.read_workflow(workflow, seed, set)
+    from fedflock.cli.progress import exit_with_result, show_progress
     from fedflock_common.data.datasets import data_folder
     from fedflock_server.jobs.run import open_run
     from fedflock_server.rpc.listener import ListenOptions
@@ -142,12 +131,11 @@ def server(
             _announce(started, invite_file)
             return await started.finish()
 
-    def execute(folder: Path, watcher: "Watcher | None") -> "Summary":
-        with open_run(settings, folder, data_folder(data), watcher) as opened:
-            return until_stopped(serve(opened))
-
     # The default folder is fixed, so that after a crash the same command finds the devices' keys.
-    _run_and_report(execute, out or RUNS / workflow.stem)
+    out, data = out or options.RUNS / workflow.stem, data_folder(data)
+    with show_progress(out) as watcher, open_run(settings, out, data, watcher) as opened:
+        summary = until_stopped(serve(opened))
+    exit_with_result(summary, out)
 
 
 def _announce(server: "RunningServer", invite_file: Path | None) -> None:
@@ -174,21 +162,6 @@ def _announce(server: "RunningServer", invite_file: Path | None) -> None:
         )
 
 
-def _run_and_report(execute: Callable[[Path, "Watcher | None"], "Summary"], out: Path) -> None:
-    from fedflock.cli.progress import live_view, print_result
-
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    log.info("the run is kept in %s", out)
-    try:
-        with live_view() as watcher:
-            summary = execute(out, watcher)
-    except KeyboardInterrupt:
-        log.info("stopped; to resume, repeat the command with --out %s", shlex.quote(str(out)))
-        raise typer.Exit(130) from None
-    print_result(summary, out)
-    raise typer.Exit(0 if summary.status == "completed" else 1)
-
-
 def _page(address: str | None, open: bool = False) -> "PageOptions | None":
     from fedflock_server.web.site import PageOptions
 
@@ -202,4 +175,4 @@ def _page(address: str | None, open: bool = False) -> "PageOptions | None":
 
 def _new_folder(workflow: Path) -> Path:
     names = (f"{workflow.stem}-{number}" for number in itertools.count(1))
-    return next(folder for name in names if not (folder := RUNS / name).exists())
+    return next(folder for name in names if not (folder := options.RUNS / name).exists())

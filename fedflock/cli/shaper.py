@@ -14,6 +14,8 @@ from fedflock_common.errors import InputError
 if TYPE_CHECKING:
     from fedflock_common.links import Channel, Link
 
+Stopped = Callable[[], bool]
+
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 
@@ -46,9 +48,7 @@ def shaper(
             _relay(relay, channel, ready_file, stopped)
 
 
-def _shape(
-    interface: str, channel: "Channel", ready_file: Path | None, stopped: Callable[[], bool]
-) -> None:
+def _shape(interface: str, channel: "Channel", ready_file: Path | None, stopped: Stopped) -> None:
     from fedflock.testbed.shaper import Shaper
 
     with Shaper(interface, channel) as running:
@@ -58,18 +58,14 @@ def _shape(
             running.follow(stopped)
 
 
-def _relay(
-    route: str, channel: "Channel", ready_file: Path | None, stopped: Callable[[], bool]
-) -> None:
+def _relay(route: str, channel: "Channel", ready_file: Path | None, stopped: Stopped) -> None:
     from fedflock.testbed.relay import Relay
 
     listen, equals, target = (part.strip() for part in route.partition("="))
     if not equals:
         raise InputError(f"--relay takes LISTEN=TARGET, as in 7001=server:7000, not {route!r}")
-    with (
-        Relay(target, channel, listen=listen if ":" in listen else f"127.0.0.1:{listen}") as relay,
-        _ready(ready_file, f"relaying {relay.address} to {target}", channel),
-    ):
+    relay = Relay(target, channel, listen=listen if ":" in listen else f"127.0.0.1:{listen}")
+    with relay, _ready(ready_file, f"relaying {relay.address} to {target}", channel):
         while not stopped():
             time.sleep(0.1)
 
@@ -96,7 +92,7 @@ def _read_link(text: str) -> "Link":
 
 
 @contextmanager
-def _stop_signals() -> Iterator[Callable[[], bool]]:
+def _stop_signals() -> Iterator[Stopped]:
     """Record stop signals instead of raising, so that none interrupts a change of the tc rules."""
     caught: list[int] = []
     numbers = [number for number in signal.Signals if number.name in _STOP_SIGNALS]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedflock.cli.operator import fetch_status
+from fedflock.cli.operator import OutFolder, fetch_status
 from fedflock.cli.options import RUNS, Server
 from fedflock.cli.output import TASK_HEADER, format_number, print_table, task_row
 from fedflock_common.errors import FedflockError, InputError, require_server
@@ -36,7 +36,7 @@ def status(
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Repeat every 2 s until it ends.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON.")] = False,
-    out: Annotated[Path | None, typer.Option("--out", help="The same as RUN.")] = None,
+    out: OutFolder = None,
     server: Server = None,
 ) -> None:
     """Show how a run is going, or how it went."""
