@@ -46,7 +46,7 @@ class RunningFleet:
         except BaseException:
             self.stop()
             raise
-        self._ended = self._submit(self._fleet.finish())
+        self._ended = self._submit(self._fleet.server.finish())
 
     def relay(self, device: str) -> "Relay":
         """Return the device's relay, which offers `cut`, `black_hole` and byte counts."""

@@ -1,1 +1,1 @@
-"""The production coordinator on a virtual clock. Internal."""
+"""Runs the real coordinator and trainers on a virtual clock. It is not public API."""

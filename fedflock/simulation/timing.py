@@ -49,9 +49,9 @@ class DeviceTiming:
         return (1 + overhead) / self._speed
 
     def scoring_sample_s(self, shape: tuple[int, ...], training: Training) -> float:
-        return (
-            0.0 if self._paper_costs else self.training_sample_s(shape, training) / SCORING_SPEEDUP
-        )
+        if self._paper_costs:
+            return 0.0
+        return self.training_sample_s(shape, training) / SCORING_SPEEDUP
 
     def message(self, direction: Direction, start_s: float) -> float:
         """Return the arrival time of a small message that is sent at `start_s`."""

@@ -1,1 +1,1 @@
-"""Emulated fleets: local processes, shaped links and containers. Internal."""
+"""Emulated fleets: local processes, shaped links and containers. It is not public API."""

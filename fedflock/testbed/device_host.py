@@ -45,7 +45,7 @@ class DeviceHost:
     def start(self, devices: Sequence[DeviceOptions]) -> None:
         assert self._process.stdin
         self._started = True
-        with suppress(BrokenPipeError):  # `next_death` reports that the host has gone
+        with suppress(BrokenPipeError):  # `wait_for_failure` detects that the host has exited
             # The options contain the invite, and other users can read a command line.
             self._process.stdin.write(_OPTIONS.dump_json(list(devices)) + b"\n")
             self._process.stdin.flush()

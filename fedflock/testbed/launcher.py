@@ -27,6 +27,8 @@ log = logging.getLogger("fedflock")
 
 MAX_LOCAL_DEVICES = 128
 _INVITE_S = 3600
+# A warm laptop, or one on battery, is no reason for an emulated device to decline work.
+_EMULATED_LIMITS = ResourceLimits(max_temperature_c=200, min_battery_percent=0)
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,11 @@ class LocalFleet:
 
     server: RunningServer
     relays: dict[str, Relay]
-    """By device, for those that have a link."""
-
-    async def finish(self) -> Summary:
-        return await self.server.finish()
+    """The relay of each device that has a link, by device id."""
 
 
 def for_local_fleet(workflow: Workflow) -> Workflow:
-    """The workflow, changed to wait for every device, since all of them will be started."""
+    """Check the workflow, and make it wait for every device, since all of them will be started."""
     devices = workflow.fleet.devices
     if devices > MAX_LOCAL_DEVICES:
         raise InputError(
@@ -62,7 +61,7 @@ async def local_fleet(
     run: Run, data: Path, page: PageOptions | None = None
 ) -> AsyncIterator[LocalFleet]:
     async with AsyncExitStack() as stack:
-        # The server stops before these, or it would report each of them as lost.
+        # Devices and relays must outlive the server, or it would report each device as lost.
         outer = await stack.enter_async_context(AsyncExitStack())
         server = await stack.enter_async_context(serving(run, ListenOptions(page=page)))
         fleet = LocalFleet(server, {})
@@ -80,7 +79,7 @@ async def local_fleet(
 
 async def run_locally(run: Run, data: Path, page: PageOptions | None = None) -> Summary:
     async with local_fleet(run, data, page) as fleet:
-        return await fleet.finish()
+        return await fleet.server.finish()
 
 
 def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> list[DeviceOptions]:
@@ -103,9 +102,7 @@ def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> lis
             server=relays[id].address if id in relays else None,
             data=own,
             models=models,
-            limits=ResourceLimits(
-                max_temperature_c=200, min_battery_percent=0
-            ),  # a laptop is no board
+            limits=_EMULATED_LIMITS,
             emulated=True,
             data_folder=data.resolve(),
             shard=index + 1,
@@ -117,7 +114,7 @@ def _devices(run: Run, data: Path, invite: str, relays: dict[str, Relay]) -> lis
 
 
 async def _watch(host: DeviceHost, server: RunningServer) -> None:
-    """The run goes on without a dead device, unless it is waiting for it or has no other."""
+    """Log each device that dies. Fail the run if training has not begun, or no device is left."""
     runtime = server.transport.runtime
     while failure := await asyncio.to_thread(host.wait_for_failure):
         log.warning("%s", failure)

@@ -69,11 +69,10 @@ def _read_path(path: Path, layout: Layout) -> UnlabelledSamples:
         if layout.columns and (table := npz.named_table(str(path), arrays, array)):
             return _indexed(table.arrange(layout))
         return _indexed(_arrange(str(path), array, layout))
+    kind = KIND_NAMES[layout.kind] + (" in an .npz or .npy" if layout.kind == "array" else "")
     if path.is_dir() or path.suffix.lower() in IMAGE_SUFFIXES:
         if layout.kind != "images":
-            raise InputError(
-                f"the model takes {_input_kind(layout)}, not images or a folder: {path}"
-            )
+            raise InputError(f"the model takes {kind}, not images or a folder: {path}")
         files = list_images(path) if path.is_dir() else [str(path)]
         images = LazyInputs(
             lambda position: read_image(files[position], layout.shape),
@@ -82,7 +81,7 @@ def _read_path(path: Path, layout: Layout) -> UnlabelledSamples:
         )
         return UnlabelledSamples(images, files, "file")
     if layout.kind != "table":
-        raise InputError(f"the model takes {_input_kind(layout)}, which {path} is not")
+        raise InputError(f"the model takes {kind}, which {path} is not")
     check_table_path(path)
     rows = read_columns(path, [column.name for column in layout.columns], layout.encoding)
     inputs = rows.arrange(layout)
@@ -94,10 +93,6 @@ def _read_path(path: Path, layout: Layout) -> UnlabelledSamples:
             *(path, count(len(blank), "row"), blank[0]),
         )
     return UnlabelledSamples(inputs, rows.rows.tolist(), "row")
-
-
-def _input_kind(layout: Layout) -> str:
-    return KIND_NAMES[layout.kind] + (" in an .npz or .npy" if layout.kind == "array" else "")
 
 
 def _table(rows: Sequence[Mapping[Any, object]], layout: Layout) -> Table:

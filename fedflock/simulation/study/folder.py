@@ -1,7 +1,7 @@
 """A study's output folder. Resuming and every other file in it derive from `results.jsonl`."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from fedflock.simulation.study import plots, tables
@@ -53,11 +53,9 @@ class StudyFolder:
 @contextmanager
 def open_folder(plan: Plan, path: Path) -> Iterator[StudyFolder]:
     try:
-        lock = try_lock(path / "runs")
-        if lock is None:
+        if (lock := try_lock(path / "runs")) is None:
             raise InputError(f"another fedflock is running in {path}; choose another --out")
-        with closing(lock):
+        with lock:
             yield StudyFolder(plan, path)
     except OSError as error:
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(f"cannot keep a study in {path}: {cause}") from error
+        raise InputError(f"cannot keep a study in {path}: {error.strerror or error}") from error

@@ -47,9 +47,8 @@ def _metrics(study: Study) -> list[_Metric]:
         _Metric("test accuracy %", _accuracy, in_percent=False, show_difference=True),
     ]
     if study.reach:
-        metrics.append(
-            _Metric(f"rounds to {study.reach * 100:g}%", partial(_rounds_to_reach, study.reach))
-        )
+        name = f"rounds to {study.reach * 100:g}%"
+        metrics.append(_Metric(name, partial(_rounds_to_reach, study.reach)))
     return metrics
 
 
