@@ -5,13 +5,17 @@ BIN := .venv/bin
 PROTOC := .venv/protoc
 STUBS := common/fedflock_common/wire/v1
 
-.PHONY: demo test test-compose test-boards test-arm lint stubs
+.PHONY: demo test test-quick test-compose test-boards test-arm lint stubs
 
 demo: .venv/has-server
 	$(BIN)/fedflock demo
 
 test: .venv/has-dev
 	$(BIN)/pytest
+
+# The tests that are not marked slow, for use while working.
+test-quick: .venv/has-dev
+	$(BIN)/pytest -m "not slow"
 
 # Builds the images and runs the testbed on a real Docker engine.
 test-compose: .venv/has-dev
@@ -33,10 +37,12 @@ lint: .venv/has-dev
 	$(BIN)/buf lint proto
 
 # protoc derives Python imports from the protobuf package, fedflock.v1, so sed corrects them.
+# It also writes an empty gRPC stub for each file that has no service.
 stubs: .venv/has-dev
 	out=$$(mktemp -d) && trap 'rm -r "$$out"' EXIT && \
 	PYTHONPATH=$(PROTOC) $(BIN)/python -m grpc_tools.protoc -I proto --python_out=$$out \
 		--pyi_out=$$out --grpc_python_out=$$out proto/fedflock/v1/*.proto && \
+	rm $$(grep -L '^class ' $$out/fedflock/v1/*_grpc.py) && \
 	for stub in $$out/fedflock/v1/*; do \
 		sed -e 's/^from fedflock\.v1 /from fedflock_common.wire.v1 /' \
 			-e "s/'fedflock\.v1\.\([a-z]*_pb2\)'/'fedflock_common.wire.v1.\1'/" \

@@ -26,8 +26,8 @@ _FIND_SERVER = (
 
 
 @dataclass(frozen=True)
-class ServerCheck:
-    """The findings from contacting the server, with the token and tasks that later checks need."""
+class ServerCheckResult:
+    """What `fedflock doctor` found when it tried the server, with the invite and the tasks."""
 
     findings: list[Finding]
     join_token: JoinToken | None = None
@@ -35,34 +35,34 @@ class ServerCheck:
     """The server lists its tasks only to a device that has joined."""
 
 
-async def check_server(options: DeviceOptions) -> ServerCheck:
+async def check_server(options: DeviceOptions) -> ServerCheckResult:
     try:
         invite = read_invite(options)
         credential = find_credential(options.state, invite)
         named = [connect_address(options.server)] if options.server else []
     except InputError as error:
-        return ServerCheck([Finding("fail", "server", str(error))])
+        return ServerCheckResult([Finding("fail", "server", str(error))])
     join_token = invite or (parse_join_token(credential.ticket) if credential else None)
     if join_token is None:
         finding = Finding("warn", "server", "not checked, without an invite", _NEW_INVITE)
         if options.join_file:
             text = f"there is no invite in {options.join_file} yet"
             finding = Finding("fail", "server", text, "put the output of `fedflock invite` there")
-        return ServerCheck([finding])
+        return ServerCheckResult([finding])
     if join_token.plaintext and not options.insecure:
         text = "the invite is for a server without TLS"
         finding = Finding("fail", "server", text, "add --insecure to accept it")
-        return ServerCheck([finding], join_token)
+        return ServerCheckResult([finding], join_token)
     addresses = named or list(join_token.addresses)
     failures = await asyncio.gather(*(_probe(join_token, address) for address in addresses))
     if all(failures):
         text = "\n".join(map("{}: {}".format, addresses, failures))
-        return ServerCheck([Finding("fail", "server", text, _FIND_SERVER)], join_token)
+        return ServerCheckResult([Finding("fail", "server", text, _FIND_SERVER)], join_token)
     address = addresses[failures.index(None)]
     tls = "" if join_token.plaintext else ", with TLS"
     reachable = Finding("ok", "server", f"{address} answers{tls}")
     enrolment, tasks = await _check_enrolment(join_token, address, invite, credential)
-    return ServerCheck([reachable, enrolment], join_token, tasks)
+    return ServerCheckResult([reachable, enrolment], join_token, tasks)
 
 
 async def _check_enrolment(

@@ -6,15 +6,16 @@ even if the round has given up on it. So a frozen device is not chosen a second 
 
 import bisect
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from fedflock_common.models.training import WorkMetrics
 from fedflock_common.wire.orders import Report
 from fedflock_server.fleet import measurements
+from fedflock_server.selection.base import Candidate, Choice, Participation
 from fedflock_server.state.commands import Cancel, Command, Notice, Send
 from fedflock_server.state.events import Joined
-from fedflock_server.state.records import Outcome
+from fedflock_server.state.records import DeviceRecord, Outcome
 from fedflock_server.state.run_state import DeviceProfile, RunState
 
 FAILURES_BEFORE_BACKOFF = 3
@@ -62,6 +63,43 @@ class Assignment:
     def end(self, outcome: Outcome, now: float) -> None:
         self.outcome, self.ended_s = outcome, now
         self.cohort_outcomes[outcome] += 1
+
+    def participation(self, appraisals: Mapping[str, Sequence[float]]) -> Participation:
+        """The result as the selector sees it."""
+        metrics = self.metrics
+        return Participation(
+            id=self.device,
+            counted=self.outcome == "accepted",
+            latency_s=self.ended_s - self.sent_s,
+            compute_s=metrics.compute_s,
+            samples_seen=metrics.samples_seen,
+            loss=metrics.loss,
+            rms_loss=metrics.rms_loss,
+            loss_before=metrics.loss_before,
+            appraisal=appraisals.get(self.device, ()),
+        )
+
+    def record(self, candidate: Candidate, choice: Choice, state: RunState) -> DeviceRecord:
+        """The result as `rounds.jsonl` holds it."""
+        report = self.report
+        download, upload = (report.download, report.upload) if report else (None, None)
+        return DeviceRecord(
+            id=self.device,
+            outcome=self.outcome or "lost",
+            reason=choice.reasons[self.device],
+            problem=report.reason if report and report.reason else None,
+            samples=candidate.samples,
+            setting=self.setting,
+            codec=self.order.codec,
+            loss=self.metrics.loss,
+            compute_s=report.metrics.compute_s if report else None,
+            download_s=download.seconds if download else None,
+            upload_s=upload.seconds if upload else None,
+            bytes_down=download.size if download else 0,
+            bytes_up=upload.size if upload else 0,
+            started_s=state.elapsed(self.sent_s),
+            finished_s=state.elapsed(self.ended_s),
+        )
 
 
 @dataclass

@@ -22,11 +22,11 @@ from fedflock_server.rounds.evaluation import FederatedEvaluation
 from fedflock_server.rounds.probing import Probing
 from fedflock_server.rounds.selection_record import SelectionRecord
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, SelectorUpdate, TaskRun
-from fedflock_server.selection.base import Candidate, Choice, Participation, Round
+from fedflock_server.selection.base import Candidate, Choice, Round
 from fedflock_server.selection.validation import checked_choice, checked_probe, selector_errors
 from fedflock_server.state.commands import Aggregate, Cancel, Contribution
 from fedflock_server.state.events import Aggregated, Evaluated
-from fedflock_server.state.records import DeviceRecord, Outcome, RoundRecord, score_fields
+from fedflock_server.state.records import Outcome, RoundRecord, score_fields
 
 SHORTEST_DEADLINE_S = 10.0
 MOST_DEADLINES = 10
@@ -277,7 +277,7 @@ class SynchronousRound:
             self._abandon(reason)
 
     def _learn(self) -> SelectorUpdate:
-        results = [_participation(each, self._scores) for each in self._cohort.assignments]
+        results = [each.participation(self._scores.appraisals) for each in self._cohort.assignments]
         with self._selector_errors():
             self._selector.learn(self._round, results)
             return self._task.selector_update(self._selector, results)
@@ -295,33 +295,15 @@ class SynchronousRound:
             finished_s=elapsed(ended_s),
             **score_fields(scores.validation, scores.test),
             probed=len(self._probing.assignments),
-            devices=[self._device_record(each) for each in self._cohort.assignments],
+            devices=[
+                each.record(self._candidates[each.device], self._choice, task.state)
+                for each in self._cohort.assignments
+            ],
             notes=dict(self._choice.notes),
         )
         self.stage = "committed"
         task.commit(
             record, ended_s - self._started_s, (scores.validation, scores.test), update, now
-        )
-
-    def _device_record(self, assignment: Assignment) -> DeviceRecord:
-        report, elapsed = assignment.report, self._task.state.elapsed
-        download, upload = (report.download, report.upload) if report else (None, None)
-        return DeviceRecord(
-            id=assignment.device,
-            outcome=assignment.outcome or "lost",
-            reason=self._choice.reasons[assignment.device],
-            problem=report.reason if report and report.reason else None,
-            samples=self._candidates[assignment.device].samples,
-            setting=assignment.setting,
-            codec=assignment.order.codec,
-            loss=assignment.metrics.loss,
-            compute_s=report.metrics.compute_s if report else None,
-            download_s=download.seconds if download else None,
-            upload_s=upload.seconds if upload else None,
-            bytes_down=download.size if download else 0,
-            bytes_up=upload.size if upload else 0,
-            started_s=elapsed(assignment.sent_s),
-            finished_s=elapsed(assignment.ended_s),
         )
 
     def cancel(self, now: float) -> None:
@@ -412,18 +394,3 @@ class Cohort:
             return assignment.sent_s + assignment.allowed_s
         silent_s = self._roster.heard_s[assignment.device] + assignment.allowed_s
         return min(silent_s, assignment.sent_s + MOST_DEADLINES * assignment.allowed_s)
-
-
-def _participation(assignment: Assignment, scores: Evaluated) -> Participation:
-    metrics = assignment.metrics
-    return Participation(
-        id=assignment.device,
-        counted=assignment.outcome == "accepted",
-        latency_s=assignment.ended_s - assignment.sent_s,
-        compute_s=metrics.compute_s,
-        samples_seen=metrics.samples_seen,
-        loss=metrics.loss,
-        rms_loss=metrics.rms_loss,
-        loss_before=metrics.loss_before,
-        appraisal=scores.appraisals.get(assignment.device, ()),
-    )

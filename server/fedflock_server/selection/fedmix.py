@@ -18,8 +18,8 @@ def congested(durations_s: Sequence[float]) -> bool:
 
 
 @dataclass(frozen=True)
-class RecruitmentPlan:
-    """Which recruits FedMIX keeps this round, how many it may add, and who is eligible."""
+class BorrowingPlan:
+    """Which devices borrowed from other clusters FedMIX keeps, and how many more it may borrow."""
 
     retained: list[Candidate]
     openings: int
@@ -113,7 +113,7 @@ class FedMix(Intra):
             notes["demand"] = max(0, target - accuracies[-1]) / target if stagnation else 0.0
         return budget, notes
 
-    def _plan_recruitment(self, round: Round, collapsed: set[str]) -> RecruitmentPlan:
+    def _plan_recruitment(self, round: Round, collapsed: set[str]) -> BorrowingPlan:
         budget, notes = self._budget(round)
         # Members leave room for the largest budget, or a big cluster would fill the cohort.
         members = self._quota(round, round.cohort_size - self.max_budget)
@@ -124,7 +124,7 @@ class FedMix(Intra):
         retained = sorted((c for c in available if c.id in left), key=lambda c: -left[c.id])[:limit]
         taken = {c.cluster for c in retained}
         eligible = [c for c in available if c.cluster not in taken]
-        return RecruitmentPlan(retained, limit - len(retained), eligible, notes)
+        return BorrowingPlan(retained, limit - len(retained), eligible, notes)
 
     def _representatives(self, eligible: Sequence[Candidate]) -> list[Candidate]:
         """Return each cluster's device with most samples, the fastest on a tie (Alg. 3, line 4)."""

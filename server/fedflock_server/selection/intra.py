@@ -20,7 +20,7 @@ def ucb_bonus(number: int, times: int) -> float:
 
 @dataclass(frozen=True)
 class UtilityInputs:
-    """The loss, latency and selection count from which FedMIX computes one utility (Eq. 42)."""
+    """One device's loss, latency and times chosen, by which FedMIX ranks it (A-CoDa, Eq. 42)."""
 
     device: Candidate
     loss: float | None

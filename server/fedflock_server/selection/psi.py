@@ -26,7 +26,7 @@ class PsiMemory(Memory):
 
 
 class Psi(Selector):
-    """PSI-PFL: selects all devices, in any cluster and any number, with labels like the fleet's."""
+    """Selects every device whose class mix has a low population stability index (PSI-PFL)."""
 
     quantile: float = Field(0.5, ge=0, le=1)
     """Devices whose population stability index is at or below this quantile are selected."""
