@@ -6,6 +6,7 @@ commit to the next, and the first is not timed. It prints one JSON object; a meg
 
 import argparse
 import asyncio
+import gc
 import json
 import os
 import statistics
@@ -108,6 +109,8 @@ async def be_clients(options) -> None:
 
     while not (options.folder / "invite").exists():
         await asyncio.sleep(0.1)
+    if options.per_process > 1:  # or each collection would visit the objects of every device
+        gc.set_threshold(50_000)
     first = int(options.role)
     await asyncio.gather(
         *map(device, range(first, min(first + options.per_process, options.clients)))

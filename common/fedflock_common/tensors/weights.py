@@ -7,6 +7,7 @@ most of a large round's memory. This module copies once to write and never to re
 import json
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -70,10 +71,8 @@ def _views(blob: memoryview) -> Weights:
     length = int.from_bytes(blob[:8], "little")
     if length > min(_MAX_HEADER_BYTES, len(blob) - 8):
         raise ValueError("its header is too long")
-    header: dict[str, Any] = _HEADER.validate_json(bytes(blob[8 : 8 + length]))
-    header.pop("__metadata__", None)
     body, weights, offset = blob[8 + length :], {}, 0
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+    for name, entry in _entries(bytes(blob[8 : 8 + length])):
         start, end = entry["data_offsets"]
         if not offset == start <= end <= len(body):
             raise ValueError(f"tensor {name[:100]!r} has invalid offsets")
@@ -82,6 +81,13 @@ def _views(blob: memoryview) -> Weights:
     if offset != len(body):
         raise ValueError("it has trailing bytes")
     return weights
+
+
+@lru_cache(maxsize=2)  # all the updates of a round have the same header
+def _entries(text: bytes) -> list[tuple[str, Any]]:
+    header: dict[str, Any] = _HEADER.validate_json(text)
+    header.pop("__metadata__", None)
+    return sorted(header.items(), key=lambda item: item[1]["data_offsets"])
 
 
 def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]]) -> None:

@@ -1,6 +1,5 @@
 """Orders and reports, to and from their protobuf messages."""
 
-from dataclasses import asdict
 from typing import Any, get_args
 
 from fedflock_common.errors import PeerError
@@ -83,11 +82,13 @@ def read_order(message: pb.Order) -> Order:
 
 def write_report(report: Report) -> pb.Report:
     """Build the report's message, which `fedflock_server.rpc.validation` reads and checks."""
+    metrics = report.metrics
+    scores = {"validation": vars(metrics.validation), "test": vars(metrics.test)}
     return pb.Report(
         order=report.order,
         status=STATUSES[report.status],
         reason=report.reason,
         edition=report.model_tag,
-        effort=pb.Effort(**asdict(report.metrics)),
-        download=pb.Transfer(**asdict(report.download)) if report.download else None,
+        effort=pb.Effort(**vars(metrics) | scores),
+        download=pb.Transfer(**vars(report.download)) if report.download else None,
     )

@@ -49,6 +49,8 @@ def _bounded_score(score: Score) -> Score:
     def within(total: float, most: float) -> float:
         return max(total, 0.0) if total <= most else most
 
+    if not score.samples:  # it counts for nothing, and most reports have only such scores
+        return score
     squared = score.squared_error_sum
     return replace(
         score,

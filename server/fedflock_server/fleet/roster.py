@@ -7,7 +7,7 @@ even if the round has given up on it. So a frozen device is not chosen a second 
 import bisect
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from fedflock_common.models.training import WorkMetrics
 from fedflock_common.wire.orders import Report
@@ -49,7 +49,7 @@ class Assignment:
     report: Report | None = None
     unresponsive: bool = False
     """The device fell silent, so no task counts on it until it reports."""
-    cohort_outcomes: Counter[Outcome] = field(default_factory=Counter)
+    cohort_outcomes: Counter[Outcome] | None = None
     """Shared by a round's assignments, so that the round need not count them at each event."""
 
     def __post_init__(self) -> None:
@@ -62,7 +62,8 @@ class Assignment:
 
     def end(self, outcome: Outcome, now: float) -> None:
         self.outcome, self.ended_s = outcome, now
-        self.cohort_outcomes[outcome] += 1
+        if self.cohort_outcomes is not None:
+            self.cohort_outcomes[outcome] += 1
 
     def participation(self, appraisals: Mapping[str, Sequence[float]]) -> Participation:
         """The result as the selector sees it."""

@@ -1,6 +1,7 @@
 """A run on the network: everything that `fedflock server` starts, and stops again in order."""
 
 import asyncio
+import gc
 import logging
 import time
 from collections.abc import AsyncIterator
@@ -91,6 +92,10 @@ async def _stop(network: grpc.aio.Server) -> None:
 @asynccontextmanager
 async def serving(run: Run, endpoint: ListenOptions) -> AsyncIterator[RunningServer]:
     async with AsyncExitStack() as stack:
+        # A round of 1,000 devices triggers a full garbage collection, which takes 0.2 s if it
+        # visits all that PyTorch has imported.
+        gc.freeze()
+        stack.callback(gc.unfreeze)
         transport = GrpcTransport(run)
         stack.enter_context(reporting(transport.runtime))
         keys = stack.enter_context(open_keys(endpoint.keys or run.store.state_folder / "keys"))
