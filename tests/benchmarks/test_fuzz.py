@@ -7,6 +7,8 @@ import pytest
 from benchmarks.fuzz import TARGETS, WORKFLOWS
 from fedflock_common.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("name", "count"), [("update", 10_000), ("workflow", 1000)])
 def test_mutated_inputs_are_accepted_or_cleanly_refused(name, count):

@@ -6,6 +6,8 @@ from fedflock_client.learners.trainer import Trainer
 from fedflock_common.models.builtin import LeNet, build_model, get_weights
 from fedflock_common.models.training import Training
 
+pytestmark = pytest.mark.slow
+
 
 class Noise:
     def __init__(self, shape):

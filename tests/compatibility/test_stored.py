@@ -8,6 +8,8 @@ import pytest
 import fedflock
 from tests.compatibility import fleets
 
+pytestmark = pytest.mark.slow
+
 RUNS = ("killed", "simulated", "finished")
 
 

@@ -14,6 +14,8 @@ from tests.compatibility import fleets, served, surface
 from tests.compatibility.releases import HERE
 from tests.processes import Terminals
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def served_today(tmp_path_factory):

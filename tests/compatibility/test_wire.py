@@ -9,6 +9,8 @@ from tests.compatibility import fleets
 from tests.compatibility.releases import HERE
 from tests.processes import Terminals
 
+pytestmark = pytest.mark.slow
+
 DEVICES = ["new", "old"]
 CODECS = ["none", "16bit", "8bit", "topk"]
 SERVERS = pytest.mark.parametrize("server_is_old", [False, True], ids=["today", "release"])

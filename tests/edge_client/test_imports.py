@@ -6,6 +6,8 @@ import sys
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 # Each is imported inside a function, after `require_extra` has said how to get it.
 ON_DEMAND = {"PIL", "charset_normalizer", "clevercsv"}
@@ -32,6 +34,7 @@ def imports(node, at_once=True):
             yield from imports(child, at_once and not inside)
 
 
+@pytest.mark.slow
 def test_a_devices_code_needs_only_the_base_dependencies():
     base = set(map(key, base_requirements()))
     allowed = {

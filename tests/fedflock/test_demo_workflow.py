@@ -12,6 +12,8 @@ from fedflock.simulation.simulator import simulate
 from fedflock_common.data.datasets import load
 from fedflock_server.workflow.reading import load_workflow
 
+pytestmark = pytest.mark.slow
+
 DEMO = Path(fedflock.__file__).with_name("demo.yaml")
 
 

@@ -13,6 +13,8 @@ import pytest
 from fedflock import FedflockError, InputError
 from tests.netns import upload_errors
 
+pytestmark = pytest.mark.slow
+
 pytest_plugins = ["fedflock.testing"]
 
 WORKFLOW = """

@@ -33,6 +33,7 @@ def outputs(model, shape):
         ("resnet18", (3, 64, 64)),
     ],
 )
+@pytest.mark.slow
 def test_a_model_gives_a_logit_for_each_class(name, shape):
     logits = outputs(build_model(name, shape, 7, seed=0), shape)
     assert logits.shape == (2, 7)

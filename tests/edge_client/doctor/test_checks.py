@@ -30,6 +30,7 @@ def findings_for(**options):
     return [f"{each.level}: {each.text} -> {each.remedy}".removesuffix(" -> ") for each in findings]
 
 
+@pytest.mark.slow
 def test_the_server_check_follows_a_device_from_invite_to_revocation(terminals, join_token):
     task = {"dataset": "iris", "model": "mlp"}
     terminals.workflow(

@@ -66,6 +66,7 @@ def test_adam_equals_torchs_optimizer_class(name, kind):
     torch.testing.assert_close(trained, model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_no_optimizer_imports_torchs_compiler():
     program = """
 import sys, torch

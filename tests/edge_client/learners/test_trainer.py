@@ -42,6 +42,7 @@ def weights_of(first, second):
 
 @pytest.mark.parametrize("name", ["mlp", "lenet", "cnn1d"])
 @pytest.mark.parametrize(("momentum", "weight_decay"), [(0, 0), (0.9, 0), (0.5, 0.1)])
+@pytest.mark.slow
 def test_training_agrees_with_torchs_own_sgd(name, momentum, weight_decay):
     trainer, start = trainer_of(name, 12)
     training = Training(
@@ -86,6 +87,7 @@ def test_the_mean_rms_and_initial_losses_are_reported():
     assert trainer.score(start, 2, 32, seed=0).loss_before == pytest.approx(losses.mean())
 
 
+@pytest.mark.slow
 def test_it_learns_real_digits():
     digits = load("digits", Path("unused"), seed=0)
     model = build_model("mlp", (1, 8, 8), 10, seed=0)
@@ -95,6 +97,7 @@ def test_it_learns_real_digits():
     assert evaluate(model, digits.test).accuracy > 0.9
 
 
+@pytest.mark.slow
 def test_the_result_depends_on_the_weights_and_the_seed_alone():
     trainer, start = trainer_of("cnn1d", 20)
     kept = {name: value.copy() for name, value in start.items()}
@@ -106,6 +109,7 @@ def test_the_result_depends_on_the_weights_and_the_seed_alone():
 
 @pytest.mark.parametrize("name", ["mlp", "lenet", "cnn1d"])
 @pytest.mark.parametrize("count", [1, 7, 8, 9])
+@pytest.mark.slow
 def test_a_shard_of_about_one_batch_is_trained_whole(name, count):
     trainer, start = trainer_of(name, count)
     trained, metrics = trainer.train(start, Training(epochs=2, batch_size=8), seed=0)
@@ -137,6 +141,7 @@ def test_batchnorms_buffers_follow_training_and_travel_with_the_weights():
         assert trained["0.num_batches_tracked"] == 1
 
 
+@pytest.mark.slow
 def test_batchnorm_copes_with_one_sample_of_one_pixel():
     trainer, start = trainer_of("resnet18", 1)
     trained, metrics = trainer.train(start, Training(), seed=0)
@@ -144,6 +149,7 @@ def test_batchnorm_copes_with_one_sample_of_one_pixel():
     np.testing.assert_equal(trained["norm.running_var"], start["norm.running_var"])
 
 
+@pytest.mark.slow
 def test_a_slowed_device_is_measured_as_slow():
     free, start = trainer_of("mlp", 40)
     slowed, _ = trainer_of("mlp", 40, samples_per_second=400)

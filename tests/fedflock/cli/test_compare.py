@@ -22,6 +22,8 @@ from fedflock_common.io.files import try_lock
 from fedflock_server.workflow import load_workflow
 from tests import netns
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT_S = 240
 PROGRAM = "import typer; from fedflock.cli.compare import compare; typer.run(compare)"
 COMPARE = [sys.executable, "-c", PROGRAM]

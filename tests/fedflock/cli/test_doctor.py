@@ -9,6 +9,8 @@ import pytest
 
 from fedflock_client.doctor.torch_checks import check_torch
 
+pytestmark = pytest.mark.slow
+
 MODEL = """
 from torch import nn
 def build(shape, outputs):

@@ -2,8 +2,12 @@
 
 import signal
 
+import pytest
+
 from tests.processes import wait_for
 from tests.server.rpc.harness import outcomes, workflow
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_server_and_three_clients_by_hand_finish_a_fedcsga_task(terminals):

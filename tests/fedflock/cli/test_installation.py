@@ -25,6 +25,7 @@ def without(modules, *arguments, cwd=None):
 
 
 @pytest.mark.parametrize("command", ["", "run", "client", "status"])
+@pytest.mark.slow
 def test_help_needs_no_torch(command):
     result = without(["torch", "numpy", "grpc"], *command.split(), "--help")
     assert (result.returncode, result.stderr) == (0, "")
@@ -38,6 +39,7 @@ def test_a_missing_extra_gets_one_line_with_the_install_command(tmp_path):
     assert "pip install 'fedflock[server]'" in line
 
 
+@pytest.mark.slow
 def test_a_device_needs_no_server_extra(terminals):
     terminals.workflow({"fleet": {"devices": 1}, "tasks": {"t": TASK}})
     server = terminals.server()

@@ -17,6 +17,8 @@ import yaml
 from tests.processes import read_rounds, wait_for
 from tests.server.rpc.harness import workflow
 
+pytestmark = pytest.mark.slow
+
 FEDFLOCK = Path(sys.executable).with_name("fedflock")
 TWO_AT_ONCE = {
     "fleet": {"devices": 2},

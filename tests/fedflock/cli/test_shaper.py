@@ -14,6 +14,8 @@ from fedflock.cli.shaper import shaper
 from fedflock_common.errors import InputError
 from tests import netns
 
+pytestmark = pytest.mark.slow
+
 TIMEOUT_S = 30
 SHAPER = [sys.executable, "-m", "fedflock", "shaper"]
 

@@ -14,6 +14,8 @@ from safetensors import safe_open
 from fedflock_common.data.datasets import load
 from tests.processes import free_port
 
+pytestmark = pytest.mark.slow
+
 TASK = {"dataset": {"label": "fault"}, "model": "models.py:build", "selector": "random"}
 MODEL = ("--model", "models.py:build")
 

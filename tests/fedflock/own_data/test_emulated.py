@@ -10,6 +10,8 @@ from safetensors.numpy import load_file
 import fedflock
 from fedflock_common.models.builtin import build_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run_tasks(tmp_path, monkeypatch, readings):

@@ -11,6 +11,8 @@ from fedflock_common.errors import FedflockError, InputError
 from fedflock_server.selection import SELECTORS
 from fedflock_server.workflow import Workflow
 
+pytestmark = pytest.mark.slow
+
 FLEET = {"devices": 8, "partition": {"dirichlet": 1}, "samples_per_second": [100, 400]}
 DROPOUT = {"dropout": {"present_s": 10, "absent_s": 10}}
 

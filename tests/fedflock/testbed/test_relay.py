@@ -207,6 +207,7 @@ def test_a_reset_crosses_the_link(bench):
         server.recv(1)
 
 
+@pytest.mark.slow
 def test_an_idle_connection_silently_stops_passing_data(bench):
     relay = bench.relay({}, idle_timeout_s=1)
     client, server = bench.pair(relay)

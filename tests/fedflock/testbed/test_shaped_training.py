@@ -6,9 +6,12 @@ import subprocess
 import sys
 from contextlib import ExitStack
 
+import pytest
 import yaml
 
 from tests import netns
+
+pytestmark = pytest.mark.slow
 
 # So slow that an upload of 70 kB takes seconds, and a crowded processor hardly shows.
 UPLINKS = {"slow": 200_000, "slower": 150_000}

@@ -12,6 +12,8 @@ from fedflock.trained.export import export_model
 from fedflock_common.errors import FedflockError, InputError
 from fedflock_common.models.builtin import build_model
 
+pytestmark = pytest.mark.slow
+
 ROWS = [{"temp": temp, "mode": "a"} for temp in (5, 48, None, 53, 95)]
 
 

@@ -127,6 +127,7 @@ def test_an_own_model_is_built_from_its_file_wherever_that_now_is(run, tmp_path)
     assert torch.equal(load_model(tmp_path, "own", f"{moved}:build").module.weight, module.weight)
 
 
+@pytest.mark.slow
 def test_the_command_prints_only_csv_in_which_text_stays_text(run, terminals, tmp_path):
     written(tmp_path / "new.csv", "mode,temp\na,5\n\nnew,95\n")
 

@@ -3,6 +3,8 @@
 import random
 from collections import Counter
 
+import pytest
+
 from fedflock_server.state.commands import TrainPolicy
 from tests.server.coordinator.world import World, workflow
 
@@ -115,6 +117,7 @@ def play(seed):
     return world
 
 
+@pytest.mark.slow
 def test_every_history_keeps_the_rules_and_ends():
     seen = Counter()
     for seed in range(HISTORIES):

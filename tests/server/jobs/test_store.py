@@ -173,6 +173,7 @@ def test_after_a_failed_commit_no_later_one_is_taken(tmp_path):
     assert rounds_held(tmp_path) == 0
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_line_of_the_store_loses_and_repeats_no_round(tmp_path):
     execute(*WRITER, "kill", tmp_path)
     found = []
@@ -194,6 +195,7 @@ def assert_stopped_safely(output, folder):
     assert_complete(folder, 30)
 
 
+@pytest.mark.slow
 def test_a_limit_on_file_size_stops_the_run_and_loses_nothing(tmp_path):
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
@@ -201,6 +203,7 @@ def test_a_limit_on_file_size_stops_the_run_and_loses_nothing(tmp_path):
     assert_stopped_safely(execute(*WRITER, "fill", tmp_path, preexec_fn=limit).stdout, tmp_path)
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path):
     (disk := tmp_path / "disk").mkdir()
     mount = 'mount -t tmpfs -o size=256k small "$0"'

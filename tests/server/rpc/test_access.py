@@ -283,6 +283,7 @@ async def test_the_standard_health_service_answers_without_a_credential(field):
     assert answer.status == health_pb2.HealthCheckResponse.SERVING
 
 
+@pytest.mark.slow
 def test_secrets_go_by_file_or_environment_are_private_and_stay_out_of_logs(terminals):
     folder = terminals.folder
     terminals.workflow(workflow(devices=2))

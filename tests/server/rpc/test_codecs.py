@@ -6,6 +6,8 @@ import pytest
 
 from tests.processes import wait_for
 
+pytestmark = pytest.mark.slow
+
 TASK = {"dataset": "digits", "model": "mlp", "selector": "random", "max_rounds": 6}
 
 

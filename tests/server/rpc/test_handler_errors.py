@@ -6,6 +6,8 @@ from fedflock_server.rpc.fleet_service import FleetService
 from fedflock_server.rpc.transfers import ModelTransfers
 from tests.server.rpc.harness import workflow
 
+pytestmark = pytest.mark.slow
+
 
 def fail(*_):
     raise KeyError("a fault")

@@ -21,6 +21,8 @@ from tests.server.rpc.harness import (
 )
 from tests.server.rpc.manual_device import Puppet
 
+pytestmark = pytest.mark.slow
+
 FAST = "10Gbit"
 
 

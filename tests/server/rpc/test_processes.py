@@ -25,6 +25,8 @@ from tests.server.rpc.harness import (
 )
 from tests.server.rpc.manual_device import Puppet
 
+pytestmark = pytest.mark.slow
+
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="it needs prlimit and /proc")
 
 

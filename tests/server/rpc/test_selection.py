@@ -8,6 +8,8 @@ import pytest
 from fedflock_server.selection import SELECTORS
 from tests.server.rpc.harness import outcomes, workflow
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("selector", SELECTORS)
 async def test_every_selector_finishes_rounds_over_grpc(field, selector):

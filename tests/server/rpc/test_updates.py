@@ -90,6 +90,7 @@ async def test_duplicate_simultaneous_and_last_round_uploads_count_once_or_never
     assert_moved(start, field.model, 0.04)
 
 
+@pytest.mark.slow
 async def test_batch_norm_statistics_are_averaged_and_its_counter_keeps_its_form(field):
     def statistics(value):
         def script(_, weights):
@@ -211,6 +212,7 @@ async def test_reports_go_on_without_a_temperature(field, monkeypatch):
 
 @pytest.mark.parametrize("selector", ["fedmix", "fedcsga", "oort"])
 @pytest.mark.parametrize("wild", [math.inf, -1e300, 5e-324, math.nan])
+@pytest.mark.slow
 async def test_wild_claims_are_bounded(field, selector, wild):
     await field.serve(workflow(devices=2, selector=selector, max_rounds=3, max_samples=500))
     field.device("honest")

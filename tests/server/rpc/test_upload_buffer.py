@@ -42,6 +42,7 @@ def test_a_file_is_used_again_only_once_its_update_is_dropped_and_shows_nothing_
     assert shorter.read()["w"].tolist() == [3] * 300_000
 
 
+@pytest.mark.slow
 async def test_files_do_not_grow_with_the_rounds_and_go_when_their_task_ends(field):
     settings = workflow(devices=2, max_rounds=12, deadline_s=60, codec="none", **MEDIUM)
     settings["tasks"]["next"] = workflow(max_rounds=13, after="task")["tasks"]["task"]

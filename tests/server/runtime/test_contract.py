@@ -179,6 +179,7 @@ def test_a_device_that_is_not_needed_is_cancelled(run):
     assert finished.by_round("outcome") == [["accepted", "accepted", "surplus"]]
 
 
+@pytest.mark.slow
 def test_a_device_past_its_deadline_is_left_out_of_the_model(run):
     finished = run(speeds=TOO_SLOW, deadline_s=3, max_rounds=1)
     ((*others, slow),) = finished.by_round("outcome")
@@ -231,6 +232,7 @@ def test_an_error_ends_the_run_and_keeps_its_committed_rounds(run, tmp_path):
     + [{"server_optimizer": name} for name in SERVER_OPTIMIZERS],
     ids=["momentum", *SERVER_OPTIMIZERS],
 )
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(run, keys):
     resumed = run(out=run(max_rounds=2, **keys).out, max_rounds=4, **keys)
     assert_same_run(resumed, run(max_rounds=4, **keys))

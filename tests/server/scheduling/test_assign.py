@@ -80,6 +80,7 @@ def test_heft_takes_over_only_when_its_plan_is_strictly_better():
 
 
 @pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow
 def test_schedules_are_valid_when_tasks_end_early_or_late(seed):
     rng = np.random.default_rng(seed)
     tasks, clusters = int(rng.integers(1, 13)), int(rng.integers(1, 6))

@@ -29,6 +29,7 @@ def enumerate_makespans(problem):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.slow
 def test_the_search_agrees_with_enumeration(seed):
     tasks, clusters = (6, 2) if seed % 2 else (5, 3)
     problem = random_problem(600 + seed, tasks, clusters, layers=seed % 5 == 0)

@@ -14,6 +14,8 @@ from fedflock_server.scheduling.policy import action_logits, plan_policy
 from fedflock_server.scheduling.problem import makespan
 from fedflock_server.scheduling.training import actor_weights, build_model, train_policy
 
+pytestmark = pytest.mark.slow
+
 # HEFT gives the longer task the cluster that the other one needs, and ends at 4 + 3 = 7.
 # Swapping them ends at 5 (task 0 on cluster 1, task 1 on cluster 0).
 TRAP = SchedulingProblem(((), (), (0,)), np.array([[3.0, 4.0], [4.0, 9.0], [9.0, 1.0]]))

@@ -72,6 +72,7 @@ def churn(name, selector, seed, through_json=False):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_choices_are_valid_under_churn_and_survive_a_restart_each_round(variant, seed):
     name, make = variant
     assert churn(name, make(), seed) == churn(name, make(), seed, through_json=True)

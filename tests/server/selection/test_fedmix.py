@@ -220,6 +220,7 @@ def test_a_recruit_that_fails_skips_the_next_round():
 
 @pytest.mark.parametrize("kind", [FedMix, Inter])
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow
 def test_eq_53_holds_in_every_round(kind, seed):
     rng = np.random.default_rng(seed)
     low, base, high = sorted(rng.integers(0, 5, 3).tolist())

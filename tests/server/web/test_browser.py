@@ -5,6 +5,7 @@ import re
 import signal
 import urllib.request
 
+import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -12,6 +13,8 @@ from benchmarks.page import synthetic_run
 from fedflock_server.jobs.run import open_run
 from fedflock_server.web.document import write_report
 from tests.processes import wait_for
+
+pytestmark = pytest.mark.slow
 
 TASK, CHILD = "<img src=x onerror=alert(1)>", "=1+1"
 SCRIPT, FORMULA, ESCAPE = "</script><script>alert(2)</script>", "=1+1", '<b>"\x1b[2J'

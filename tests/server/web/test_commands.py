@@ -16,6 +16,8 @@ from fedflock_server.web.document import write_report
 from fedflock_server.web.folder import RunFolder
 from tests.server.rpc.harness import workflow
 
+pytestmark = pytest.mark.slow
+
 IRIS = {"dataset": "iris", "model": "mlp", "selector": "random", "devices_per_round": 2}
 MISSED = {
     "fleet": {"devices": 4},

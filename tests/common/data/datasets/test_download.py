@@ -232,6 +232,7 @@ def test_a_folder_that_lacks_a_file_is_not_overwritten(site, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name, info in DATASETS.items() if info.downloads])
+@pytest.mark.slow
 def test_offline_the_error_says_which_file_to_put_where(name, tmp_path, monkeypatch):
     with socket.socket() as closed:  # Bound and not listening, so it refuses.
         closed.bind(("127.0.0.1", 0))

@@ -79,6 +79,7 @@ def test_the_split_follows_the_seed(tmp_path):
         ("har", (6616, 736, 2947), [4, 4, 4, 4, 4], 496),
     ],
 )
+@pytest.mark.slow
 def test_the_publishers_files_give_the_known_sizes_and_labels(
     name, expected, first_labels, of_class_0
 ):

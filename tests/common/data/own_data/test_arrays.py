@@ -85,6 +85,7 @@ def test_a_damaged_or_oversized_npz_is_refused(tmp_path, monkeypatch):
         opened(tmp_path / "a.npz")
 
 
+@pytest.mark.slow
 def test_an_npz_needs_only_the_base_install_and_no_torch(tmp_path):
     saved(tmp_path, x=X, y=NAMES)
     program = """
@@ -133,6 +134,7 @@ def test_a_function_gives_a_dataset(tmp_path):
 
 
 @pytest.mark.parametrize("suffix", ["npz", "csv"])
+@pytest.mark.slow
 def test_har_works_as_each_persons_own_file(tmp_path, suffix):
     folder = Path(os.environ.get("FEDFLOCK_DATA", tmp_path))
     if not (folder / "UCI HAR Dataset").exists():

@@ -98,6 +98,7 @@ def test_a_workflow_in_place_of_a_study_is_named_as_such(tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(BENCHMARKS.glob("studies/*.yaml")), ids=lambda p: p.stem)
+@pytest.mark.slow
 def test_a_shipped_study_loads_and_matches_its_committed_results(path):
     plan, folder = load_plan(path), BENCHMARKS / "results" / path.stem
     results = read_results(folder / "results.jsonl")
