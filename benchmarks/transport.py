@@ -79,10 +79,13 @@ async def be_server(options) -> dict:
             await asyncio.shield(server.ended)
             peak_mb = peak_memory_mb()
             await server.finish()
-    seats = min(options.per_round or options.clients, options.clients)
+    cohort_size = min(options.per_round or options.clients, options.clients)
     for line in (folder / "out/rounds.jsonl").read_text().splitlines():
-        if sum(each["outcome"] == "accepted" for each in json.loads(line)["devices"]) != seats:
-            sys.exit(f"a round had fewer than {seats} updates: {line[:2000]}")
+        if (
+            sum(each["outcome"] == "accepted" for each in json.loads(line)["devices"])
+            != cohort_size
+        ):
+            sys.exit(f"a round had fewer than {cohort_size} updates: {line[:2000]}")
     timed = [marks[round] for round in range(1, options.rounds + 2)]
     rounds_s = [after[0] - before[0] for before, after in pairwise(timed)]
     result = {

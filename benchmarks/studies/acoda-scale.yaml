@@ -1,5 +1,5 @@
 # A-CoDa (arXiv 2609.33544), Figure 6. 100 devices are in acoda.yaml.
-# Seats grow with the fleet: half a cluster, and three recruits.
+# The cohort grows with the fleet: half a cluster, and three recruits.
 workflow: workflows/acoda.yaml
 seeds: 6
 set: {tasks.*.max_rounds: 500}   # smaller shards take fewer steps a round

@@ -1,5 +1,5 @@
 # The workflow of the A-CoDa paper (arXiv 2609.33544, Section VI and Table I).
-# The paper gives no models, partition, clusters, seats or training settings. These are ours,
+# The paper gives no models, partition, clusters, cohorts or training settings. These are ours,
 # and the same for every method. They were tried on seed 100 with `random`, to see that the
 # targets are reached cheaply.
 scheduler: ppo

@@ -9,5 +9,5 @@ class LeastChosen(Selector):
 
     def choose(self, round: Round) -> Choice:
         members = round.members
-        chosen = top_k([-c.times_chosen for c in members], round.seats, round.rng)
+        chosen = top_k([-c.times_chosen for c in members], round.cohort_size, round.rng)
         return Choice({members[i].id: f"{members[i].times_chosen} turns so far" for i in chosen})

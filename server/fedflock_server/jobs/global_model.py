@@ -127,7 +127,7 @@ class GlobalModel:
         self._add_version(command.version)
 
     def evaluate(
-        self, command: Aggregate, updates: Mapping[str, ReadUpdate], selector: Selector | None
+        self, command: Aggregate, updates: Mapping[str, ReadUpdate], selector: Selector
     ) -> Evaluated:
         """Score the version that `aggregate` just made, and let `selector` appraise updates."""
         validation = self.score(self.data.validation) if self.data.validation else None
@@ -137,10 +137,7 @@ class GlobalModel:
         test = self.score(self.data.test) if self.data.test and test_due else None
         rng = derive_rng(self._seed, self._name, command.version, "appraise")
         with selector_errors(command.task, self.spec.selector.name):
-            judged = (
-                selector.appraise(RoundUpdates(self, command, updates), rng=rng) if selector else {}
-            )
-            appraisals = dict(judged)
+            appraisals = dict(selector.appraise(RoundUpdates(self, command, updates), rng=rng))
         return Evaluated(task=command.task, validation=validation, test=test, appraisals=appraisals)
 
     def commit(self, version: int) -> Checkpoint:

@@ -50,14 +50,14 @@ class TaskRun:
     unscored: SelectorUpdate | None = None
     """From a round that is being scored while the next one trains. It is not yet committed."""
     last_selection: SelectionRecord | None = None
-    appraiser: Selector | None = None
-    """The selector of the round that is being aggregated. The runtime shows it the updates."""
     _link_used: dict[str, int] = field(default_factory=dict)
     """The last round in which each device moved a model in both directions."""
 
     def __post_init__(self) -> None:
         self.spec, self.seed = self.workflow.tasks[self.name], self.workflow.seed
         self.progress = self.state.tasks.setdefault(self.name, TaskProgress())
+        self.appraiser = self.spec.selector.method
+        """The selector of the round that is being aggregated. The runtime shows it the updates."""
 
     @property
     def next_round(self) -> int:
