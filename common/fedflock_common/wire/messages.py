@@ -83,7 +83,7 @@ def read_order(message: pb.Order) -> Order:
 def write_report(report: Report) -> pb.Report:
     """Build the report's message, which `fedflock_server.rpc.validation` reads and checks."""
     metrics = report.metrics
-    scores = {"validation": vars(metrics.validation), "test": vars(metrics.test)}
+    scores: dict[str, Any] = {"validation": vars(metrics.validation), "test": vars(metrics.test)}
     return pb.Report(
         order=report.order,
         status=STATUSES[report.status],
