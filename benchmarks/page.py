@@ -42,7 +42,7 @@ COHORT_SIZE, MODEL_BYTES = 10, 70_000
 _TIMED = "async () => { const t = performance.now(); %s; document.body.offsetHeight; "
 _TIMED += "return performance.now() - t; }"
 ACTIONS = {
-    "draw everything": "drawnFrom.clear(); await draw()",
+    "draw everything": "lastDrawn.clear(); await draw()",
     "move the timeline": "await showRounds(view, 1 + Math.floor(Math.random() * view.rounds))",
     "sort the fleet": "document.querySelector('th.why button').click()",
 }

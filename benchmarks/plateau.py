@@ -55,18 +55,18 @@ def measure(case: str, seed: int, keys: dict) -> list[float]:
     keys = {"dataset": CASES[case], "target_accuracy": None, "test_rounds": LAST_ROUNDS, **keys}
     changes = {"seed": seed} | {f"tasks.*.{key}": value for key, value in keys.items()}
     workflow = load_workflow(HERE / "studies/workflows/mixed-fleet.yaml", changes)
-    recalls, aggregate = [], GlobalModel.aggregate
+    recalls, evaluate = [], GlobalModel.evaluate
 
     def note_classes(*arguments):
-        if test := (scores := aggregate(*arguments)).test:
+        if test := (scores := evaluate(*arguments)).test:
             recalls.append(np.divide(test.correct, test.seen))
         return scores
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(GlobalModel, "aggregate", note_classes))
+        stack.enter_context(patch.object(GlobalModel, "evaluate", note_classes))
         if case == "slow classes":
-            dealer = slow_classes(workflow.fleet)
-            stack.enter_context(patch("fedflock.simulation.fleet.partition", dealer))
+            partitioner = slow_classes(workflow.fleet)
+            stack.enter_context(patch("fedflock.simulation.fleet.partition", partitioner))
         out = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         seconds = simulate(workflow, out, data_folder()).completion_s
     by_class = 100 * np.mean(recalls, 0)  # both datasets test as many of each class
