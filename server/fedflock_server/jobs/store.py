@@ -133,17 +133,18 @@ class Store:
     def commit(self, commit: Commit, checkpoint: Checkpoint | None) -> None:
         """`checkpoint` is the one that `commit.round` produced."""
         record = commit.round
+        line = record.model_dump_json() if record else ""
         with self._writing():
             self._migrate()
             with self._db:
                 if record and checkpoint:
                     self._write_checkpoint(record.task, checkpoint)
-                    row = (record.task, record.round, record.model_dump_json())
+                    row = (record.task, record.round, line)
                     self._db.execute("INSERT INTO rounds VALUES (?, ?, ?)", row)
                 self._write_changes(commit.changes)
             if record:
                 with (self.folder / "rounds.jsonl").open("a", encoding="utf-8") as log:
-                    log.write(record.model_dump_json() + "\n")
+                    log.write(line + "\n")
             self._publish(commit.summary)
 
     def _write_checkpoint(self, task: str, checkpoint: Checkpoint) -> None:
