@@ -24,6 +24,7 @@ from fedflock_server.state import events
 from fedflock_server.state.commands import Command, Commit, Finish, Notice, TrainPolicy
 from fedflock_server.state.records import ClockKind, RunStatus, Summary, TaskSummary, score_fields
 from fedflock_server.state.run_state import RunState
+from fedflock_server.state.warnings import Warnings
 from fedflock_server.workflow import Workflow
 
 
@@ -44,6 +45,7 @@ class Coordinator:
         self._outbox: list[Command] = []
         features = {name: spec.required_features for name, spec in workflow.tasks.items()}
         self.roster = Roster(state, self._outbox, features)
+        self._warnings = Warnings(state, self._outbox)
         shared = workflow, state, self.roster, self._outbox, itertools.count(first_order)
         self.tasks = {
             name: TaskRun(name, *shared, self.summary, model_bytes[name]) for name in workflow.tasks
@@ -67,7 +69,7 @@ class Coordinator:
         self._replan |= backoff_ended
         self._now = now
         self._apply(event)
-        if backoff_ended or not isinstance(event, events.Heartbeat):
+        if backoff_ended or not isinstance(event, events.Heartbeat | events.WarningEvent):
             self._advance()
         return self.take_commands()
 
@@ -102,6 +104,7 @@ class Coordinator:
             bytes_up=self.state.bytes_up,
             bytes_down=self.state.bytes_down,
             tasks={name: _summarize(task) for name, task in self.tasks.items()},
+            warnings=list(self.state.warnings.values()),
         )
 
     def _running(self) -> list[TaskRun]:
@@ -147,6 +150,10 @@ class Coordinator:
             case events.Aggregated() | events.Evaluated():
                 self._protocols[event.task].receive(event, self._now)
                 self._replan |= self.state.tasks[event.task].ended
+            case events.Warned(warning):
+                self._warnings.add(warning)
+            case events.WarningCleared(task, kind, device):
+                self._warnings.clear(task, kind, device)
             case events.PolicyTrained(policy):
                 self._policy, self._replan = policy, True
 

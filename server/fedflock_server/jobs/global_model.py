@@ -1,6 +1,5 @@
 """From a round's updates to a task's next model version and its scores."""
 
-import logging
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from fedflock_common.config.user_code import absolute_reference
 from fedflock_common.data.datasets import Samples
 from fedflock_common.data.own_data import Layout
 from fedflock_common.errors import InputError, PeerError
-from fedflock_common.io.text import count
 from fedflock_common.models.builtin import build_model, set_weights, view_weights
 from fedflock_common.models.custom import freeze
 from fedflock_common.models.evaluation import Objective, evaluate
@@ -24,15 +22,13 @@ from fedflock_common.tensors.weights import MAX_MODEL_BYTES, Weights, check_like
 from fedflock_server.aggregation.clipping import clip
 from fedflock_server.aggregation.fedavg import FedAvg
 from fedflock_server.jobs.model_version import EncodedModel, ModelVersion, QuantizedHistory
-from fedflock_server.jobs.starting_weights import matching, read_weights
+from fedflock_server.jobs.starting_weights import StartingWeights, read_weights
 from fedflock_server.jobs.store import Checkpoint
 from fedflock_server.selection.base import Selector
 from fedflock_server.selection.validation import selector_errors
 from fedflock_server.state.commands import Aggregate
 from fedflock_server.state.events import Evaluated
 from fedflock_server.workflow import Task
-
-log = logging.getLogger("fedflock")
 
 MODEL_FORMAT = 1
 APPRAISAL_SAMPLES = 1000
@@ -98,19 +94,15 @@ class GlobalModel:
         if checkpoint:
             self._resume(decode(checkpoint.model))
         elif spec.weights:
-            self.start_from(read_weights(spec.weights, folder), spec.weights)
+            self.start_from(read_weights(spec.weights, folder))
 
     @property
     def state(self) -> Weights:
         """Every tensor of the last committed version."""
         return self.versions[self.committed].weights | self._frozen
 
-    def start_from(self, weights: Weights, source: str) -> None:
-        taken = matching(self.state, weights, source)
-        fresh = ", ".join(sorted(self.state.keys() - taken.keys()))[:300]
-        rest = f"; these start anew: {fresh}" if fresh else ""
-        log.info("%s: %s start from %s%s", self._name, count(len(taken), "tensor"), source, rest)
-        self._load(self.state | taken)
+    def start_from(self, start: StartingWeights) -> None:
+        self._load(start.applied_to(self._name, self._network, self.state, self.data.layout))
 
     def aggregate(self, command: Aggregate, updates: Mapping[str, ReadUpdate]) -> None:
         """Combine the updates, which are by device, and take the server optimizer's step."""

@@ -3,6 +3,7 @@
 import json
 import logging
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -27,10 +28,11 @@ from fedflock_server.coordinator import Coordinator
 from fedflock_server.jobs.global_model import GlobalModel, ServerData
 from fedflock_server.jobs.model_version import ModelVersion
 from fedflock_server.jobs.resuming import differences
-from fedflock_server.jobs.starting_weights import matching, read_weights
+from fedflock_server.jobs.starting_weights import StartingWeights, matching, read_weights
 from fedflock_server.jobs.store import Store
 from fedflock_server.scheduling import Policy, SchedulingProblem
 from fedflock_server.state.commands import Commit, Notice
+from fedflock_server.state.events import WarningEvent
 from fedflock_server.state.records import ClockKind, Summary
 from fedflock_server.workflow import Workflow
 
@@ -86,6 +88,8 @@ class Run:
         self.workflow, self.store, self._watcher = workflow, store, watcher
         self.models: dict[str, GlobalModel] = {}
         """A task on the users' own data has none until the fleet has agreed on its layout."""
+        self.pending_warnings: deque[WarningEvent] = deque()
+        """Any thread may append. The runtime gives them to the coordinator with the next event."""
         self.coordinator = Coordinator(
             workflow,
             store.state(),
@@ -149,7 +153,7 @@ class Run:
         if name in self._awaiting_parent and (parent := model.spec.init_from):
             self._awaiting_parent.remove(name)
             with naming_task(name):
-                model.start_from(self.models[parent].state, f"task {parent}")
+                model.start_from(StartingWeights(self.models[parent].state, f"task {parent}"))
         return model.versions[version]
 
     def prepare_commit(self, commit: Commit) -> Callable[[], None]:

@@ -1,6 +1,8 @@
 """Weights to start from: a user's file, or a parent task's model."""
 
+import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,33 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from fedflock_common.data.own_data import Layout
 from fedflock_common.errors import InputError
+from fedflock_common.io.text import count
 from fedflock_common.tensors.weights import Weights
 
+log = logging.getLogger("fedflock")
 
-def read_weights(file: str, folder: Path) -> Weights:
+
+@dataclass(frozen=True)
+class StartingWeights:
+    """Tensors that a task starts from, and the name of the file or task that they came from."""
+
+    tensors: Weights
+    source: str
+
+    def applied_to(
+        self, task: str, network: torch.nn.Module, own: Weights, layout: Layout
+    ) -> Weights:
+        """Return `own`, the state of `network`, with every tensor replaced that has a match."""
+        taken = matching(own, self.tensors, self.source)
+        fresh = ", ".join(sorted(own.keys() - taken.keys()))[:300]
+        rest = f"; these start anew: {fresh}" if fresh else ""
+        log.info("%s: %s start from %s%s", task, count(len(taken), "tensor"), self.source, rest)
+        return own | taken
+
+
+def read_weights(file: str, folder: Path) -> StartingWeights:
     """A safetensors file, or a state dict from `torch.save`. Neither can run code."""
     path = folder / Path(file).expanduser()
     if not path.is_file():
@@ -29,11 +53,12 @@ def read_weights(file: str, folder: Path) -> Weights:
             "write it with torch.save(model.state_dict(), FILE)"
         ) from error
     state = loaded.get("state_dict", loaded) if isinstance(loaded, Mapping) else {}
-    return {
+    tensors = {
         name: (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
         for name, value in state.items()
         if isinstance(value, torch.Tensor)
     }
+    return StartingWeights(tensors, file)
 
 
 def matching(own: Weights, offered: Weights, source: str) -> Weights:

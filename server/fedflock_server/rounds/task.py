@@ -17,8 +17,9 @@ from fedflock_server.fleet.roster import Assignment, Roster
 from fedflock_server.rounds.selection_record import SelectionRecord
 from fedflock_server.selection.base import Candidate, Participation, Selector
 from fedflock_server.state.commands import Command, Commit, Notice, Send
-from fedflock_server.state.records import RoundRecord, Summary, TaskStatus
+from fedflock_server.state.records import RoundRecord, RunWarning, Summary, TaskStatus
 from fedflock_server.state.run_state import ParticipationHistory, RunState, TaskProgress
+from fedflock_server.state.warnings import Warnings
 from fedflock_server.workflow import Workflow
 
 TIMEOUT_FACTOR = 3
@@ -56,6 +57,7 @@ class TaskRun:
     def __post_init__(self) -> None:
         self.spec, self.seed = self.workflow.tasks[self.name], self.workflow.seed
         self.progress = self.state.tasks.setdefault(self.name, TaskProgress())
+        self.warnings = Warnings(self.state, self.outbox)
         self.appraiser = self.spec.selector.method
         """The selector of the round that is being aggregated. The runtime shows it the updates."""
 
@@ -68,6 +70,9 @@ class TaskRun:
 
     def notify(self, text: str, warning: bool = False) -> None:
         self.outbox.append(Notice(f"{self.name}: {text}", warning))
+
+    def warn(self, kind: str, text: str, device: str | None = None) -> None:
+        self.warnings.add(RunWarning(kind=kind, text=text, task=self.name, device=device))
 
     def members(self, now: float) -> list[str]:
         """The usable devices of the task's cluster, busy or idle."""

@@ -84,6 +84,11 @@ class Runtime:
                 self.fail(error)
 
     def _handle(self, event: events.Event) -> None:
+        while self.run.pending_warnings:
+            self._handle_one(self.run.pending_warnings.popleft())
+        self._handle_one(event)
+
+    def _handle_one(self, event: events.Event) -> None:
         try:
             issued = self._coordinator.handle(event, self.clock.now())
         except Exception:  # a selector that fails in one round must not lose the round before

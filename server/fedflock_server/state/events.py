@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fedflock_common.models.score import Score
 from fedflock_common.wire.orders import BASE_FEATURES, Report, ShardSummary
 from fedflock_server.scheduling import Policy
+from fedflock_server.state.records import RunWarning
 
 
 @dataclass(frozen=True)
@@ -77,9 +78,26 @@ class PolicyTrained:
 
 
 @dataclass(frozen=True)
+class Warned:
+    """Event: something outside the coordinator has found a fault that the user must hear of."""
+
+    warning: RunWarning
+
+
+@dataclass(frozen=True)
+class WarningCleared:
+    """Event: the fault behind an earlier `Warned` is gone."""
+
+    task: str
+    kind: str
+    device: str | None = None
+
+
+@dataclass(frozen=True)
 class TimePassed:
     """Event: check the deadlines. It is due at `Coordinator.wake_s`, and harmless at any time."""
 
 
 DeviceEvent = DevicesExpected | Joined | Left | Heartbeat | Reported
-Event = DeviceEvent | Aggregated | Evaluated | PolicyTrained | TimePassed
+WarningEvent = Warned | WarningCleared
+Event = DeviceEvent | WarningEvent | Aggregated | Evaluated | PolicyTrained | TimePassed

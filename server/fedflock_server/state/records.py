@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from fedflock_common.models.score import Score
 
@@ -106,6 +106,20 @@ class TaskSummary(ModelScores):
         return min(1, max(of_target, self.rounds / self.max_rounds))
 
 
+class RunWarning(BaseModel, frozen=True):
+    """Something that is wrong with a run's data, devices or model, and what to do about it."""
+
+    kind: str
+    text: str
+    task: str
+    device: str | None = None
+    """The name of the device that the warning is about. It is not written if there is none."""
+
+    @model_serializer(mode="wrap")
+    def _without_empty_device(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in write(self).items() if value is not None}
+
+
 class Summary(BaseModel):
     """The content of `summary.json`: the run's status, its traffic and a summary of each task.
 
@@ -119,3 +133,4 @@ class Summary(BaseModel):
     bytes_up: int
     bytes_down: int
     tasks: dict[str, TaskSummary]
+    warnings: list[RunWarning] = []

@@ -15,7 +15,7 @@ from pydantic_core import to_json
 
 from fedflock_common.models.score import Score
 from fedflock_common.wire.orders import BASE_FEATURES, ShardSummary, Transfer
-from fedflock_server.state.records import TaskStatus
+from fedflock_server.state.records import RunWarning, TaskStatus
 
 StatePath = tuple[str | int, ...]
 StateChange = tuple[StatePath, bytes]
@@ -77,6 +77,8 @@ class TaskProgress:
     test: Score | None = None
     history: dict[str, ParticipationHistory] = field(default_factory=dict)
     selector_memory: dict[str, Any] | None = None
+    screening: dict[str, Any] = field(default_factory=dict)
+    """What the checks on updates remember between rounds, as JSON."""
 
     @property
     def rounds(self) -> int:
@@ -101,6 +103,7 @@ class RunState:
     tasks: dict[str, TaskProgress] = field(default_factory=dict)
     bytes_up: int = 0
     bytes_down: int = 0
+    warnings: dict[str, RunWarning] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # A new run's first commit stores the root, and so everything.
