@@ -58,7 +58,7 @@ class SimulatedDevice:
         asked_s = now if dispatch.inline else timing.message("up", received_s)
         size = timing.charged_bytes("down", len(dispatch.model.data))
         downloaded_s = timing.transfer("down", asked_s, size)
-        computed_s = downloaded_s + self._compute_s(dispatch.order)
+        computed_s = downloaded_s + self._compute_s(dispatch.order) * timing.slowdown(downloaded_s)
         self.current = SimulatedOrder(dispatch, received_s, downloaded_s, computed_s)
         return self.current
 

@@ -1,4 +1,5 @@
 import math
+from bisect import bisect_right
 from collections.abc import Iterator
 
 from fedflock_client.learners.trainer import SCORING_SPEEDUP
@@ -29,6 +30,8 @@ class DeviceTiming:
         self._clock_hz = derive_rng(workflow.seed, id, "clock").uniform(*_PAPER_CLOCK_HZ)
         self._channel = (fleet.link(index) or Link()).channel(workflow.seed, id)
         self._dropout_seed = (workflow.seed, id, "dropout")
+        self._slowdown_rng = derive_rng(workflow.seed, id, "slowdown")
+        self._speed_changes_s = [0.0]
 
     def online_periods(self) -> Iterator[OnlinePeriod]:
         """Yield the periods online from time 0. They are the same whichever selector runs."""
@@ -40,6 +43,16 @@ class DeviceTiming:
             leaves_s = arrives_s + rng.exponential(dropout.present_s)
             yield arrives_s, leaves_s
             arrives_s = leaves_s + rng.exponential(dropout.absent_s)
+
+    def slowdown(self, now: float) -> float:
+        """Return how many times longer than usual the work takes that starts `now`."""
+        if not (settings := self._settings.slowdown):
+            return 1.0
+        changes_s = self._speed_changes_s
+        while changes_s[-1] <= now:
+            mean_s = settings.normal_s if len(changes_s) % 2 else settings.slow_s
+            changes_s.append(changes_s[-1] + self._slowdown_rng.exponential(mean_s))
+        return 1.0 if bisect_right(changes_s, now) % 2 else settings.factor
 
     def training_sample_s(self, shape: tuple[int, ...], training: Training) -> float:
         """Return the seconds to train on one sample (A-CoDa Eqs. 29 and 30, or `fleet`'s speed)."""

@@ -51,6 +51,15 @@ class Dropout(Settings):
     absent_s: float = Field(ge=0.01)
 
 
+class Slowdown(Settings):
+    """Simulated changes of speed: the means of the exponential times spent at either speed."""
+
+    normal_s: float = Field(ge=0.01)
+    slow_s: float = Field(ge=0.01)
+    factor: float = Field(ge=1, le=1000)
+    """How many times longer computing takes while a device is slow."""
+
+
 class Simulation(Settings):
     """The `simulation` section: how `simulate` converts computation and transfers into time."""
 
@@ -63,6 +72,7 @@ class Simulation(Settings):
     server_samples_per_second: float = Field(50_000, ge=1)
     """How fast the server scores a model."""
     dropout: Dropout | None = None
+    slowdown: Slowdown | None = None
 
 
 class Workflow(Settings):

@@ -123,6 +123,16 @@ def test_the_papers_accounting_charges_only_uploads_and_training(run):
     assert summary.completion_s == pytest.approx(5 + device["compute_s"], rel=0.06)
 
 
+def test_devices_slow_down_and_recover(run):
+    slowdown = {"normal_s": 1, "slow_s": 1, "factor": 7}
+    fleet = {"devices": 2, "samples_per_second": 1000}
+    _, rounds = run(workflow({"max_rounds": 8}, fleet=fleet, simulation={"slowdown": slowdown}))
+    times_s = [each["devices"][0]["compute_s"] for each in rounds]
+    factors = [round(seconds / times_s[0], 6) for seconds in times_s]
+    assert set(factors) == {1, 7}
+    assert 1 in factors[factors.index(7) :]
+
+
 @pytest.mark.parametrize("restart", [False, True])
 def test_devices_drop_out_and_return(run, restart):
     flow = workflow({"max_rounds": 20, "deadline_s": 3}, simulation=DROPOUT)

@@ -18,6 +18,7 @@ SECTIONS = {
     "`fleet`": schema.Fleet,
     "`simulation`": schema.Simulation,
     "`simulation.dropout`": schema.Dropout,
+    "`simulation.slowdown`": schema.Slowdown,
 }
 
 

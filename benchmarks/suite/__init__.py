@@ -1,0 +1,1 @@
+"""Fourteen unlike fleets, on which the default method is measured against tuned rivals."""

@@ -1,0 +1,55 @@
+"""The selectors that adaptive is measured against, with server momentum and overlap open to all.
+
+A workflow's `work_plan: equal` gives any of them partial epochs.
+"""
+
+import math
+from dataclasses import replace
+
+from fedflock import Choice, Round, Selector
+from fedflock_server.selection.fedcsga import FedCsga
+from fedflock_server.selection.oort import Oort
+from fedflock_server.selection.random import Random
+
+
+class _Tuned(Selector):
+    """Adds momentum and overlap to a selector, and tells it how much work a device will get."""
+
+    samples: int | None = None
+    """What the work plan gives every device, or None for whole epochs."""
+    momentum: float = 0.0
+
+    def choose(self, round: Round) -> Choice:
+        if self.samples:  # so that `latency_s` is that of the partial epoch
+            members = [
+                replace(c, seconds_per_sample=c.seconds_per_sample * self.samples / c.samples)
+                for c in round.members
+            ]
+            round = replace(round, members=members)
+        return replace(super().choose(self.shortlist(round)), momentum=self.momentum, overlap=True)
+
+    def shortlist(self, round: Round) -> Round:
+        return round
+
+
+class Everyone(_Tuned, Random):
+    """Draws the cohort from all devices."""
+
+
+class Fastest(_Tuned, Random):
+    """Draws the cohort from the fastest 30% of the devices, even if that makes it smaller."""
+
+    def shortlist(self, round: Round) -> Round:
+        ranked = sorted(round.members, key=lambda device: device.latency_s)
+        return replace(round, members=ranked[: math.ceil(0.3 * len(ranked))])
+
+
+class TunedOort(_Tuned, Oort):
+    """Oort, with its published settings."""
+
+
+class TunedFedCsga(_Tuned, FedCsga):
+    """FedCSGA, with its published settings. It scores speed itself, so it sees the true one."""
+
+    def choose(self, round: Round) -> Choice:
+        return replace(FedCsga.choose(self, round), momentum=self.momentum, overlap=True)
