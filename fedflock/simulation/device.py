@@ -118,7 +118,7 @@ class SimulatedDevice:
         batches = order.probe_batches if order.work == "probe" else BATCHES_SCORED_FIRST
         scored = min(len(shard), batches * training.batch_size)
         if order.work == "evaluate":
-            scored = sum(map(len, shard.held_out))
+            scored = sum(map(len, shard.held_out)) or min(len(shard), order.samples)
         scoring_s = scored * self.timing.scoring_sample_s(shard.shape, training)
         pace = self.timing.training_sample_s(shard.shape, training)
         return scoring_s + self._samples_trained(order) * pace

@@ -20,7 +20,9 @@ BASE_FEATURES = frozenset(
     {"train", "probe", "evaluate", "check link", "sample budget", "16bit", "8bit", "topk"}
 )
 """What a device that lists no features can do. Release 0.1.0 lists none, so this must not grow."""
-FEATURES = BASE_FEATURES
+SCORE_TRAINING_SAMPLES = "score training samples"
+"""A device that holds no samples out answers `evaluate` with a score on its training samples."""
+FEATURES = BASE_FEATURES | {SCORE_TRAINING_SAMPLES}
 """What this release's devices can do. An older device ignores fields that it does not know, so a
 new kind of work needs a name here and in `Task.required_features`."""
 
@@ -43,7 +45,8 @@ class Order:
     probe_batches: int = 0
     codec: Codec = "none"
     samples: int = 0
-    """How many samples to train on. With 0, the device trains for `training.epochs`."""
+    """How many samples to train on. With 0, the device trains for `training.epochs`.
+    With `evaluate`, how many training samples a device scores if it holds none out."""
 
 
 @dataclass(frozen=True)

@@ -68,10 +68,14 @@ class Shard:
             return get_weights(trainer.model, skip=trainer.frozen), WorkMetrics()
         validation, test = [
             evaluate(trainer.model, samples, trainer.objective) if samples else Score()
-            for samples in self.held_out or (None, None)
+            for samples in self.held_out or (self._training_subset(order), None)
         ]
         elapsed = time.perf_counter() - started
         return None, WorkMetrics(compute_s=elapsed, validation=validation, test=test)
+
+    def _training_subset(self, order: Order) -> Samples:
+        chosen = derive_rng(order.seed, "evaluate").permutation(len(self))[: order.samples]
+        return self.trainer.samples.subset(chosen)
 
 
 class ShardBuilder:

@@ -28,7 +28,7 @@ from fedflock_common.models.score import REGRESSION_LOSSES
 from fedflock_common.models.training import WorkMetrics
 from fedflock_common.tensors.weights import Weights, check_like
 from fedflock_common.wire.messages import read_loss
-from fedflock_common.wire.orders import FEATURES, Order, ShardSummary
+from fedflock_common.wire.orders import FEATURES, SCORE_TRAINING_SAMPLES, Order, ShardSummary
 from fedflock_common.wire.transfer import SMALL_MODEL_BYTES
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 
@@ -51,13 +51,15 @@ class TorchWorker:
         self._described: dict[str, Source] = {}
 
     def capabilities(self) -> pb.Capabilities:
+        # A score counts the samples of each class.
+        withheld = {SCORE_TRAINING_SAMPLES} if self._options.withhold_labels else set()
         return pb.Capabilities(
             machine=platform.machine(),
             cores=usable_cores(),
             compute=compute_device().type,
             fedflock_version=version("fedflock"),
             torch_version=torch.__version__,
-            features=sorted(FEATURES),
+            features=sorted(FEATURES - withheld),
         )
 
     def describe(self, tasks: pb.GetTasksResponse) -> pb.DescribeRequest:
