@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from fedflock_common.data.datasets.samples import Indices, Samples
 from fedflock_common.errors import InputError
-from fedflock_common.models.score import REGRESSION_LOSSES, Loss, Score
+from fedflock_common.models.score import MAX_CONFUSION_CLASSES, REGRESSION_LOSSES, Loss, Score
 
 _BATCH_SIZE = 128
 _REGRESSION: dict[str, Callable[..., Tensor]] = {
@@ -66,9 +66,18 @@ def evaluate(model: nn.Module, samples: Samples, objective: Objective = CLASSIFI
     predicted, truth = torch.cat(predictions).cpu().numpy(), samples.labels
     if regression:
         errors = (predicted.astype(np.float64) - truth) * objective.label_deviation
-        return Score(len(samples), loss_sum, squared_error_sum=float(np.square(errors).sum()))
+        return Score(
+            len(samples),
+            loss_sum,
+            squared_error_sum=float(np.square(errors).sum()),
+            label_sum=float(truth.sum(dtype=np.float64)),
+            label_square_sum=float(np.square(truth, dtype=np.float64).sum()),
+        )
+    classes, confusion = outputs.shape[1], []
+    if classes <= MAX_CONFUSION_CLASSES:
+        confusion = np.bincount(truth * classes + predicted, minlength=classes**2).tolist()
     seen, correct = (
-        tuple(np.bincount(each, minlength=outputs.shape[1]).tolist())
+        tuple(np.bincount(each, minlength=classes).tolist())
         for each in (truth, truth[predicted == truth])
     )
-    return Score(len(samples), loss_sum, seen, correct)
+    return Score(len(samples), loss_sum, seen, correct, confusion=tuple(confusion))

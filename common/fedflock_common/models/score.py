@@ -6,6 +6,8 @@ from typing import Literal
 
 Loss = Literal["cross_entropy", "focal", "mse", "mae", "huber"]
 REGRESSION_LOSSES = ("mse", "mae", "huber")
+MAX_CONFUSION_CLASSES = 50
+"""A task with more classes has no confusion matrix, since its size is their number squared."""
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,12 @@ class Score:
     correct: tuple[int, ...] = ()
     squared_error_sum: float | None = None
     """Set only in regression, and computed in the label's own units."""
+    confusion: tuple[int, ...] = ()
+    """Row by row, with a row for each true class and a column for each predicted class. It may be
+    empty, or count only some of the samples, because an older device does not send it."""
+    label_sum: float | None = None
+    """In regression, of the standardised labels. An older device does not send it."""
+    label_square_sum: float | None = None
 
     @property
     def loss(self) -> float:
@@ -52,10 +60,18 @@ def merge_scores(scores: Sequence[Score]) -> Score | None:
     if not scores:
         return None
     errors = [each.squared_error_sum for each in scores if each.squared_error_sum is not None]
+    confusions = [score.confusion for score in scores if score.confusion]
     return Score(
         samples=sum(score.samples for score in scores),
         loss_sum=sum(score.loss_sum for score in scores),
         seen=tuple(map(sum, zip(*(score.seen for score in scores), strict=True))),
         correct=tuple(map(sum, zip(*(score.correct for score in scores), strict=True))),
         squared_error_sum=sum(errors) if errors else None,
+        confusion=tuple(map(sum, zip(*confusions, strict=True))),
+        label_sum=_sum_if_known([score.label_sum for score in scores]),
+        label_square_sum=_sum_if_known([score.label_square_sum for score in scores]),
     )
+
+
+def _sum_if_known(values: Sequence[float | None]) -> float | None:
+    return None if None in values else sum(value or 0.0 for value in values)

@@ -6,13 +6,16 @@
 4. Each running task's `RoundProtocol` runs rounds until the task ends.
 5. A task that misses its target or fails blocks its descendants, but not its siblings. A task whose
    cluster has no device left goes back to the scheduler. Clusters change only while no task runs.
+6. When every task has ended, the devices score the last models, and then the run ends.
 """
 
 import itertools
 from collections.abc import Mapping
 
 from fedflock_common.io.text import count
+from fedflock_server.coordinator.final_evaluation import FinalEvaluation, unscored_devices
 from fedflock_server.coordinator.forecast import fleet_labels, forecast
+from fedflock_server.coordinator.task_summary import summarize
 from fedflock_server.fleet.gathering import Gathering
 from fedflock_server.fleet.roster import Roster
 from fedflock_server.rounds.protocol import RoundProtocol
@@ -22,10 +25,13 @@ from fedflock_server.scheduling import Policy, assign, has_choice
 from fedflock_server.selection.clustering import form_clusters, place_newcomer
 from fedflock_server.state import events
 from fedflock_server.state.commands import Command, Commit, Finish, Notice, TrainPolicy
-from fedflock_server.state.records import ClockKind, RunStatus, Summary, TaskSummary, score_fields
+from fedflock_server.state.records import ClockKind, RunStatus, Summary
 from fedflock_server.state.run_state import RunState
 from fedflock_server.state.warnings import Warnings
 from fedflock_server.workflow import Workflow
+
+SAVE_WARNINGS_S = 1.0
+"""Changed warnings are committed on their own, unless a round's commit comes within this time."""
 
 
 class Coordinator:
@@ -60,6 +66,8 @@ class Coordinator:
         self._policy: Policy | None = None
         self._policy_asked, self._replan, self._finished = False, True, False
         self._without_devices: set[str] = set()
+        self._final_evaluation: FinalEvaluation | None = None
+        self._save_warnings_s: float | None = None
         self._reopen_tasks()
 
     def handle(self, event: events.Event, now: float) -> list[Command]:
@@ -71,6 +79,7 @@ class Coordinator:
         self._apply(event)
         if backoff_ended or not isinstance(event, events.Heartbeat | events.WarningEvent):
             self._advance()
+        self._save_warnings()
         return self.take_commands()
 
     def take_commands(self) -> list[Command]:
@@ -84,16 +93,20 @@ class Coordinator:
         """When `TimePassed` is next due, if nothing else happens."""
         if self._finished:
             return None
-        if self._gathering:
-            return self._gathering.ends_s(self.roster.connected)
-        times = [self._protocols[task.name].wake_s for task in self._running()]
-        times += self.roster.backoff_ends[:1]
+        times = [self._save_warnings_s]
+        if self._final_evaluation:
+            times.append(self._final_evaluation.wake_s)
+        elif self._gathering:
+            times.append(self._gathering.ends_s(self.roster.connected))
+        else:
+            times += [self._protocols[task.name].wake_s for task in self._running()]
+            times += self.roster.backoff_ends[:1]
         return min((time_s for time_s in times if time_s is not None), default=None)
 
     def summary(self) -> Summary:
         tasks = self.state.tasks.values()
         status: RunStatus = "running"
-        if all(task.ended for task in tasks):
+        if all(task.ended for task in tasks) and not self._devices_have_yet_to_score():
             found = {task.status for task in tasks}
             status = "completed" if found == {"completed"} else "target_missed"
             status = "failed" if "failed" in found else status
@@ -103,9 +116,26 @@ class Coordinator:
             completion_s=None if status == "running" else max(t.finished_s or 0 for t in tasks),
             bytes_up=self.state.bytes_up,
             bytes_down=self.state.bytes_down,
-            tasks={name: _summarize(task) for name, task in self.tasks.items()},
+            final_evaluation_bytes=self.state.final_bytes,
+            tasks={name: summarize(task) for name, task in self.tasks.items()},
             warnings=list(self.state.warnings.values()),
         )
+
+    def _devices_have_yet_to_score(self) -> bool:
+        """The run counts as running until then, so that no reader misses its last warnings."""
+        if self._finished or self._final_evaluation:
+            return not self._finished
+        return any(unscored_devices(task, self._now) for task in self.tasks.values())
+
+    def _save_warnings(self) -> None:
+        """A run that cannot finish a round must still say why in its files."""
+        if not self.state.is_marked("warnings"):
+            self._save_warnings_s = None
+        elif self._save_warnings_s is None:
+            self._save_warnings_s = self._now + SAVE_WARNINGS_S
+        elif self._now >= self._save_warnings_s:
+            self._save_warnings_s, changes = None, [self.state.take_change("warnings")]
+            self._outbox.append(Commit(changes=changes, summary=self.summary(), round=None))
 
     def _running(self) -> list[TaskRun]:
         return [task for task in self.tasks.values() if task.progress.status == "running"]
@@ -142,8 +172,7 @@ class Coordinator:
                 self._outbox.append(Notice(f"{device} left", warning=True))
             case events.Heartbeat(device, bytes_up, bytes_down):
                 self.roster.heard_s[device] = self._now
-                self.state.bytes_up += bytes_up
-                self.state.bytes_down += bytes_down
+                self._count_bytes(bytes_up, bytes_down)
             case events.Reported(device, report):
                 self.roster.take_report(device, report, self._now)
                 self._replan |= bool(self._without_devices)
@@ -156,6 +185,13 @@ class Coordinator:
                 self._warnings.clear(task, kind, device)
             case events.PolicyTrained(policy):
                 self._policy, self._replan = policy, True
+
+    def _count_bytes(self, up: int, down: int) -> None:
+        if self._final_evaluation:
+            self.state.final_bytes += up + down
+        else:
+            self.state.bytes_up += up
+            self.state.bytes_down += down
 
     def _join(self, event: events.Joined) -> None:
         state, id = self.state, event.device
@@ -171,7 +207,8 @@ class Coordinator:
         self._outbox.append(Notice(f"{id} joined ({present} connected)"))
 
     def _advance(self) -> None:
-        if self._gathering and (start_s := self.wake_s) is not None and self._now >= start_s:
+        start_s = self._gathering.ends_s(self.roster.connected) if self._gathering else None
+        if start_s is not None and self._now >= start_s:
             self._start()
         while not self._gathering:
             if self._replan:
@@ -184,8 +221,15 @@ class Coordinator:
             if not self._replan:
                 break
         if all(progress.ended for progress in self.state.tasks.values()):
+            self._finish()
+
+    def _finish(self) -> None:
+        evaluation = self._final_evaluation or FinalEvaluation(self.tasks.values(), self._now)
+        self._final_evaluation = evaluation
+        if evaluation.advance(self._now):
             self._finished = True
-            changes, summary = self.state.take_changes(self._now), self.summary()
+            # If the run is continued later, its clock leaves out the evaluation.
+            changes, summary = self.state.take_changes(evaluation.started_s), self.summary()
             self._outbox += [Commit(changes=changes, summary=summary, round=None), Finish(summary)]
 
     def _start(self) -> None:
@@ -243,20 +287,3 @@ class Coordinator:
             size = sum(self.state.clusters[id] == progress.cluster for id in self.roster.connected)
             by = f", assigned by {progress.assigned_by}" if progress.assigned_by else ""
             task.notify(f"runs on cluster {progress.cluster} ({count(size, 'device')}){by}")
-
-
-def _summarize(task: TaskRun) -> TaskSummary:
-    progress, spec = task.progress, task.spec
-    return TaskSummary(
-        status=progress.status,
-        rounds=progress.rounds,
-        started_s=progress.started_s,
-        finished_s=progress.finished_s,
-        **score_fields(progress.validation, progress.test),
-        metric=spec.reported_metric,
-        target_accuracy=spec.target_accuracy,
-        target_error=spec.target_error,
-        max_rounds=spec.max_rounds,
-        cluster=progress.cluster,
-        assigned_by=progress.assigned_by,
-    )

@@ -17,10 +17,12 @@ from fedflock_common.errors import FedflockError, InputError, PeerError
 from fedflock_common.io.files import try_lock, write_atomically
 from fedflock_common.tensors.weights import Weights, decode, encode
 from fedflock_server.state.commands import Commit
-from fedflock_server.state.records import Summary
+from fedflock_server.state.records import Summary, TaskSummary
 from fedflock_server.state.run_state import RunState, StateChange, restore_state
 
 FORMAT = 2
+LAST_MODELS, BEST_MODELS = "models", "best-models"
+"""The folders that hold each ended task's last model, and the model of its best round."""
 
 _MIGRATIONS = [
     """CREATE TABLE run (key TEXT PRIMARY KEY, value BLOB NOT NULL);
@@ -174,16 +176,22 @@ class Store:
     def _publish(self, summary: Summary) -> None:
         current: set[Path] = set()
         for name, task in summary.tasks.items():
-            current.update(paths := self._checkpoint_paths(name, task.rounds))
+            current.update(self._checkpoint_paths(name, task.rounds))
+            current.add(self._checkpoint_paths(name, task.best_round or task.rounds)[0])
             if task.finished_s is not None and task.rounds != self._exported.get(name, 0):
-                (self.folder / "models").mkdir(exist_ok=True)
-                export = self.folder / "models" / f"{name}.safetensors"
-                write_atomically(export, paths[0].read_bytes())
+                self._export(name, task)
                 self._exported[name] = task.rounds
         text = summary.model_dump_json(indent=2) + "\n"
         write_atomically(self.folder / "summary.json", text.encode(), durable=False)
         for stale in set(self._checkpoints.iterdir()) - current:
             stale.unlink()
+
+    def _export(self, name: str, task: TaskSummary) -> None:
+        for folder, version in ((LAST_MODELS, task.rounds), (BEST_MODELS, task.best_round)):
+            source = self._checkpoint_paths(name, version or 0)[0]
+            if folder == LAST_MODELS or source.exists():  # a run can go on without its best model
+                (self.folder / folder).mkdir(exist_ok=True)
+                write_atomically(self.folder / folder / f"{name}.safetensors", source.read_bytes())
 
     def _checkpoint_paths(self, task: str, version: int) -> tuple[Path, Path]:
         """Those of the model and of the optimizer's state."""

@@ -4,6 +4,7 @@ Devices of every cluster are asked, each as soon as it is idle, since one cluste
 classes. It ends when all have answered, or when its window has closed on at least one answer.
 """
 
+from collections.abc import Iterable
 from statistics import median
 
 from fedflock_common.config.seeds import derive_seed
@@ -47,6 +48,8 @@ class FederatedEvaluation:
         if validation and (settled or now >= self._closes_s):
             for each in self._waiting():
                 roster.give_up(each, "surplus", now)
+            scores = {answer.device: answer.metrics.validation for answer in answers}
+            self._task.device_scores = {id: score for id, score in scores.items() if score.samples}
             return validation, merge_scores([answer.metrics.test for answer in answers])
         if settled:
             for answer in answers:
@@ -66,14 +69,19 @@ class FederatedEvaluation:
         task = self._task
         usable = task.roster.usable(task.name, now)
         ids = sorted(usable, key=lambda id: derive_seed(task.seed, id, "poll"))[:MAX_EVALUATORS]
-        transfers = task.transfer_times()
-        expected = {
-            each.id: transfers.download_s(task.state.devices[each.id])
-            + _RELATIVE_COST * each.samples * each.seconds_per_sample
-            for each in task.candidates(sorted(ids), {})
-        }
+        expected = expected_seconds(task, sorted(ids))
         usual_s = median(expected.values() or [0])
         window_s = task.spec.report_window_s or max(SHORTEST_WINDOW_S, TIMEOUT_FACTOR * usual_s)
         self._asked = []
         self._unasked = [id for id in expected if expected[id] <= max(window_s, usual_s)]
         self._now, self._closes_s = now, now + window_s
+
+
+def expected_seconds(task: TaskRun, ids: Iterable[str], samples: int = 0) -> dict[str, float]:
+    """How long each device should take to score its held-out samples, or else `samples` others."""
+    transfers = task.transfer_times()
+    return {
+        each.id: transfers.download_s(task.state.devices[each.id])
+        + (samples or _RELATIVE_COST * each.samples) * each.seconds_per_sample
+        for each in task.candidates(ids, {})
+    }

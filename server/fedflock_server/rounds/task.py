@@ -14,6 +14,7 @@ from fedflock_common.tensors.codecs import Codec
 from fedflock_common.wire.orders import UPLOADING, Order, Work
 from fedflock_server.fleet.measurements import TransferTimes, choose_codec, link_collapsed
 from fedflock_server.fleet.roster import Assignment, Roster
+from fedflock_server.rounds.model_health import ModelHealth
 from fedflock_server.rounds.selection_record import SelectionRecord
 from fedflock_server.selection.base import Candidate, Participation, Selector
 from fedflock_server.state.commands import Command, Commit, Notice, Send
@@ -51,6 +52,8 @@ class TaskRun:
     unscored: SelectorUpdate | None = None
     """From a round that is being scored while the next one trains. It is not yet committed."""
     last_selection: SelectionRecord | None = None
+    device_scores: dict[str, Score] = field(default_factory=dict)
+    """From the devices that have scored the model of the round that is about to be committed."""
     _link_used: dict[str, int] = field(default_factory=dict)
     """The last round in which each device moved a model in both directions."""
 
@@ -58,6 +61,7 @@ class TaskRun:
         self.spec, self.seed = self.workflow.tasks[self.name], self.workflow.seed
         self.progress = self.state.tasks.setdefault(self.name, TaskProgress())
         self.warnings = Warnings(self.state, self.outbox)
+        self.health = ModelHealth(self.name, self.spec, self.state, self.warnings)
         self.appraiser = self.spec.selector.method
         """The selector of the round that is being aggregated. The runtime shows it the updates."""
 
@@ -145,7 +149,8 @@ class TaskRun:
         **fields: Any,
     ) -> Assignment:
         """Send an order with these `fields`. `compute_s` is how long the work should take."""
-        setting, number = self.setting(device), self.next_round
+        setting = self.setting(device)
+        number = self.progress.rounds if self.progress.ended else self.next_round
         order = Order(
             id=next(self.order_ids),
             work=work,
@@ -215,6 +220,7 @@ class TaskRun:
         progress.validation, progress.test = scores
         progress.accuracies.append(self.spec.selection_score(scores[0]))
         progress.durations_s.append(duration_s)
+        self.health.record_round(self.device_scores)
 
         accepted = [device.id for device in record.devices if device.outcome == "accepted"]
         for id in accepted:
@@ -228,6 +234,8 @@ class TaskRun:
         )
         if status := self.final_status():
             self.end(status, f"after {count(record.round, 'round')}", now)
+        else:
+            self.health.review()
         changes = state.take_changes(now)
         self.outbox.append(Commit(changes=changes, summary=self.summarize(), round=record))
 
@@ -243,6 +251,7 @@ class TaskRun:
     def end(self, status: TaskStatus, detail: str, now: float) -> None:
         self.progress.status, self.progress.finished_s = status, self.state.elapsed(now)
         block_descendants(self.workflow, self.state)
+        self.health.review(failure=detail if status == "failed" else "")
         self.notify(f"{status.replace('_', ' ')} {detail}", warning=status != "completed")
 
 

@@ -1,17 +1,19 @@
 """Reads what devices report, and clamps every value before anything relies on it."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from fedflock_common.errors import PeerError
 from fedflock_common.io.text import printable
-from fedflock_common.models.score import Score
+from fedflock_common.models.score import MAX_CONFUSION_CLASSES, Score
 from fedflock_common.models.training import WorkMetrics
 from fedflock_common.wire.orders import Report, ShardSummary, Status, Transfer
 from fedflock_common.wire.v1 import fleet_pb2, work_pb2
 from fedflock_server.jobs.global_model import GlobalModel
 
 MAX_SAMPLES = 10**9
+_MAX_LABEL_SQUARES = 1e100
 _SAMPLE_S = (1e-9, 3600.0)
 _STATUSES: dict[int, Status] = {
     work_pb2.STATUS_DONE: "done",
@@ -38,8 +40,25 @@ def read_score(message: work_pb2.Score, classes: int) -> Score:
     sound = len(seen) == len(correct) == classes and all(map(int.__le__, correct, seen))
     if not (sound and 0 < samples <= MAX_SAMPLES and (not classes or sum(seen) == samples)):
         return Score()
-    squared = None if classes else message.squared_error_sum
-    return Score(samples, message.loss_sum, seen, correct, squared)
+    if classes:
+        confusion = _read_confusion(message, classes)
+        return Score(samples, message.loss_sum, seen, correct, confusion=confusion)
+    score = Score(samples, message.loss_sum, squared_error_sum=message.squared_error_sum)
+    total, squares = message.label_sum, message.label_square_sum
+    sent = message.HasField("label_sum") and message.HasField("label_square_sum")
+    # No labels have a mean whose square exceeds their mean square. NaN fails this test too.
+    possible = total * total <= 1.001 * samples * squares and squares <= _MAX_LABEL_SQUARES
+    return replace(score, label_sum=total, label_square_sum=squares) if sent and possible else score
+
+
+def _read_confusion(message: work_pb2.Score, classes: int) -> tuple[int, ...]:
+    """Empty unless its rows and its diagonal agree with the counts by class."""
+    if classes > MAX_CONFUSION_CLASSES or len(message.confusion) != classes**2:
+        return ()
+    cells = list(message.confusion)
+    totals = [sum(cells[start : start + classes]) for start in range(0, len(cells), classes)]
+    agrees = totals == list(message.seen) and cells[:: classes + 1] == list(message.correct)
+    return tuple(cells) if agrees else ()
 
 
 def read_report(

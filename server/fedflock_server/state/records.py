@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, SerializerFunctionWrapHandler, computed_field, model_serializer
 
 from fedflock_common.models.score import Score
 
@@ -11,6 +11,7 @@ TaskStatus = Literal["waiting", "running", "completed", "target_missed", "blocke
 Outcome = Literal["accepted", "late", "lost", "failed", "rejected", "declined", "surplus"]
 """Late: alive at its deadline. Lost: silent. Surplus: the round had enough without it."""
 ClockKind = Literal["wall", "virtual"]
+Metric = Literal["accuracy", "balanced_accuracy", "error"]
 
 
 class DeviceRecord(BaseModel):
@@ -73,6 +74,25 @@ class RoundRecord(ModelScores):
     notes: dict[str, float]
     """The selector's own figures."""
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def training_loss(self) -> float | None:
+        """The mean of the devices' losses while they trained, weighted by their shards' sizes."""
+        losses = [(each.loss, each.samples) for each in self.devices if each.loss is not None]
+        total = sum(samples for _, samples in losses)
+        return sum(loss * samples for loss, samples in losses) / total if total else None
+
+
+class DeviceScore(BaseModel):
+    """How a task's last model does on one device's samples."""
+
+    samples: int
+    held_out: bool
+    """False if these are training samples, on which a model does better than on new ones."""
+    loss: float
+    accuracy: float | None
+    error: float | None
+
 
 class TaskSummary(ModelScores):
     """One task's entry in `summary.json`: its status, latest scores and target."""
@@ -81,13 +101,20 @@ class TaskSummary(ModelScores):
     rounds: int
     started_s: float | None
     finished_s: float | None
-    metric: Literal["accuracy", "balanced_accuracy", "error"] = "accuracy"
+    metric: Metric = "accuracy"
     """What its target refers to."""
     target_accuracy: float | None
     target_error: float | None = None
     max_rounds: int
     cluster: int | None
     assigned_by: str | None
+    best_round: int | None = None
+    """The round whose model is kept as the best."""
+    best_validation: float | None = None
+    """That model's validation score, in terms of `metric`."""
+    confusion: dict[str, dict[str, int]] = {}
+    """The last model's validation samples by true class, then by predicted class, without zeros."""
+    device_scores: dict[str, DeviceScore] = {}
 
     @property
     def standing(self) -> tuple[float | None, float | None, float | None]:
@@ -132,5 +159,7 @@ class Summary(BaseModel):
     completion_s: float | None
     bytes_up: int
     bytes_down: int
+    final_evaluation_bytes: int = 0
+    """Moved after the last task ended. The two counts above leave them out, as the times do."""
     tasks: dict[str, TaskSummary]
     warnings: list[RunWarning] = []

@@ -22,7 +22,7 @@ StateChange = tuple[StatePath, bytes]
 """A path into the state, and the new value there as JSON."""
 
 _SHARDS_KEY = AliasChoices("shards", "holdings")  # format 1 stored the second
-_RUN_SCALARS = ("clock_s", "origin_s", "cluster_count", "bytes_up", "bytes_down")
+_RUN_SCALARS = ("clock_s", "origin_s", "cluster_count", "bytes_up", "bytes_down", "final_bytes")
 _TASK_SCALARS = ("status", "cluster", "assigned_by", "started_s", "finished_s")
 _DEEPEST_PATH = 5
 """Deep enough for one device's entry in a field of a selector's memory."""
@@ -75,6 +75,11 @@ class TaskProgress:
     durations_s: list[float] = field(default_factory=list)
     validation: Score | None = None
     test: Score | None = None
+    best_round: int | None = None
+    best: Score | None = None
+    """The validation score of `best_round`, whose model is kept beside the last one."""
+    device_scores: dict[str, Score] = field(default_factory=dict)
+    """Of the last model. Other threads read it, so it is replaced and never changed in place."""
     history: dict[str, ParticipationHistory] = field(default_factory=dict)
     selector_memory: dict[str, Any] | None = None
     screening: dict[str, Any] = field(default_factory=dict)
@@ -103,6 +108,8 @@ class RunState:
     tasks: dict[str, TaskProgress] = field(default_factory=dict)
     bytes_up: int = 0
     bytes_down: int = 0
+    final_bytes: int = 0
+    """Moved after the last task ended, for the final evaluation."""
     warnings: dict[str, RunWarning] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -116,6 +123,14 @@ class RunState:
     def mark(self, *path: str | int) -> None:
         """Have the next commit store the value at `path`."""
         self._marked[path] = None
+
+    def is_marked(self, *path: str | int) -> bool:
+        return path in self._marked
+
+    def take_change(self, *path: str | int) -> StateChange:
+        """The value at one path, for a commit that stores nothing else."""
+        self._marked.pop(path, None)
+        return path, to_json(reduce(_child, path, self))
 
     def mark_differences(self, path: StatePath, old: object, new: object) -> None:
         """Mark the parts of a JSON value that differ from `old`. Keys keep their order."""

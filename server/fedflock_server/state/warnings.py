@@ -24,6 +24,8 @@ class Warnings:
         """Remove a warning that no longer holds, if there is one."""
         if self._state.warnings.pop(_key(task, kind, device), None):
             self._state.mark("warnings")
+            about = f" about {device}" if device else ""
+            self._outbox.append(Notice(f"{task}: the warning {kind}{about} no longer holds"))
 
 
 def _key(task: str, kind: str, device: str | None) -> str:

@@ -83,6 +83,9 @@ class Audit:
             return
         self._sent[order.id] = send
         self._bases[order.id] = self._models[order.task]
+        if order.work == "evaluate" and all(task.ended for task in state.tasks.values()):
+            assert send.version == len(self._accuracies[order.task]), "not the last model"
+            return
         due = self._next_round(order.task) + (order.task in self._unscored)
         assert order.round == due <= spec.max_rounds, "the wrong round"
         assert send.version == order.round - (order.work != "evaluate"), "the wrong version"
@@ -120,7 +123,8 @@ class Audit:
             self._accuracies[record.task].append(getattr(record, f"validation_{metric}"))
         self._changes += commit.changes
         saved = restore_state(self._changes)
-        accuracies = {name: task.accuracies for name, task in saved.tasks.items()}
+        accuracies = {name: [] for name in self._accuracies}  # warnings may be committed first
+        accuracies |= {name: task.accuracies for name, task in saved.tasks.items()}
         assert accuracies == self._accuracies, "the state differs from the committed rounds"
         clusters = [task.cluster for task in saved.tasks.values() if task.status == "running"]
         assert len(clusters) == len(set(clusters)), "two tasks share a cluster"

@@ -1,0 +1,50 @@
+"""Builds a task's entry in `summary.json` from its progress."""
+
+from collections.abc import Sequence
+
+from fedflock_common.models.score import Score
+from fedflock_server.coordinator.final_evaluation import devices_hold_out
+from fedflock_server.rounds.task import TaskRun
+from fedflock_server.state.records import DeviceScore, TaskSummary, score_fields
+
+
+def summarize(task: TaskRun) -> TaskSummary:
+    progress, spec = task.progress, task.spec
+    held_out = devices_hold_out(task)
+    return TaskSummary(
+        status=progress.status,
+        rounds=progress.rounds,
+        started_s=progress.started_s,
+        finished_s=progress.finished_s,
+        **score_fields(progress.validation, progress.test),
+        metric=spec.reported_metric,
+        target_accuracy=spec.target_accuracy,
+        target_error=spec.target_error,
+        max_rounds=spec.max_rounds,
+        cluster=progress.cluster,
+        assigned_by=progress.assigned_by,
+        best_round=progress.best_round,
+        best_validation=getattr(progress.best, spec.reported_metric, None),
+        confusion=_confusion(progress.validation, task.health.checks.classes),
+        device_scores={
+            id: DeviceScore(
+                samples=score.samples,
+                held_out=held_out,
+                loss=score.loss,
+                accuracy=score.accuracy,
+                error=score.error,
+            )
+            for id, score in progress.device_scores.items()
+        },
+    )
+
+
+def _confusion(score: Score | None, classes: Sequence[str]) -> dict[str, dict[str, int]]:
+    size = len(classes)
+    if not score or len(score.confusion) != size * size:
+        return {}
+    rows = (score.confusion[size * row : size * (row + 1)] for row in range(size))
+    return {
+        truth: {name: number for name, number in zip(classes, row, strict=True) if number}
+        for truth, row in zip(classes, rows, strict=True)
+    }

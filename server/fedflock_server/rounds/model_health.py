@@ -1,0 +1,120 @@
+"""Follows one task's scores: keeps its best round and its scores by device, and warns of faults.
+
+A model is poor while it is young, so while a task runs, a fault is reported only once it has lasted
+for some rounds. When the task has ended, it is reported at once.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import islice
+
+from fedflock_common.models.score import Score
+from fedflock_server.rounds.model_checks import DIVERGENCE_ADVICE, MIN_SAMPLES, ModelChecks
+from fedflock_server.state.records import RunWarning
+from fedflock_server.state.run_state import RunState
+from fedflock_server.state.warnings import Warnings
+from fedflock_server.workflow import Task
+
+PATIENCE = {"no_better_than_baseline": 20, "badly_served": 20, "diverged": 5, "test_gap": 1}
+"""For each kind of warning, the rounds in a row for which a running task must show the fault."""
+MAX_BADLY_SERVED = 10
+"""At most this many devices of a task get a warning: those with the highest loss."""
+
+_OVERFLOW = re.compile(r"NaN or infinity|loss overflows|lower learning_rate")
+"""Matches the reasons for which an update or a model with exploded weights is refused."""
+
+Fault = tuple[str, str | None]
+"""A kind of warning, and the device that it is about."""
+
+
+class ModelHealth:
+    """Records one task's best round and scores by device, and raises and clears its warnings."""
+
+    def __init__(self, task: str, spec: Task, state: RunState, warnings: Warnings) -> None:
+        self._task, self._spec, self._state, self._warnings = task, spec, state, warnings
+        self._progress = progress = state.tasks[task]
+        self.checks = ModelChecks(spec.reported_metric)
+        self._since: dict[Fault, int] = {}
+        """The round since which each present fault has lasted."""
+        self._previous_samples = 0
+        if progress.validation and not progress.best:  # an earlier release kept only the last model
+            self._keep_as_best(progress.validation)
+
+    def describe_labels(self, classes: tuple[str, ...], label_deviation: float) -> None:
+        self.checks = replace(self.checks, classes=classes, label_deviation=label_deviation)
+
+    def record_round(self, by_device: Mapping[str, Score]) -> None:
+        """Call this once the round is in the task's progress."""
+        score, best = self._progress.validation, self._progress.best
+        assert score
+        if not best or self._improves(score, best):
+            self._keep_as_best(score)
+        self._previous_samples = score.samples
+        self.record_devices(by_device)
+
+    def record_devices(self, scores: Mapping[str, Score]) -> None:
+        """`scores` are all that are known of the last model."""
+        kept = {id: replace(scores[id], confusion=()) for id in sorted(scores)}
+        if kept != self._progress.device_scores:
+            self._progress.device_scores = kept
+            self._state.mark("tasks", self._task, "device_scores")
+
+    def review(self, failure: str = "") -> None:
+        """Bring the warnings up to date. `failure` is the reason, if the task has just failed."""
+        progress, faults = self._progress, self._faults()
+        if _OVERFLOW.search(failure):
+            faults.pop(("no_better_than_baseline", None), None)
+            faults["diverged", None] = (
+                f"Training has diverged: in round {progress.rounds + 1} the weights or the loss "
+                f"overflowed on every device. {DIVERGENCE_ADVICE}, and check the data for "
+                "extreme values."
+            )
+        self._since = {fault: self._since.get(fault, progress.rounds) for fault in faults}
+        shown = {
+            (each.kind, each.device)
+            for each in self._state.warnings.values()
+            if each.task == self._task and each.kind in PATIENCE
+        }
+        for (kind, device), text in faults.items():
+            lasted = progress.rounds - self._since[kind, device] + 1
+            if progress.ended or lasted >= PATIENCE[kind] or (kind, device) in shown:
+                self._warnings.add(RunWarning(kind=kind, text=text, task=self._task, device=device))
+        for kind, device in sorted(shown - faults.keys(), key=str):
+            # A device that has not scored this model keeps its warning.
+            if not device or progress.device_scores.get(device, Score()).samples >= MIN_SAMPLES:
+                self._warnings.clear(self._task, kind, device)
+
+    def _faults(self) -> dict[Fault, str]:
+        progress, checks = self._progress, self.checks
+        score, test = progress.validation, progress.test
+        if not (score and progress.best and progress.best_round):
+            return {}
+        if text := checks.divergence(score, progress.best, progress.best_round):
+            return {("diverged", None): text}  # the other faults would only be its symptoms
+        faults: dict[Fault, str] = {}
+        if test and (text := checks.test_gap(score, test)):
+            faults["test_gap", None] = text
+        if text := checks.baseline(score):
+            return faults | {("no_better_than_baseline", None): text}
+        served = checks.badly_served(progress.device_scores, progress.rounds)
+        worst = islice(served.items(), MAX_BADLY_SERVED)
+        return faults | {("badly_served", id): text for id, text in worst}
+
+    def _improves(self, score: Score, best: Score) -> bool:
+        """Where devices come and go, a score on far fewer samples than another is not trusted."""
+        if score.samples > 2 * best.samples:
+            return True
+        if 2 * score.samples < min(best.samples, self._previous_samples or best.samples):
+            return False
+        return self._rank(score) > self._rank(best)
+
+    def _rank(self, score: Score) -> tuple[float, float]:
+        value = self._spec.selection_score(score) if score.error is None else -score.error
+        return value, -score.loss
+
+    def _keep_as_best(self, score: Score) -> None:
+        self._progress.best = replace(score, confusion=())
+        self._progress.best_round = self._progress.rounds
+        for name in ("best", "best_round"):
+            self._state.mark("tasks", self._task, name)
