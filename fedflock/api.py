@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fedflock_common.errors import require_server
 
 if TYPE_CHECKING:
-    from fedflock_server.state.records import RoundRecord, Summary
+    from fedflock_server.state.records import RoundRecord, RunWarning, Summary
     from fedflock_server.workflow import Workflow
 
 T = TypeVar("T")
@@ -25,6 +25,11 @@ class Result:
     folder: Path
     """The run's folder, which `load_model` accepts."""
     summary: "Summary"
+
+    @property
+    def warnings(self) -> "list[RunWarning]":
+        """What is wrong with the run's model, data or devices. A completed run may have some."""
+        return self.summary.warnings
 
     def rounds(self) -> "list[RoundRecord]":
         from fedflock_server.state.records import RoundRecord

@@ -210,6 +210,7 @@ class Run:
             if (parent := child.spec.init_from) and parent in built:
                 matching(child.state, built[parent].state, f"task {parent} (see init_from)")
         task.model_bytes = len(model.versions[model.committed].trainable.data)
+        task.health.describe_labels(data.layout.classes, data.layout.label_deviation)
         if not checkpoint:
             self._awaiting_parent.add(name)
         self.models[name] = model
