@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-_FREE = {"min_devices", "join_wait_s", "deadline_s", "report_window_s", "quorum"}
-"""These govern waiting, not what is learnt."""
+_FREE = {"min_devices", "join_wait_s", "deadline_s", "report_window_s", "quorum", "guards"}
+"""These govern waiting and faulty devices, not what is learnt."""
 
 
 def differences(old: Any, new: Any, explicit: Any, path: tuple[str, ...] = ()) -> Iterator[str]:

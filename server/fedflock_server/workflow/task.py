@@ -76,6 +76,8 @@ class Task(Settings):
     """The share of the chosen whose updates a round needs."""
     max_samples: int = Field(1_000_000, ge=1, le=10**9)
     """A device that claims more samples is weighed as if it had this many."""
+    guards: bool = True
+    """Bound updates' weights and sizes, and set aside devices whose updates or data are faulty."""
     clip_norm: float | None = Field(None, gt=0)
     """An update that moves the model farther than this (L2) is scaled down to it."""
 
