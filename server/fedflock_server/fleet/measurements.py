@@ -8,7 +8,7 @@ from statistics import median
 from fedflock_common.io.text import printable
 from fedflock_common.models.score import Score
 from fedflock_common.tensors.codecs import Codec
-from fedflock_common.wire.orders import INLINE_BYTES, Report, Transfer
+from fedflock_common.wire.orders import INLINE_BYTES, Order, Report, Transfer
 from fedflock_server.state.run_state import DeviceProfile, LinkMeasurements
 
 MAX_LOSS = 100.0
@@ -63,7 +63,12 @@ def _bounded_loss(loss: float | None) -> float | None:
     return None if loss is None or math.isnan(loss) else min(max(loss, 0.0), MAX_LOSS)
 
 
-def record(device: DeviceProfile, report: Report, task: str, setting: int | None) -> None:
+def samples_asked(order: Order, held: int) -> int:
+    """The last pass is at least a batch, so a device may train on up to a batch more than this."""
+    return order.samples or held * order.training.epochs
+
+
+def record(device: DeviceProfile, report: Report, order: Order, setting: int | None) -> None:
     """Update the device's profile. `setting` is the one that it trained with, if it trained."""
     for direction, transfer in ((device.down, report.download), (device.up, report.upload)):
         if transfer and transfer.size:
@@ -72,11 +77,12 @@ def record(device: DeviceProfile, report: Report, task: str, setting: int | None
                 direction.best
             ):
                 direction.best = transfer
-    metrics, shard = report.metrics, device.shards.get(task)
+    metrics, shard = report.metrics, device.shards.get(order.task)
     if shard and setting is not None and metrics.samples_seen and metrics.compute_s:
         speeds = list(shard.seconds_per_sample)
-        speeds[setting] = metrics.compute_s / metrics.samples_seen
-        device.shards[task] = replace(shard, seconds_per_sample=tuple(speeds))
+        most = samples_asked(order, shard.samples) + order.training.batch_size
+        speeds[setting] = metrics.compute_s / min(metrics.samples_seen, most)
+        device.shards[order.task] = replace(shard, seconds_per_sample=tuple(speeds))
     device.measurements += 1
 
 

@@ -17,6 +17,7 @@ from fedflock_server.state.commands import Cancel, Command, Notice, Send
 from fedflock_server.state.events import Joined
 from fedflock_server.state.records import DeviceRecord, Outcome
 from fedflock_server.state.run_state import DeviceProfile, RunState
+from fedflock_server.state.screening import is_set_aside
 
 FAILURES_BEFORE_BACKOFF = 3
 FIRST_BACKOFF_S = 30
@@ -64,6 +65,12 @@ class Assignment:
         self.outcome, self.ended_s = outcome, now
         if self.cohort_outcomes is not None:
             self.cohort_outcomes[outcome] += 1
+
+    def reject(self, reason: str) -> None:
+        """The guards have dropped an update that had been accepted, after its round closed."""
+        assert self.report
+        self.outcome = "rejected"
+        self.report = replace(self.report, reason=f"its update was dropped: {reason}")
 
     def participation(self, appraisals: Mapping[str, Sequence[float]]) -> Participation:
         """The result as the selector sees it."""
@@ -136,6 +143,15 @@ class Roster:
         """Each device's last order whose update was accepted."""
 
     def is_usable(self, id: str, task: str, now: float) -> bool:
+        """A device that the guards have set aside is usable only if no other device is there."""
+        if not self.can_work(id, task, now):
+            return False
+        return not is_set_aside(self._state, task, id) or not any(
+            self.can_work(other, task, now) and not is_set_aside(self._state, task, other)
+            for other in self.connected
+        )
+
+    def can_work(self, id: str, task: str, now: float) -> bool:
         """Whether a connected device has data for the task, responds, and is not in backoff."""
         assignment, failure = self.assignments.get(id), self.failures[task].get(id)
         return (
@@ -194,7 +210,7 @@ class Roster:
         self._release(id)
         device, order = self._devices[id], assignment.order
         report, trained = measurements.bounded(report), order.work == "train"
-        measurements.record(device, report, order.task, assignment.setting if trained else None)
+        measurements.record(device, report, order, assignment.setting if trained else None)
         self._state.mark("devices", id)
         if assignment.outcome:
             if trained and report.status == "done":
@@ -268,7 +284,8 @@ class Roster:
         """The reason, if every device that ever had data for the task keeps failing at it."""
         failures = self.failures[task]
         failing = {id for id, each in failures.items() if each.count >= FAILURES_BEFORE_BACKOFF}
-        if failing and all(id in failing for id, d in self._devices.items() if task in d.shards):
+        holders = (id for id, device in self._devices.items() if task in device.shards)
+        if failing and all(id in failing or is_set_aside(self._state, task, id) for id in holders):
             return failures[min(failing)].reason
         return None
 

@@ -79,7 +79,7 @@ class GlobalModel:
         self._network = build_model(model, layout.shape, layout.outputs, derive_seed(seed, name))
         self._frozen_names = freeze(self._network, spec.freeze)
         parameters = self._network.named_parameters(remove_duplicate=False)
-        self._parameters = [name for name, _ in parameters if name not in self._frozen_names]
+        self.parameter_names = [name for name, _ in parameters if name not in self._frozen_names]
         self._history = QuantizedHistory()
         self._metadata = {
             "format": str(MODEL_FORMAT),
@@ -110,8 +110,8 @@ class GlobalModel:
         aggregate = RoundUpdates(self, command, updates).aggregate(updates.keys())
         optimizer = named.method if named else FedAvg(momentum=command.momentum)
         stepped, self._optimizer_states[command.version] = optimizer.step(
-            {name: base[name] for name in self._parameters if name in base},
-            {name: aggregate.pop(name) for name in self._parameters if name in base},
+            {name: base[name] for name in self.parameter_names if name in base},
+            {name: aggregate.pop(name) for name in self.parameter_names if name in base},
             self._optimizer_states[command.base],
         )
         set_weights(self._network, aggregate | stepped)
@@ -127,6 +127,8 @@ class GlobalModel:
             return Evaluated(task=command.task, validation=validation)
         test_due = validation is None or command.test or self.spec.reached(validation)
         test = self.score(self.data.test) if self.data.test and test_due else None
+        if not updates:  # the guards have dropped them all
+            return Evaluated(task=command.task, validation=validation, test=test)
         rng = derive_rng(self._seed, self._name, command.version, "appraise")
         with selector_errors(command.task, self.spec.selector.name):
             appraisals = dict(selector.appraise(RoundUpdates(self, command, updates), rng=rng))
@@ -184,6 +186,8 @@ class RoundUpdates:
         return list(self._weights)
 
     def aggregate(self, devices: Collection[str]) -> Weights:
+        if not len(devices):
+            return dict(self._base)
         total = sum(self._weights[id] for id in devices)
         aggregator = self._model.spec.aggregation.method.start(self._base)
         for id in sorted(devices):
@@ -191,8 +195,7 @@ class RoundUpdates:
         return dict(aggregator.result())
 
     def validation_loss(self, devices: Collection[str]) -> float:
-        weights = self.aggregate(devices) if len(devices) else self._base
-        return self._model.score(self._sample, weights).loss
+        return self._model.score(self._sample, self.aggregate(devices)).loss
 
     def delta(self, device: str) -> NDArray[np.float32]:
         update, base = self._read(device), self._base

@@ -33,6 +33,8 @@ class SelectionRecord:
     busy: Mapping[str, Assignment]
     resting: Mapping[str, str]
     """Devices in backoff, each with its last failure if it has had one."""
+    set_aside: Mapping[str, str]
+    """Devices that keep failing the guards, each with the reason."""
 
     def explain(self, id: str, device: DeviceProfile) -> tuple[str, str]:
         """Returns a short verdict on the device, and the facts behind it."""
@@ -50,6 +52,8 @@ class SelectionRecord:
             return "without data", "it holds no samples for this task"
         if id in self.silent:
             return "too slow to answer", "it did not score the model within the report window"
+        if id in self.set_aside:
+            return "set aside", self.set_aside[id]
         if id in self.resting:
             return "resting", self.resting[id] or "it declined work"
         if busy := self.busy.get(id):

@@ -4,21 +4,22 @@
 - A training device is given up at its deadline if the round has its quorum. Without a quorum the
   round waits for as long as the device shows signs of life, up to ten deadlines.
 - A round that ends without a quorum is abandoned, changes nothing, and starts again.
+- The guards may reject updates after that. A round that has none left still commits.
 - If the server has no validation data, the devices evaluate the new model before the commit.
 - If the selector allows overlap, the next round trains while this one is scored. That round is not
   aggregated until then, and is cancelled if the score ends the task or rejects the model.
 """
 
-import heapq
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-from fedflock_server.fleet.roster import Assignment, Roster
+from fedflock_server.fleet.roster import Assignment
+from fedflock_server.rounds.cohort import SHORTEST_DEADLINE_S, Cohort
 from fedflock_server.rounds.evaluation import FederatedEvaluation
+from fedflock_server.rounds.guards import Guards
 from fedflock_server.rounds.probing import Probing
 from fedflock_server.rounds.selection_record import SelectionRecord
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, SelectorUpdate, TaskRun
@@ -26,10 +27,7 @@ from fedflock_server.selection.base import Candidate, Choice, Round
 from fedflock_server.selection.validation import checked_choice, checked_probe, selector_errors
 from fedflock_server.state.commands import Aggregate, Cancel, Contribution
 from fedflock_server.state.events import Aggregated, Evaluated
-from fedflock_server.state.records import Outcome, RoundRecord, score_fields
-
-SHORTEST_DEADLINE_S = 10.0
-MOST_DEADLINES = 10
+from fedflock_server.state.records import RoundRecord, score_fields
 
 Stage = Literal["probing", "training", "aggregating", "evaluating", "committed", "abandoned"]
 
@@ -67,6 +65,7 @@ class SynchronousProtocol:
     def receive(self, event: Aggregated | Evaluated, now: float) -> None:
         round = self._scoring or self._current
         assert round
+        round.take_verdicts(event)
         if isinstance(event, Aggregated):
             if round.allow_overlap(now):
                 members, _ = self._task.idle_devices(now)
@@ -114,13 +113,13 @@ class SynchronousRound:
         self.stage: Stage = "probing"
         self._task, self._roster, self._started_s = task, task.roster, now
         self._selector_errors = partial(selector_errors, task.name, task.spec.selector.name)
-        self._choice = Choice({})
+        self._choice, self._guards = Choice({}), Guards(task)
         self._cohort = Cohort([], task.roster, task.spec.quorum, None)
         self._scores = Evaluated(task=task.name, validation=None)
         self._evaluation: FederatedEvaluation | None = None
         self._overlapped_s: float | None = None
         self._previous_selection = task.last_selection
-        self._describe_candidates(*task.idle_devices(now), {}, "probe")
+        self._describe_candidates(*task.idle_devices(now), {}, "probe", now)
         with self._selector_errors():
             self._selector = task.load_selector()
             probe = checked_probe(self._selector.to_probe(self._round), self._candidates)
@@ -146,16 +145,21 @@ class SynchronousRound:
             self._commit(now)
 
     def _describe_candidates(
-        self, members: Sequence[str], outsiders: Sequence[str], losses: dict[str, float], step: str
+        self,
+        members: Sequence[str],
+        outsiders: Sequence[str],
+        losses: dict[str, float],
+        step: str,
+        now: float,
     ) -> None:
         task = self._task
-        candidates = task.candidates([*members, *outsiders], losses)
-        self._candidates: dict[str, Candidate] = {each.id: each for each in candidates}
+        own, borrowed = self._guards.candidates(members, outsiders, losses, now)
+        self._candidates: dict[str, Candidate] = {each.id: each for each in own + borrowed}
         self._round = Round(
             number=task.next_round,
             seats=task.spec.devices_per_round,
-            members=candidates[: len(members)],
-            outsiders=candidates[len(members) :],
+            members=own,
+            outsiders=borrowed,
             accuracies=tuple(task.progress.accuracies),
             durations_s=tuple(task.progress.durations_s),
             target_accuracy=task.spec.target_accuracy,
@@ -175,7 +179,7 @@ class SynchronousRound:
         idle = self._task.idle_devices(now)
         members, outsiders = ([id for id in ids if id not in silent] for ids in idle)
         if members:
-            self._describe_candidates(members, outsiders, losses, "choose")
+            self._describe_candidates(members, outsiders, losses, "choose", now)
             self._start_training(silent, now)
         elif not probing.extend({member.id for member in self._round.members}, now):
             self.stage = "abandoned"
@@ -209,6 +213,7 @@ class SynchronousRound:
             silent=silent,
             busy=busy,
             resting={id: f.reason for id, f in failures.items() if f.backoff_until_s > now},
+            set_aside=self._guards.set_aside(),
         )
         task.check_collapsed_links(task.idle_devices(now)[0], now)
         roster.lending.add(task.name)
@@ -216,7 +221,9 @@ class SynchronousRound:
 
     def _send(self, device: Candidate, samples: int, now: float) -> Assignment:
         task = self._task
-        compute_s = (samples or device.samples * device.epochs) * device.seconds_per_sample
+        # The guards may have lowered `device.samples`, but an epoch is as long as the shard.
+        held = min(task.state.devices[device.id].shards[task.name].samples, task.spec.max_samples)
+        compute_s = (samples or held * device.epochs) * device.seconds_per_sample
         allowed_s = max(SHORTEST_DEADLINE_S, TIMEOUT_FACTOR * (compute_s + device.transfer_s))
         allowed_s *= 2 ** min(task.state.devices[device.id].times_late, 6)
         allowed_s = task.spec.deadline_s or allowed_s
@@ -243,19 +250,22 @@ class SynchronousRound:
     def _aggregate(self) -> None:
         weights = self._choice.weights or {id: c.samples for id, c in self._candidates.items()}
         self.stage, self._task.appraiser = "aggregating", self._selector
-        self._task.outbox.append(
-            Aggregate(
-                task=self._task.name,
-                base=self._round.number - 1,
-                version=self._round.number,
-                contributions=[
-                    Contribution(each.device, each.order.id, weights[each.device])
-                    for each in self._cohort.accepted()
-                ],
-                momentum=self._choice.momentum,
-                test=self._test_due,
-            )
+        command = Aggregate(
+            task=self._task.name,
+            base=self._round.number - 1,
+            version=self._round.number,
+            contributions=[
+                Contribution(each.device, each.order.id, weights[each.device])
+                for each in self._cohort.accepted()
+            ],
+            momentum=self._choice.momentum,
+            test=self._test_due,
         )
+        self._task.outbox.append(self._guards.screen(command, self._cohort.accepted()))
+
+    def take_verdicts(self, event: Aggregated | Evaluated) -> None:
+        if event.verdicts:
+            self._guards.take_verdicts(event.verdicts, self._cohort.accepted())
 
     def allow_overlap(self, now: float) -> bool:
         """Called once the new model exists. Returns whether the next round may start at once."""
@@ -324,73 +334,3 @@ class SynchronousRound:
     def _abandon(self, reason: str) -> None:
         self.stage = "abandoned"
         self._task.notify(f"round {self._round.number} starts again: {reason}", warning=True)
-
-
-class Cohort:
-    """The devices that train in one round, with the round's quorum and their deadlines.
-
-    It is consulted at every event, so it keeps counts and a heap, and does not scan the devices.
-    """
-
-    def __init__(
-        self, assignments: list[Assignment], roster: Roster, quorum: float, enough: int | None
-    ) -> None:
-        self.assignments, self.outcomes = assignments, Counter[Outcome]()
-        for assignment in assignments:
-            assignment.cohort_outcomes = self.outcomes
-        self._roster, self._quorum, self._enough = roster, quorum, enough
-        self._deadlines: list[tuple[float, int]] = []
-        """A heap of times and indices. A time may be out of date, but is never too late."""
-        self._had_quorum: bool | None = None
-
-    @property
-    def closed(self) -> bool:
-        return self.outcomes.total() == len(self.assignments)
-
-    @property
-    def has_quorum(self) -> bool:
-        return self.outcomes["accepted"] / self._wanted >= self._quorum
-
-    @property
-    def _wanted(self) -> int:
-        willing = len(self.assignments) - self.outcomes["declined"]
-        return max(1, min(self._enough or willing, willing))
-
-    def accepted(self) -> list[Assignment]:
-        return [each for each in self.assignments if each.outcome == "accepted"]
-
-    def give_up_overdue(self, now: float) -> None:
-        """Give up on devices past their deadline, and on all once enough updates have arrived."""
-        roster, overdue = self._roster, []
-        if not self.closed and self.outcomes["accepted"] >= self._wanted:
-            for assignment in self.assignments:
-                if not assignment.outcome:
-                    roster.give_up(assignment, "surplus", now)
-        while (deadline_s := self.next_deadline_s()) is not None and deadline_s <= now:
-            overdue.append(heapq.heappop(self._deadlines)[1])
-        for assignment in (self.assignments[index] for index in sorted(overdue)):
-            heard = now - roster.heard_s[assignment.device] < SHORTEST_DEADLINE_S / 2
-            alive = heard and assignment.device in roster.connected
-            roster.give_up(assignment, "late" if alive else "lost", now)
-
-    def next_deadline_s(self) -> float | None:
-        if self._had_quorum != self.has_quorum:  # reaching the quorum brings deadlines forward
-            self._had_quorum = self.has_quorum
-            self._deadlines = sorted(
-                (self._deadline_s(each), index) for index, each in enumerate(self.assignments)
-            )
-        while self._deadlines:
-            noted_s, index = self._deadlines[0]
-            if self.assignments[index].outcome:
-                heapq.heappop(self._deadlines)
-            elif (deadline_s := self._deadline_s(self.assignments[index])) > noted_s:
-                heapq.heapreplace(self._deadlines, (deadline_s, index))
-            else:
-                return deadline_s
-        return None
-
-    def _deadline_s(self, assignment: Assignment) -> float:
-        if self._had_quorum:
-            return assignment.sent_s + assignment.allowed_s
-        silent_s = self._roster.heard_s[assignment.device] + assignment.allowed_s
-        return min(silent_s, assignment.sent_s + MOST_DEADLINES * assignment.allowed_s)

@@ -11,6 +11,7 @@ from fedflock_common.wire.orders import UPLOADING, Report
 from fedflock_server.jobs.global_model import ReadUpdate
 from fedflock_server.jobs.model_version import CachedModelIds, EncodedModel
 from fedflock_server.jobs.run import Run, log_notice
+from fedflock_server.jobs.screened_updates import ScreenedUpdates, screen
 from fedflock_server.runtime.interfaces import Clock, Dispatch, Transport
 from fedflock_server.scheduling import Policy, SchedulingProblem
 from fedflock_server.state import commands, events
@@ -175,17 +176,25 @@ class Runtime:
         )
         updates = {part.device: self._updates.pop(part.order) for part in command.contributions}
 
-        def on_aggregated(_: None) -> None:
+        def aggregate() -> ScreenedUpdates:
+            screened = screen(model, command, updates)
+            model.aggregate(screened.command, screened.updates)
+            return screened
+
+        def on_aggregated(screened: ScreenedUpdates) -> None:
+            verdicts = screened.verdicts
             if model.data.validation:
-                self._post(events.Aggregated(command.task))
-            self._in_background(partial(model.evaluate, command, updates, selector), on_evaluated)
+                self._post(events.Aggregated(command.task, verdicts))
+                verdicts = {}
+            evaluate = partial(model.evaluate, screened.command, screened.updates, selector)
+            self._in_background(evaluate, lambda e: on_evaluated(replace(e, verdicts=verdicts)))
 
         def on_evaluated(scores: events.Evaluated) -> None:
             delay_s = self.clock.scoring_s(model.samples_scored - scored_before)
             # On a slow disk, rounds wait here and do not pile up in memory.
             self._after_writes(partial(self._post, scores, delay_s))
 
-        self._in_background(partial(model.aggregate, command, updates), on_aggregated)
+        self._in_background(aggregate, on_aggregated)
 
     def _commit(self, commit: commands.Commit) -> None:
         def on_written(_: None) -> None:

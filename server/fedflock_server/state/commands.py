@@ -3,10 +3,11 @@
 A model is named by its task and its version: the number of rounds that produced it.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fedflock_common.wire.orders import Order
+from fedflock_server.aggregation.screening import UpdateSize, Workload
 from fedflock_server.scheduling import SchedulingProblem
 from fedflock_server.state.records import RoundRecord, Summary
 from fedflock_server.state.run_state import StateChange
@@ -36,6 +37,7 @@ class Contribution:
     device: str
     order: int
     weight: float
+    workload: Workload = field(default_factory=Workload)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +57,8 @@ class Aggregate:
     """The selector's server momentum. It applies if the task names no `server_optimizer`."""
     test: bool = False
     """Score on test data too, even if the validation score has not reached the target."""
+    earlier_sizes: Mapping[str, UpdateSize] = field(default_factory=dict)
+    """The last updates of other devices, with which the guards also compare this round's."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from fedflock_common.models.score import Score
 from fedflock_common.wire.orders import BASE_FEATURES, Report, ShardSummary
+from fedflock_server.aggregation.screening import Verdict
 from fedflock_server.scheduling import Policy
 from fedflock_server.state.records import RunWarning
 
@@ -57,6 +58,8 @@ class Aggregated:
     """Event: a round's new model version exists, and the server has begun to score it."""
 
     task: str
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    """What the guards did with each device's update."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +71,8 @@ class Evaluated:
     """None if the server has no validation data."""
     test: Score | None = None
     appraisals: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    """As in `Aggregated`, if that event was not raised."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,41 @@
+"""Applies the guards to a round's updates, before the global model aggregates them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from fedflock_common.tensors.weights import Weights
+from fedflock_server.aggregation.screening import Verdict, corrected, judge, measure
+from fedflock_server.jobs.global_model import GlobalModel, ReadUpdate
+from fedflock_server.state.commands import Aggregate
+
+
+@dataclass(frozen=True)
+class ScreenedUpdates:
+    """The updates of a round that count, and what the guards found."""
+
+    command: Aggregate
+    """Without the contributions that were dropped. It may have none left."""
+    updates: Mapping[str, ReadUpdate]
+    verdicts: Mapping[str, Verdict]
+
+
+def screen(
+    model: GlobalModel, command: Aggregate, updates: Mapping[str, ReadUpdate]
+) -> ScreenedUpdates:
+    """Reads every update, one at a time, so it is slow."""
+    if not model.spec.guards:
+        return ScreenedUpdates(command, updates, {})
+    base, parameters = model.versions[command.base].weights, frozenset(model.parameter_names)
+    sizes = {
+        part.device: measure(updates[part.device](), base, parameters, part.workload)
+        for part in command.contributions
+    }
+    verdicts = judge(sizes, command.earlier_sizes)
+
+    def read(device: str) -> Weights:
+        return corrected(updates[device](), base, parameters, verdicts[device])
+
+    kept = [part for part in command.contributions if not verdicts[part.device].fault]
+    readers = {part.device: partial(read, part.device) for part in kept}
+    return ScreenedUpdates(replace(command, contributions=kept), readers, verdicts)

@@ -1,0 +1,80 @@
+"""The devices that train in one synchronous round, with its quorum and their deadlines."""
+
+import heapq
+from collections import Counter
+
+from fedflock_server.fleet.roster import Assignment, Roster
+from fedflock_server.state.records import Outcome
+
+SHORTEST_DEADLINE_S = 10.0
+MOST_DEADLINES = 10
+
+
+class Cohort:
+    """The devices that train in one round, with the round's quorum and their deadlines.
+
+    It is consulted at every event, so it keeps counts and a heap, and does not scan the devices.
+    """
+
+    def __init__(
+        self, assignments: list[Assignment], roster: Roster, quorum: float, enough: int | None
+    ) -> None:
+        self.assignments, self.outcomes = assignments, Counter[Outcome]()
+        for assignment in assignments:
+            assignment.cohort_outcomes = self.outcomes
+        self._roster, self._quorum, self._enough = roster, quorum, enough
+        self._deadlines: list[tuple[float, int]] = []
+        """A heap of times and indices. A time may be out of date, but is never too late."""
+        self._had_quorum: bool | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self.outcomes.total() == len(self.assignments)
+
+    @property
+    def has_quorum(self) -> bool:
+        return self.outcomes["accepted"] / self._wanted >= self._quorum
+
+    @property
+    def _wanted(self) -> int:
+        willing = len(self.assignments) - self.outcomes["declined"]
+        return max(1, min(self._enough or willing, willing))
+
+    def accepted(self) -> list[Assignment]:
+        return [each for each in self.assignments if each.outcome == "accepted"]
+
+    def give_up_overdue(self, now: float) -> None:
+        """Give up on devices past their deadline, and on all once enough updates have arrived."""
+        roster, overdue = self._roster, []
+        if not self.closed and self.outcomes["accepted"] >= self._wanted:
+            for assignment in self.assignments:
+                if not assignment.outcome:
+                    roster.give_up(assignment, "surplus", now)
+        while (deadline_s := self.next_deadline_s()) is not None and deadline_s <= now:
+            overdue.append(heapq.heappop(self._deadlines)[1])
+        for assignment in (self.assignments[index] for index in sorted(overdue)):
+            heard = now - roster.heard_s[assignment.device] < SHORTEST_DEADLINE_S / 2
+            alive = heard and assignment.device in roster.connected
+            roster.give_up(assignment, "late" if alive else "lost", now)
+
+    def next_deadline_s(self) -> float | None:
+        if self._had_quorum != self.has_quorum:  # reaching the quorum brings deadlines forward
+            self._had_quorum = self.has_quorum
+            self._deadlines = sorted(
+                (self._deadline_s(each), index) for index, each in enumerate(self.assignments)
+            )
+        while self._deadlines:
+            noted_s, index = self._deadlines[0]
+            if self.assignments[index].outcome:
+                heapq.heappop(self._deadlines)
+            elif (deadline_s := self._deadline_s(self.assignments[index])) > noted_s:
+                heapq.heapreplace(self._deadlines, (deadline_s, index))
+            else:
+                return deadline_s
+        return None
+
+    def _deadline_s(self, assignment: Assignment) -> float:
+        if self._had_quorum:
+            return assignment.sent_s + assignment.allowed_s
+        silent_s = self._roster.heard_s[assignment.device] + assignment.allowed_s
+        return min(silent_s, assignment.sent_s + MOST_DEADLINES * assignment.allowed_s)

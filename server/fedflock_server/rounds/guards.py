@@ -1,0 +1,229 @@
+"""The coordinator's side of the guards: which updates count, and which devices are set aside.
+
+- An update is dropped if its report contradicts its order, or if the runtime finds it faulty.
+- A device whose updates are dropped several times in a row is set aside.
+- After some rounds it may be chosen for a trial. It returns if that update passes, and otherwise
+  waits twice as long.
+"""
+
+import heapq
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from fedflock_common.models.training import Training
+from fedflock_server.aggregation.screening import UpdateSize, Verdict, Workload
+from fedflock_server.fleet.measurements import samples_asked
+from fedflock_server.fleet.roster import Assignment
+from fedflock_server.rounds.sample_counts import GAP, SampleClaims, bounded_by_work, miscount
+from fedflock_server.rounds.task import TaskRun
+from fedflock_server.selection.base import Candidate
+from fedflock_server.state.commands import Aggregate, Cancel
+from fedflock_server.state.screening import (
+    ScreeningRecord,
+    is_set_aside,
+    load_record,
+    store_record,
+)
+
+FAILURES_BEFORE_SET_ASIDE = 3
+FIRST_WAIT_ROUNDS = 5
+LONGEST_WAIT_ROUNDS = 40
+LEAST_PEERS = 7
+"""A smaller cohort is also compared with the latest updates of other devices, to make this many."""
+_RESIDUAL_DECAY = 0.7
+
+_COUNT_ADVICE = "check the length of its dataset and the code that reports it"
+_UPDATE_ADVICE = "check the units of its data, its model code and its hardware"
+
+
+class Guards:
+    """Screens one round's devices and updates. What it remembers is in the task's progress."""
+
+    def __init__(self, task: TaskRun) -> None:
+        self._task, self._round = task, task.next_round
+
+    def candidates(
+        self, members: Sequence[str], outsiders: Sequence[str], losses: dict[str, float], now: float
+    ) -> tuple[list[Candidate], list[Candidate]]:
+        """The members and the outsiders as the selector sees them, with those due for a trial."""
+        task = self._task
+        if not task.spec.guards:
+            self._forget_everything()
+        members = sorted({*members, *self._due_for_trial(now)})
+        found = task.candidates([*members, *outsiders], losses)
+        if task.spec.guards and self._claims.implausible:
+            usual = min(self._claims.median, task.spec.max_samples)
+            found = [c if self._believed(c.id) else replace(c, samples=usual) for c in found]
+        return found[: len(members)], found[len(members) :]
+
+    def set_aside(self) -> dict[str, str]:
+        """The devices that are set aside, each with the reason."""
+        return {id: record.reason for id, record in self._set_aside_records().items()}
+
+    def screen(self, command: Aggregate, accepted: Sequence[Assignment]) -> Aggregate:
+        """Reject updates whose reports show a fault, and bound the weights of the others."""
+        task = self._task
+        if not task.spec.guards:
+            return command
+        for each in accepted:
+            held, seen = self._held(each), each.metrics.samples_seen
+            if reason := miscount(each.order, held, task.spec.max_samples, seen):
+                self._drop(each, reason, _COUNT_ADVICE)
+                task.outbox.append(Cancel(each.device, each.order.id))
+        kept = {each.device: each for each in accepted if each.outcome == "accepted"}
+        for each in kept.values():
+            self._check_claim(each)
+        parts = [part for part in command.contributions if part.device in kept]
+        weights = bounded_by_work(
+            {part.device: part.weight for part in parts},
+            {id: self._samples_done(each) for id, each in kept.items()},
+            self._claims.outliers,
+        )
+        parts = [
+            replace(p, weight=weights[p.device], workload=self._workload(kept[p.device]))
+            for p in parts
+        ]
+        return replace(command, contributions=parts, earlier_sizes=self._earlier_sizes(kept))
+
+    def take_verdicts(
+        self, verdicts: Mapping[str, Verdict], accepted: Sequence[Assignment]
+    ) -> None:
+        """Reject the updates that the runtime has dropped, and clear the devices of the others."""
+        for each in accepted:
+            id, verdict = each.device, verdicts[each.device]
+            record = replace(self._load(id), last_round=self._round)
+            if math.isfinite(verdict.size.norm + verdict.size.growth):
+                record.size = verdict.size
+            if not verdict.fault:
+                if record.retry_round:
+                    self._task.warnings.clear(self._task.name, "device_set_aside", id)
+                    self._task.notify(f"{id} passes the checks again, and is no longer set aside")
+                record.failures, record.reason, record.retry_round = 0, "", None
+            self._store(id, record)
+            if verdict.fault:
+                self._drop(each, verdict.fault, _UPDATE_ADVICE)
+
+    def _drop(self, assignment: Assignment, reason: str, advice: str) -> None:
+        task, id = self._task, assignment.device
+        assignment.reject(reason)
+        record = self._load(id)
+        record.failures, record.reason = record.failures + 1, reason
+        if (excess := record.failures - FAILURES_BEFORE_SET_ASIDE) < 0:
+            text = f"the update of {id} in round {self._round} was dropped: {reason}; {advice}"
+            task.warn("update_dropped", text, id)
+        else:
+            wait = min(FIRST_WAIT_ROUNDS * 2 ** min(excess, 10), LONGEST_WAIT_ROUNDS)
+            record.retry_round = self._round + 1 + wait
+            text = f"{id} is set aside: {reason}; {advice}. It is tried again"
+            task.warnings.clear(task.name, "update_dropped", id)
+            task.warn("device_set_aside", f"{text} from round {record.retry_round}", id)
+        self._store(id, record)
+
+    def _due_for_trial(self, now: float) -> list[str]:
+        task, roster = self._task, self._task.roster
+        return [
+            id
+            for id, record in self._set_aside_records().items()
+            if (record.retry_round or 0) <= self._round
+            and id in roster.connected
+            and id not in roster.assignments
+            and roster.can_work(id, task.name, now)
+            and task.state.clusters[id] == task.progress.cluster
+        ]
+
+    def _set_aside_records(self) -> dict[str, ScreeningRecord]:
+        task = self._task
+        ids = (id for id in task.progress.screening if is_set_aside(task.state, task.name, id))
+        return {id: self._load(id) for id in ids}
+
+    def _forget_everything(self) -> None:
+        """The guards were switched off when the run resumed."""
+        task = self._task
+        for id in list(task.progress.screening):
+            del task.progress.screening[id]
+            task.state.mark("tasks", task.name, "screening")
+            for kind in ("update_dropped", "device_set_aside", "sample_count"):
+                task.warnings.clear(task.name, kind, id)
+
+    @cached_property
+    def _claims(self) -> SampleClaims:
+        name, devices = self._task.name, self._task.state.devices
+        claims = {id: d.shards[name].samples for id, d in devices.items() if name in d.shards}
+        return SampleClaims(claims, self._task.spec.max_samples)
+
+    def _believed(self, id: str) -> bool:
+        claims = self._claims  # a shard may double before it must be proven again
+        return (
+            id not in claims.implausible or claims.claims[id] <= 2 * self._load(id).proven_samples
+        )
+
+    def _check_claim(self, assignment: Assignment) -> None:
+        """Believe a very large shard once its device has trained on all of it, or else warn."""
+        task, id, held = self._task, assignment.device, self._held(assignment)
+        if not self._believed(id) and self._proves_its_shard(assignment):
+            self._store(id, replace(self._load(id), proven_samples=held))
+        if self._believed(id):
+            task.warnings.clear(task.name, "sample_count", id)
+            return
+        text = (
+            f"{id} claims {held} samples, where the median device has {self._claims.median}, "
+            f"and is weighted as the median device; {_COUNT_ADVICE}, "
+            "or set guards: false if the count is right"
+        )
+        task.warn("sample_count", text, id)
+
+    def _proves_its_shard(self, assignment: Assignment) -> bool:
+        """It must have taken at least a tenth of the time that the next fastest device would."""
+        metrics, name = assignment.metrics, self._task.name
+        paces = [
+            device.shards[name].seconds_per_sample[assignment.setting]
+            for id, device in self._task.state.devices.items()
+            if name in device.shards and id not in self._claims.outliers
+        ]
+        held = self._held(assignment)
+        return metrics.samples_seen >= held and metrics.compute_s * GAP >= held * min(paces or [0])
+
+    def _held(self, assignment: Assignment) -> int:
+        """The device may have rejoined without data for the task since it delivered its update."""
+        shard = self._task.state.devices[assignment.device].shards.get(self._task.name)
+        return shard.samples if shard else assignment.metrics.samples_seen
+
+    def _samples_done(self, assignment: Assignment) -> int:
+        asked = samples_asked(assignment.order, self._held(assignment))
+        return min(asked, assignment.metrics.samples_seen or asked)
+
+    def _workload(self, assignment: Assignment) -> Workload:
+        order, last = assignment.order, self._load(assignment.device).size
+        steps = _effective_steps(order.training, self._samples_done(assignment))
+        if last and self._task.spec.codec in ("topk", "auto"):
+            # With error feedback, an update also holds a part of the device's earlier work.
+            steps = max(steps, _RESIDUAL_DECAY * last.workload.steps)
+        return Workload(steps, order.training.optimizer, assignment.metrics.loss)
+
+    def _earlier_sizes(self, cohort: Mapping[str, Assignment]) -> dict[str, UpdateSize]:
+        task, saved = self._task, self._task.progress.screening
+        if len(cohort) >= LEAST_PEERS:
+            return {}
+        others = (
+            id for id in saved if id not in cohort and not is_set_aside(task.state, task.name, id)
+        )
+        latest = heapq.nlargest(
+            LEAST_PEERS - len(cohort), others, key=lambda id: (saved[id].get("last_round", 0), id)
+        )
+        return {id: size for id in latest if (size := self._load(id).size)}
+
+    def _load(self, id: str) -> ScreeningRecord:
+        return load_record(self._task.state, self._task.name, id)
+
+    def _store(self, id: str, record: ScreeningRecord) -> None:
+        store_record(self._task.state, self._task.name, id, record)
+
+
+def _effective_steps(training: Training, samples: int) -> float:
+    """How far a constant gradient of length 1 would move the model."""
+    steps = max(math.ceil(samples / training.batch_size), 1)
+    beta = training.momentum if training.optimizer == "sgd" else 0.0
+    with_momentum = (steps - beta * (1 - beta**steps) / (1 - beta)) / (1 - beta)
+    return training.learning_rate * max(with_momentum, 1)
