@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from fedflock.cli.predict import Model, RunFolder, Task
+from fedflock.cli.predict import Best, Model, RunFolder, Task
 from fedflock_common.io.text import printable
 
 
@@ -26,17 +26,18 @@ def export(
     ] = None,
     to: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="By default RUN/models/TASK.pt or TASK.onnx."),
+        typer.Option(metavar="FILE", help="By default TASK.pt or TASK.onnx, beside the model."),
     ] = None,
     model: Model = None,
+    best: Best = False,
 ) -> None:
     """Export a trained model, with its class names and preprocessing."""
     from fedflock.trained.export import export_model
     from fedflock.trained.model import load_model, model_path
 
-    trained = load_model(run, task, model)
+    trained = load_model(run, task, model, best=best)
     named_onnx = to is not None and to.suffix.lower() == ".onnx"
     as_onnx = format is ExportFormat.onnx if format else named_onnx
-    to = to or model_path(run, task).with_suffix(".onnx" if as_onnx else ".pt")
+    to = to or model_path(run, task, best).with_suffix(".onnx" if as_onnx else ".pt")
     sidecar = export_model(trained, "onnx" if as_onnx else "torch", to)
     print(printable(f"wrote {to}, and its classes and preprocessing to {sidecar}", 2000))

@@ -4,13 +4,14 @@ import json
 import logging
 import sys
 import traceback
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING
 
-from fedflock_common.io.text import printable
+from fedflock_common.io.text import count, printable
 
 if TYPE_CHECKING:
-    from fedflock_server.state.records import TaskSummary
+    from fedflock_server.state.records import RunWarning, TaskSummary
 
 TASK_HEADER = ["task", "status", "rounds", "metric", "validation", "target", "test"]
 
@@ -75,8 +76,18 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def task_row(name: str, task: "TaskSummary") -> list[str]:
-    status, metric = task.status.replace("_", " "), task.metric.replace("_", " ")
+def print_warnings(warnings: "Sequence[RunWarning]") -> None:
+    for each in warnings:
+        print(f"warning: {printable(each.task)}: {printable(each.text, 2000)}")
+
+
+def task_status(name: str, task: "TaskSummary", warnings: "Sequence[RunWarning]") -> str:
+    status, number = task.status.replace("_", " "), sum(each.task == name for each in warnings)
+    return f"{status}, {count(number, 'warning')}" if number else status
+
+
+def task_row(name: str, task: "TaskSummary", warnings: "Sequence[RunWarning]") -> list[str]:
+    status, metric = task_status(name, task, warnings), task.metric.replace("_", " ")
     return [name, status, str(task.rounds), metric, *map(format_number, task.standing)]
 
 

@@ -18,6 +18,9 @@ Model = Annotated[
     str | None,
     typer.Option(metavar="FILE.py:FUNCTION", help="Your own model, if its file has moved."),
 ]
+Best = Annotated[
+    bool, typer.Option("--best", help="Use the model of the best round, not that of the last.")
+]
 
 
 def predict(
@@ -31,6 +34,7 @@ def predict(
         bool, typer.Option("--probabilities", help="Add a probability column for every class.")
     ] = False,
     model: Model = None,
+    best: Best = False,
 ) -> None:
     """Predict with a trained model, and print CSV."""
     from fedflock.trained.inputs import read_input
@@ -38,7 +42,7 @@ def predict(
 
     out = sys.stdout
     with redirect_stdout(sys.stderr):  # keeps warnings and a model's prints out of the CSV
-        trained = load_model(run, task, model)
+        trained = load_model(run, task, model, best=best)
         samples = read_input(input, trained.layout)
         shown = trained.classes if probabilities else ()
         header = [samples.unit, "prediction", *(["probability"] if trained.classes else [])]

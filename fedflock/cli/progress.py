@@ -14,9 +14,18 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from fedflock.cli.output import TASK_HEADER, format_number, json_logs, print_table, task_row
-from fedflock_common.io.text import printable
+from fedflock.cli.output import (
+    TASK_HEADER,
+    format_number,
+    json_logs,
+    print_table,
+    print_warnings,
+    task_row,
+    task_status,
+)
+from fedflock_common.io.text import count, printable
 from fedflock_server.jobs.run import Watcher
+from fedflock_server.jobs.store import BEST_MODELS
 from fedflock_server.state.records import Summary
 from fedflock_server.web.document import REPORT
 
@@ -54,12 +63,14 @@ def _bars(summary: Summary) -> Table:
     for name, task in summary.tasks.items():
         reached, target, _ = task.standing
         score = f"{task.metric.replace('_', ' ')} {format_number(reached)}"
+        colour = "green" if task.status == "completed" else "dim"
+        colour = "yellow" if any(each.task == name for each in summary.warnings) else colour
         table.add_row(
             Text(printable(name), "bold"),
             ProgressBar(total=1, completed=task.share_done, width=24),
             f"round {task.rounds}" if task.rounds else "",
             score + (f", target {target:g}" if target else "") if task.rounds else "",
-            Text(task.status.replace("_", " "), "green" if task.status == "completed" else "dim"),
+            Text(task_status(name, task, summary.warnings), colour),
         )
     return table
 
@@ -70,16 +81,28 @@ def _print_result(summary: Summary, out: Path) -> None:
         log.info("the run is over: %s", summary.status, extra=extra)
         return
     print()
-    print_table(TASK_HEADER, [task_row(name, task) for name, task in summary.tasks.items()])
+    tasks, warnings = summary.tasks, summary.warnings
+    print_table(TASK_HEADER, [task_row(name, task, warnings) for name, task in tasks.items()])
+    if warnings:
+        print()
+        print_warnings(warnings)
+    caveat = f", with {count(len(warnings), 'warning')}" if warnings else ""
     clock = "virtual seconds" if summary.clock == "virtual" else "s"
     elapsed = format_number(summary.completion_s, ".1f")
     print(
-        f"\n{summary.status.replace('_', ' ')} in {elapsed} {clock}; "
+        f"\n{summary.status.replace('_', ' ')} in {elapsed} {clock}{caveat}; "
         f"{summary.bytes_up / 1e6:.1f} MB up, {summary.bytes_down / 1e6:.1f} MB down"
     )
     if summary.status == "target_missed":
         print("To continue, repeat the command with a higher max_rounds.")
     if (out / "models").is_dir():
         print(f"The models are in {printable(str(out / 'models'))}")
+    for name, task in tasks.items():
+        if task.finished_s is not None and task.best_validation not in (None, task.standing[0]):
+            print(
+                f"{printable(name)} was best in round {task.best_round}, at "
+                f"{format_number(task.best_validation)}; that model is in "
+                f"{printable(str(out / BEST_MODELS))}"
+            )
     if (out / REPORT).exists():
         print(f"The report is {printable(str(out / REPORT))}")

@@ -14,7 +14,7 @@ import typer
 
 from fedflock.cli.operator import OutFolder, fetch_status
 from fedflock.cli.options import RUNS, Server
-from fedflock.cli.output import TASK_HEADER, format_number, print_table, task_row
+from fedflock.cli.output import TASK_HEADER, format_number, print_table, print_warnings, task_row
 from fedflock_common.errors import FedflockError, InputError, require_server
 from fedflock_common.io.text import printable
 
@@ -98,9 +98,15 @@ def _print_status(status: "Status") -> None:
         print(f"{finding.topic:9} {printable(finding.headline)}. {printable(finding.detail, 2000)}")
     if status.page:
         print(f"{'page':9} {printable(status.page)}")
+    if status.warnings:
+        print()
+        print_warnings(status.warnings)
     print()
     rows = [
-        [*task_row(name, task), "-" if task.remaining_s is None else duration(task.remaining_s)]
+        [
+            *task_row(name, task, status.warnings),
+            "-" if task.remaining_s is None else duration(task.remaining_s),
+        ]
         for name, task in status.tasks.items()
     ]
     print_table([*TASK_HEADER, "to go"], rows)

@@ -118,13 +118,15 @@ def _load(samples: UnlabelledSamples, indices: NDArray[np.int64] | None) -> NDAr
     return inputs.read() if isinstance(inputs, LazyInputs) else inputs.astype(np.float32, "C")
 
 
-def load_model(run: Path | str, task: str, model: str | None = None) -> TrainedModel:
-    """Load the final model of `task` from a run's folder.
+def load_model(
+    run: Path | str, task: str, model: str | None = None, *, best: bool = False
+) -> TrainedModel:
+    """Load the final model of `task` from a run's folder or, with `best`, that of its best round.
 
     A model of your own is built by running the `file.py:function` that the run recorded, or
     `model` if that file has moved. Raises InputError.
     """
-    path = model_path(Path(run).expanduser(), task)
+    path = model_path(Path(run).expanduser(), task, best)
     weights, recorded, layout = _read_model(path)
     file, colon, function = (name := model or recorded).rpartition(":")
     if colon:
@@ -143,10 +145,13 @@ def load_model(run: Path | str, task: str, model: str | None = None) -> TrainedM
     return TrainedModel(task, name, module.eval(), layout)
 
 
-def model_path(run: Path, task: str) -> Path:
-    finished = {path.stem: path for path in (run / "models").glob("*.safetensors")}
+def model_path(run: Path, task: str, best: bool = False) -> Path:
+    folder = run / ("best-models" if best else "models")
+    finished = {path.stem: path for path in folder.glob("*.safetensors")}
     if task in finished:
         return finished[task]
+    if best:
+        raise InputError(f"{run} has no best model of {task}, only {model_path(run, task)}")
     if finished:
         raise InputError(f"{run}: {unknown('finished task', task, finished)}")
     if (run / "summary.json").exists():

@@ -35,6 +35,9 @@ def diagnose(
     live: bool,
 ) -> list[Finding]:
     tone, headline, detail = _progress(summary, snapshot, history, live)
+    if summary.warnings:
+        tone = "bad" if tone == "bad" else "warning"
+        headline += f", with {count(len(summary.warnings), 'warning')}"
     findings = [
         Finding(topic="progress", tone=tone, headline=headline, detail=detail),
         _finish(summary, snapshot, history, estimate),
@@ -82,6 +85,8 @@ def _training(
         if task.starved:
             return "warning", f"{name} has no device", "No device with its data is available."
     running = [name for name, state in states.items() if state == "running"]
+    if not running and "waiting" not in states.values():
+        return "plain", "Scoring the last models on the devices", ""
     if not running:
         return "plain", "Planning", "The scheduler is training, or devices are still rejoining."
     if overdue := [name for name in running if _is_overdue(name, snapshot, history)]:
@@ -130,6 +135,8 @@ def _finish(
         headline = f"It took {duration(summary.completion_s)}{clock}"
         up, down = summary.bytes_up / 1e6, summary.bytes_down / 1e6
         detail = f"{count(history.rounds, 'round')}, with {up:,.1f} MB up and {down:,.1f} MB down."
+    elif all(task.status not in ("waiting", "running") for task in summary.tasks.values()):
+        headline, detail = "Training is over", "The run ends when the devices have sent scores."
     elif not estimate.remaining_s:
         headline, detail = "No estimate yet", "An estimate needs one finished round."
     else:

@@ -16,7 +16,7 @@ from fedflock_server.web.view import PageView
 REPORT = "report.html"
 _REPORT_BARS = 50_000
 """This many timeline bars take about 3 MB. A longer run's report shows only its last rounds."""
-_SCRIPTS = ("dom.js", "charts.js", "timeline.js", "fleet.js", "page.js")
+_SCRIPTS = ("dom.js", "charts.js", "timeline.js", "fleet.js", "model.js", "page.js")
 _STATIC = files("fedflock_server.web") / "static"
 
 
@@ -37,14 +37,13 @@ def render(view: PageView) -> bytes:
     own = "\n".join(['"use strict";', *((_STATIC / name).read_text("utf-8") for name in _SCRIPTS)])
     scripts = [(files("plotly") / "package_data" / "plotly.min.js").read_bytes(), own.encode()]
     digests = (base64.b64encode(hashlib.sha256(script).digest()).decode() for script in scripts)
+    paragraphs = [(f"Warning for {each.task}", each.text) for each in view.status.warnings]
+    paragraphs += [(each.headline, each.detail) for each in view.status.diagnosis]
     head = Template((_STATIC / "page.html").read_text("utf-8")).substitute(
         title=escape(view.name),
         allowed=" ".join(f"'sha256-{digest}'" for digest in digests),
         style=(_STATIC / "page.css").read_text("utf-8"),
-        diagnosis="".join(
-            f"<p><b>{escape(each.headline)}.</b> {escape(each.detail)}</p>\n"
-            for each in view.status.diagnosis
-        ),
+        diagnosis="".join(f"<p><b>{escape(a)}.</b> {escape(b)}</p>\n" for a, b in paragraphs),
         view=view.model_dump_json().replace("<", "\\u003c"),
     )
     return b"".join([head.encode(), *(b"<script>%b</script>\n" % script for script in scripts)])

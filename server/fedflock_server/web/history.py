@@ -49,11 +49,13 @@ class DeviceTotals:
 
 @dataclass
 class TaskCurve:
-    """One task's learning curve: the end time, duration and validation score of each round."""
+    """One task's learning curve: each round's end time, duration, score and losses."""
 
     times_s: list[float] = field(default_factory=list)
     durations_s: list[float] = field(default_factory=list)
     scores: list[float] = field(default_factory=list)
+    losses: list[tuple[float | None, float | None]] = field(default_factory=list)
+    """In training and on validation data."""
 
 
 class RoundHistory:
@@ -102,6 +104,7 @@ class RoundHistory:
         curve.times_s.append(record.finished_s)
         curve.durations_s.append(length_s)
         curve.scores.append(getattr(record, f"validation_{metric}") or 0.0)
+        curve.losses.append((record.training_loss, record.validation_loss))
         closed_s = max((device.finished_s for device in record.devices), default=0.0)
         for device in record.devices:
             totals = self.devices[device.id]

@@ -47,6 +47,9 @@ class _StatusCollector(Collector):
         yield _family("task_rounds_total", "Committed rounds.", ["task"], rounds)
         scores = [([name, task.metric], task.standing[0]) for name, task in tasks]
         yield _family("task_validation", "The last validation score.", ["task", "metric"], scores)
+        kinds = Counter((each.task, each.kind) for each in status.warnings)
+        warned = [(list(labels), number) for labels, number in kinds.items()]
+        yield _family("warnings", "The number of warnings that hold.", ["task", "kind"], warned)
         states = Counter(device.state for device in status.devices)
         counts = [([state], states[state]) for state in get_args(DeviceState)]
         yield _family("devices", "The number of devices in each state.", ["state"], counts)

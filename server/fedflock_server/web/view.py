@@ -21,6 +21,8 @@ class TaskView(TaskSnapshot):
     share_done: float
     points: list[tuple[int, float, float]]
     """Each point is a round number, a time and a score."""
+    losses: list[tuple[int, float | None, float | None]]
+    """For the same rounds: the round number, the training loss and the validation loss."""
     class_count: int
     awaited_count: int
 
@@ -100,6 +102,7 @@ def _task_view(
         name=name,
         share_done=status.tasks[name].share_done,
         points=[(n + 1, round(curve.times_s[n], 3), curve.scores[n]) for n in kept],
+        losses=[(n + 1, *curve.losses[n]) for n in kept],
         class_count=len(snapshot.classes),
         awaited_count=len(snapshot.awaited),
     )

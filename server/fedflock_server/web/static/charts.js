@@ -28,13 +28,14 @@ function taskCard(view, shown) {
     reached === null ? null : `${task.metric.replace("_", " ")} ${score(task, reached)}`,
     target === null ? `${counted(task.max_rounds, "round")} in all` : `target ${score(task, target)}`,
   ];
+  const warnings = view.status.warnings.filter((each) => each.task === shown.name);
   let ending = "";
   if (task.remaining_s !== null) ending = `about ${duration(task.remaining_s)} to go`;
   else if (task.finished_s !== null) ending = `took ${duration(task.finished_s - task.started_s)}`;
   const round = running ? `round ${formatInteger(task.rounds + 1)}` : counted(task.rounds, "round");
   const others = shown.awaited_count > 1 ? ` +${shown.awaited_count - 1}` : "";
   return element("div", "task",
-    element("div", "spread", element("b", "", swatch(fill), shown.name), pill(view.stopped && running ? "stopped" : task.status)),
+    element("div", "spread", element("b", "", swatch(fill), shown.name), statusPill(view.stopped && running ? "stopped" : task.status, warnings)),
     bar([shown.share_done, fill]),
     line(standing.filter(Boolean).join(", "), ending),
     task.cluster === null ? line("not started") : line(

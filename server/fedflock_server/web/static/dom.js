@@ -44,6 +44,13 @@ const TONES = new Map(Object.entries({
 }));
 const pill = (word) => element("span", `pill ${TONES.get(word) ?? "plain"}`, word.replace("_", " "));
 
+// A run or a task that has warnings is never shown in green.
+function statusPill(status, warnings) {
+  if (!warnings.length) return pill(status);
+  const tone = TONES.get(status) === "bad" ? "bad" : "warning";
+  return element("span", `pill ${tone}`, `${status.replace("_", " ")}, ${counted(warnings.length, "warning")}`);
+}
+
 const formatInteger = (number) => Math.round(number).toLocaleString("en");
 const counted = (number, noun) => `${formatInteger(number)} ${noun}${number === 1 ? "" : "s"}`;
 const formatRough = (number) => (number >= 100 ? formatInteger(number) : String(Number(number.toPrecision(2))));

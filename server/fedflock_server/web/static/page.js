@@ -21,7 +21,7 @@ function timeBar() {
 
 function drawDiagnosis() {
   const { status } = view, over = status.status !== "running" || view.stopped;
-  byId("state").replaceWith(Object.assign(pill(view.stopped ? "stopped" : status.status), { id: "state" }));
+  byId("state").replaceWith(Object.assign(statusPill(view.stopped ? "stopped" : status.status, status.warnings), { id: "state" }));
   byId("figures").textContent = [
     duration(status.elapsed_s) + (status.clock === "virtual" ? " on the virtual clock" : ""),
     counted(view.rounds, "round"),
@@ -47,6 +47,9 @@ function drawTask() {
   byId("task").selectedIndex = view.tasks.indexOf(task);
   drawSelection(view, task);
   drawClasses(view, task);
+  drawLosses(view, task);
+  drawConfusion(view, task);
+  drawDeviceScores(view, task);
 }
 
 async function drawRounds() {
@@ -55,6 +58,7 @@ async function drawRounds() {
 }
 
 function draw() {
+  drawWarnings(view);
   drawDiagnosis();
   drawDag(view);
   drawTask();

@@ -1,0 +1,84 @@
+// Draws the run's warnings, and one task's loss curves, confusion matrix and scores by device.
+
+const DEVICES_LISTED = 20, MOST_CLASSES_WITH_COUNTS = 14;
+
+const note = (text) => element("p", "quiet", text);
+const setTitle = (id, title, detail) => byId(id).replaceChildren(title, element("span", "quiet", detail));
+
+function drawWarnings({ status: { warnings } }) {
+  if (!hasChanged("warnings", warnings)) return;
+  byId("warnings").hidden = !warnings.length;
+  byId("warnings").replaceChildren(
+    element("h2", "", counted(warnings.length, "warning")),
+    element("ul", "", ...warnings.map(({ task, kind, text }) =>
+      element("li", "", element("span", "pill warning", kind.replaceAll("_", " ")), " ", element("b", "", task), ": ", text))));
+}
+
+function drawLosses(view, shown) {
+  const { losses, name } = shown, best = view.status.tasks[name].best_round;
+  setTitle("losses-title", "Loss", best ? `${name}, best in round ${formatInteger(best)}` : name);
+  if (!hasChanged("losses", [byId("losses").clientWidth, name, losses])) return;
+  const curve = (title, column, color, dash) => ({
+    name: title, x: losses.map(([round]) => round), y: losses.map((row) => row[column]),
+    mode: losses.length > 40 ? "lines" : "lines+markers", line: { color, width: 2, dash }, marker: { size: 5 },
+    hovertemplate: `${title}, round %{x}: %{y:.4g}<extra></extra>`,
+  });
+  const values = losses.flatMap(([, ...pair]) => pair).filter((loss) => loss > 0);
+  const wide = Math.max(...values) > 100 * Math.min(...values);
+  plot("losses", [curve("training", 1, colour("other"), "dot"), curve("validation", 2, taskColour(view, name))], {
+    height: 270,
+    showlegend: true,
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
+    xaxis: { title: { text: "round", standoff: 4 }, dtick: losses.length < 8 ? 1 : undefined, range: losses.length ? undefined : [0, 5] },
+    yaxis: wide ? { type: "log", dtick: 1, exponentformat: "power" } : { rangemode: "tozero" },
+  });
+}
+
+function drawConfusion(view, { name }) {
+  const task = view.status.tasks[name], fill = taskColour(view, name);
+  setTitle("confusion-title", "Confusion matrix", name);
+  if (!hasChanged("confusion", [name, task.confusion, task.rounds > 0])) return;
+  const rows = Object.entries(task.confusion), classes = rows.map(([truth]) => truth);
+  if (!rows.length) {
+    const why = task.rounds ? "There is none with very many classes, or from an older release." : "No class has been scored.";
+    byId("confusion").replaceChildren(note(task.metric === "error" ? "Regression has no classes." : why));
+    return;
+  }
+  const label = (className, text) => Object.assign(element("span", className, shortened(text, 20)), { title: text });
+  const cells = rows.flatMap(([truth, row]) => {
+    const counts = new Map(Object.entries(row)), total = [...counts.values()].reduce((sum, each) => sum + each, 0);
+    return [label("truth", truth), ...classes.map((predicted) => {
+      const number = counts.get(predicted) ?? 0, share = number / (total || 1);
+      const cell = element("span", "cell", number && classes.length <= MOST_CLASSES_WITH_COUNTS ? String(number) : "");
+      cell.title = `${formatInteger(number)} of ${formatInteger(total)} samples of ${truth} were predicted as ${predicted}`;
+      cell.style.background = `color-mix(in srgb, ${truth === predicted ? fill : colour("missed")} ${65 * Math.sqrt(share)}%, var(--back))`;
+      return cell;
+    })];
+  });
+  const grid = element("div", "matrix", element("span"), ...classes.map((each) => label("predicted", each)), ...cells);
+  grid.style.gridTemplateColumns = `max-content repeat(${classes.length}, minmax(min-content, 56px))`;
+  byId("confusion").replaceChildren(grid, note("Validation samples. A row is the true class, and a column the predicted one."));
+}
+
+function drawDeviceScores(view, { name }) {
+  const task = view.status.tasks[name], isError = task.metric === "error";
+  const warned = view.status.warnings.filter((each) => each.task === name).map((each) => each.device);
+  const worstFirst = ([, a], [, b]) => (isError ? b.error - a.error : a.accuracy - b.accuracy);
+  const all = Object.entries(task.device_scores).sort(worstFirst), listed = all.slice(0, DEVICES_LISTED);
+  const some = all.length > listed.length ? `, the worst ${listed.length} of ${formatInteger(all.length)}` : "";
+  setTitle("device-scores-title", isError ? "Error by device" : "Accuracy by device", name + some);
+  if (!hasChanged("device scores", [name, listed, warned, view.status.status])) return;
+  if (!all.length) {
+    const why = view.status.status === "running" ? "Devices score the model when the run ends." : "No device has scored the last model.";
+    byId("device-scores").replaceChildren(note(why));
+    return;
+  }
+  const [[, worst]] = all;
+  const rows = listed.flatMap(([id, { accuracy, error, samples }]) => [
+    highlight(id, warned.includes(id)),
+    bar([isError ? error / (worst.error || 1) : accuracy, warned.includes(id) ? colour("warning") : taskColour(view, name)]),
+    element("span", "", isError ? error.toPrecision(3) : percent(accuracy), element("span", "quiet", ` on ${formatInteger(samples)}`)),
+  ]);
+  const samples = worst.held_out ? "the samples that each device holds out" : "some of each device's training samples, where a model does better than on new ones";
+  byId("device-scores").replaceChildren(...rows, note(`The last model, on ${samples}.`));
+}
