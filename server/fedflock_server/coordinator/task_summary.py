@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from fedflock_common.models.score import Score
-from fedflock_server.coordinator.final_evaluation import devices_hold_out
+from fedflock_server.rounds.model_health import devices_hold_out
 from fedflock_server.rounds.task import TaskRun
 from fedflock_server.state.records import DeviceScore, TaskSummary, score_fields
 
 
 def summarize(task: TaskRun) -> TaskSummary:
     progress, spec = task.progress, task.spec
-    held_out = devices_hold_out(task)
+    held_out = devices_hold_out(spec)
     return TaskSummary(
         status=progress.status,
         rounds=progress.rounds,

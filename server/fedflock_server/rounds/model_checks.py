@@ -123,7 +123,10 @@ class ModelChecks:
         )
 
     def badly_served(self, scores: Mapping[str, Score], round: int) -> dict[str, str]:
-        """The text for each device on which the model does far worse than on the others."""
+        """The text for each device on which the model does far worse than on the others.
+
+        A model that has learnt nothing of the others' data either serves no device in particular.
+        """
         pooled = merge_scores(list(scores.values()))
         if not pooled:
             return {}
@@ -132,7 +135,9 @@ class ModelChecks:
         checks, found = ModelChecks(metric, self.classes, self.label_deviation), {}
         for id, own in sorted(scores.items(), key=lambda pair: -pair[1].loss):
             others = _without(pooled, own)
-            if checks._worse(own, others, _DEVICE) and (cause := checks._cause(own, others)):
+            if not checks._worse(own, others, _DEVICE) or checks.baseline(others):
+                continue
+            if cause := checks._cause(own, others):
                 found[id] = (
                     f"The model serves {id} badly: after round {round} it has "
                     f"{checks._describe(own)} on {own.samples:,} of that device's samples, and "

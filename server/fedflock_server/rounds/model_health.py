@@ -5,11 +5,11 @@ for some rounds. When the task has ended, it is reported at once.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import islice
 
-from fedflock_common.models.score import Score
+from fedflock_common.models.score import Score, merge_scores
 from fedflock_server.rounds.model_checks import DIVERGENCE_ADVICE, MIN_SAMPLES, ModelChecks
 from fedflock_server.state.records import RunWarning
 from fedflock_server.state.run_state import RunState
@@ -87,19 +87,30 @@ class ModelHealth:
 
     def _faults(self) -> dict[Fault, str]:
         progress, checks = self._progress, self.checks
-        score, test = progress.validation, progress.test
-        if not (score and progress.best and progress.best_round):
+        score, test, best = progress.validation, progress.test, progress.best
+        if not (score and best and progress.best_round):
             return {}
-        if text := checks.divergence(score, progress.best, progress.best_round):
-            return {("diverged", None): text}  # the other faults would only be its symptoms
+        served = checks.badly_served(progress.device_scores, progress.rounds)
         faults: dict[Fault, str] = {}
+        if text := checks.baseline(score):
+            faults["no_better_than_baseline", None] = text
+        if text := checks.divergence(self._without(served) or score, best, progress.best_round):
+            # Other faults are its symptoms, unless the model was never any good.
+            return {("diverged", None): text} | (faults if checks.baseline(best) else {})
         if test and (text := checks.test_gap(score, test)):
             faults["test_gap", None] = text
-        if text := checks.baseline(score):
-            return faults | {("no_better_than_baseline", None): text}
-        served = checks.badly_served(progress.device_scores, progress.rounds)
         worst = islice(served.items(), MAX_BADLY_SERVED)
         return faults | {("badly_served", id): text for id, text in worst}
+
+    def _without(self, devices: Collection[str]) -> Score | None:
+        """The other devices' validation score, so that one odd device is not taken for divergence.
+
+        None if `devices` have no part in the validation score.
+        """
+        if not (devices and devices_hold_out(self._spec)):
+            return None
+        scores = self._progress.device_scores
+        return merge_scores([scores[id] for id in scores if id not in devices])
 
     def _improves(self, score: Score, best: Score) -> bool:
         """Where devices come and go, a score on far fewer samples than another is not trusted."""
@@ -118,3 +129,8 @@ class ModelHealth:
         self._progress.best_round = self._progress.rounds
         for name in ("best", "best_round"):
             self._state.mark("tasks", self._task, name)
+
+
+def devices_hold_out(spec: Task) -> bool:
+    """Whether the validation data is on the devices, and not on the server."""
+    return bool(spec.own_data and not spec.own_data.validation)

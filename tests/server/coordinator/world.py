@@ -88,6 +88,8 @@ class World:
         self.scoring_s = 0.0
         self.polling = False
         """The server has no validation data."""
+        self.scores = {}
+        """Validation scores by round, in place of the usual ones."""
         self._queue, self._ticks = [], itertools.count()
         self._boot(workflow, RunState())
 
@@ -226,7 +228,7 @@ class World:
             case commands.Aggregate(task=task, version=round):
                 loss = math.inf if self.overflowing else 1.0
                 score = None if self.polling else Score(10, 10 * loss, (10,), (round,))
-                scores = events.Evaluated(task=task, validation=score)
+                scores = events.Evaluated(task=task, validation=self.scores.get(round, score))
                 self._answer(*([scores] if self.polling else [events.Aggregated(task), scores]))
             case commands.TrainPolicy(problem):
                 self._answer(events.PolicyTrained(untrained_policy(problem)))

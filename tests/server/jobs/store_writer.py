@@ -15,6 +15,7 @@ import numpy as np
 
 from fedflock_common.errors import FedflockError
 from fedflock_common.io import files
+from fedflock_common.models.score import Score
 from fedflock_common.tensors.weights import encode
 from fedflock_server.jobs import store as store_module
 from fedflock_server.jobs.store import Checkpoint, Store
@@ -27,8 +28,10 @@ _READERS = {"_first", "get", "settings", "state", "read_state", "_checkpoint_pat
 
 @cache
 def commits(rounds=ROUNDS):
-    world = World(workflow({"a": {"max_rounds": rounds}}, devices=1)).start().run()
-    return world.commits[:rounds]
+    """The last round is worse than the one before it, so the best model is not the last."""
+    world = World(workflow({"a": {"max_rounds": rounds}}, devices=1))
+    world.scores[rounds] = Score(10, 10.0, (10,), (0,))
+    return world.start().run().commits[:rounds]
 
 
 def model(round):

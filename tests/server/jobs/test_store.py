@@ -36,11 +36,12 @@ def assert_complete(folder, rounds=ROUNDS):
     assert [json.loads(line)["round"] for line in lines] == list(range(1, rounds + 1))
     assert json.loads((folder / "summary.json").read_text())["status"] == "completed"
     assert (folder / "models" / "a.safetensors").read_bytes() == model(rounds)
-    assert len(list((folder / "state" / "checkpoints").iterdir())) == 2  # the model and optimizer
+    assert (folder / "best-models" / "a.safetensors").read_bytes() == model(rounds - 1)
+    assert len(list((folder / "state" / "checkpoints").iterdir())) == 3  # last, optimizer and best
     assert list(folder.rglob("*.draft")) == []
 
 
-def test_a_run_leaves_its_log_summary_and_model_and_only_its_last_checkpoint(tmp_path):
+def test_a_run_leaves_its_log_summary_and_model_and_only_its_last_and_best_checkpoints(tmp_path):
     write(tmp_path, 5)
     assert_complete(tmp_path, 5)
     assert rounds_held(tmp_path) == 5
@@ -49,10 +50,19 @@ def test_a_run_leaves_its_log_summary_and_model_and_only_its_last_checkpoint(tmp
 def test_the_users_files_come_back_from_the_database(tmp_path):
     write(tmp_path)
     shutil.rmtree(tmp_path / "models")
+    shutil.rmtree(tmp_path / "best-models")
     (tmp_path / "summary.json").unlink()
     (tmp_path / "rounds.jsonl").write_text('{"task": "a", "rou')
     write(tmp_path)
     assert_complete(tmp_path)
+
+
+def test_a_run_opens_without_its_best_checkpoint(tmp_path):
+    write(tmp_path)
+    next(tmp_path.glob("state/checkpoints/*-1.safetensors")).unlink()
+    shutil.rmtree(tmp_path / "models")
+    write(tmp_path)
+    assert (tmp_path / "models" / "a.safetensors").read_bytes() == model(ROUNDS)
 
 
 def test_the_state_read_back_is_the_coordinators_whatever_the_order_of_its_changes(tmp_path):

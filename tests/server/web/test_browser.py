@@ -9,10 +9,12 @@ import pytest
 from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
+import fedflock
 from benchmarks.page import synthetic_run
 from fedflock_server.jobs.run import open_run
 from fedflock_server.web.document import write_report
 from tests.processes import wait_for
+from tests.sites import CLASSES, sites_workflow
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +71,8 @@ def test_the_page_follows_a_live_run_and_shows_hostile_names_as_text(terminals, 
     expect(tab.locator("#selection")).to_contain_text(REASON)
     expect(tab.locator("#selection")).to_contain_text(re.compile(r"passed over =1\+1needs \d"))
     expect(tab.locator("#classes")).to_contain_text("versicolor")
+    expect(tab.locator("#confusion .truth")).to_have_text(["setosa", "versicolor", "virginica"])
+    expect(tab.locator("#device-scores")).to_contain_text("when the run ends")
     assert_names_are_text(tab)
 
     wait_for(lambda: len(terminals.rounds()) > 1)
@@ -102,6 +106,30 @@ def test_the_page_follows_a_live_run_and_shows_hostile_names_as_text(terminals, 
     expect(answers).to_contain_text("Stopped early")
     expect(tab.locator("#selection")).to_contain_text(REASON)
     assert_names_are_text(tab)
+
+
+def test_a_report_shows_warnings_as_text_and_is_not_green(tmp_path, tab):
+    result = fedflock.simulate(sites_workflow(tmp_path, odd="d"), tmp_path / "out")
+    (odd,) = (each.device for each in result.warnings if each.kind == "badly_served")
+    path = result.folder / "summary.json"
+    path.write_text(path.read_text().replace(odd, SCRIPT))
+    tab.goto(write_report(result.folder).as_uri())
+
+    expect(tab.locator("#warnings")).to_contain_text(f"pumps: The model serves {SCRIPT} badly")
+    expect(tab.locator("#state")).to_contain_text(re.compile(r"completed, \d warning"))
+    assert tab.locator("#state.good, .task .good, .finding.good").count() == 0
+    expect(tab.locator("#device-scores > span").first).to_have_text(SCRIPT)
+    expect(tab.locator("#device-scores .marked")).to_have_text([SCRIPT])
+    confusion = result.summary.tasks["pumps"].confusion
+    expect(tab.locator("#confusion .truth")).to_have_text(list(confusion))
+    cells = [str(row.get(name, "")) for row in confusion.values() for name in confusion]
+    assert tab.locator("#confusion .cell").all_text_contents() == cells
+    assert sorted(confusion) == sorted(CLASSES) and tab.locator("main script").count() == 0
+    drawn = tab.evaluate("() => document.getElementById('losses').data.map((curve) => curve.y)")
+    losses = [(each.training_loss, each.validation_loss) for each in result.rounds()]
+    assert list(zip(*drawn, strict=True)) == losses
+    tab.set_viewport_size({"width": 360, "height": 700})
+    tab.wait_for_function("() => document.documentElement.scrollWidth <= 360")
 
 
 def test_a_large_fleets_report_can_be_searched_and_fits_a_phone(tmp_path, tab):

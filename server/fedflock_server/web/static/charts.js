@@ -108,7 +108,7 @@ function drawCurves(view, id, tasks) {
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", tracegroupgap: 0 },
     uirevision: id,
     xaxis: { ticksuffix: ` ${unit}`, rangemode: "tozero", range: latest ? undefined : [0, 10] },
-    yaxis: id === "error" ? { rangemode: "tozero" } : { tickformat: ".1~%", ticklabelstandoff: 4, range: latest ? undefined : [0, 1] },
+    yaxis: id === "error" ? { rangemode: "tozero" } : { tickformat: ".1~%", ticklabelstandoff: 4, maxallowed: 1.02, range: latest ? undefined : [0, 1] },
   });
 }
 
