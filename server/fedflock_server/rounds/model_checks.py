@@ -135,7 +135,9 @@ class ModelChecks:
         checks, found = ModelChecks(metric, self.classes, self.label_deviation), {}
         for id, own in sorted(scores.items(), key=lambda pair: -pair[1].loss):
             others = _without(pooled, own)
-            if not checks._worse(own, others, _DEVICE) or checks.baseline(others):
+            if not checks._worse(own, others, _DEVICE):
+                continue
+            if checks.baseline(pooled) and checks.baseline(others):
                 continue
             if cause := checks._cause(own, others):
                 found[id] = (

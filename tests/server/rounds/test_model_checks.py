@@ -6,7 +6,7 @@ import pytest
 from fedflock_common.models.score import Score
 from fedflock_server.rounds.model_checks import ModelChecks
 
-ACCURACY = ModelChecks("accuracy", ("ok", "worn"))
+ACCURACY = ModelChecks("accuracy", ("ok", "worn", "hot"))
 BALANCED = ModelChecks("balanced_accuracy", ("ok", "worn"))
 ERROR = ModelChecks("error", label_deviation=10)
 
@@ -89,7 +89,12 @@ def test_a_gap_to_the_test_score_must_exceed_sampling_error(checks, validation, 
         (ACCURACY, even(0.75, 1000), even(0.92), None),
         (ACCURACY, counted((0, 100), (0, 26)), counted((200, 0), (184, 0)), "has not learnt"),
         (ACCURACY, counted((0, 200), (0, 100)), counted((180, 20), (175, 10)), None),
-        (ACCURACY, counted((0, 100), (0, 10)), counted((190, 10), (185, 1)), 'all on "worn"'),
+        (
+            ACCURACY,
+            counted((0, 50, 0), (0, 5, 0)),
+            counted((95, 10, 95), (92, 1, 92)),
+            'all on "worn"',
+        ),
         (ERROR, missing_by(9), missing_by(2), "an error of 9 on 200"),
         (ERROR, missing_by(3), missing_by(2), None),
     ],

@@ -151,6 +151,7 @@ def test_each_device_left_out_gets_its_own_reason():
         silent={"mute"},
         busy={},
         resting={"ill": "out of memory"},
+        set_aside={},
     )
     holder = DeviceProfile({"a": ShardSummary(samples=1, seconds_per_sample=(1,))})
     assert {id: decision.explain(id, holder) for id in ("in", "out", "ill")} == {

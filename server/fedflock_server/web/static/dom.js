@@ -40,7 +40,7 @@ function bar(...parts) {
 const TONES = new Map(Object.entries({
   completed: "good", chosen: "good", running: "busy", downloading: "busy", computing: "busy",
   uploading: "busy", target_missed: "warning", resting: "warning", "too slow to answer": "warning",
-  stopped: "bad", failed: "bad", silent: "bad", away: "bad",
+  "set aside": "warning", stopped: "bad", failed: "bad", silent: "bad", away: "bad",
 }));
 const pill = (word) => element("span", `pill ${TONES.get(word) ?? "plain"}`, word.replace("_", " "));
 
