@@ -132,20 +132,21 @@ class ModelChecks:
             return {}
         # A device may lack most classes, so devices are compared by plain accuracy.
         metric: Metric = "error" if self.metric == "error" else "accuracy"
-        checks, found = ModelChecks(metric, self.classes, self.label_deviation), {}
+        checks, causes, rest = ModelChecks(metric, self.classes, self.label_deviation), {}, pooled
         for id, own in sorted(scores.items(), key=lambda pair: -pair[1].loss):
-            others = _without(pooled, own)
+            others = _without(rest, own)
             if not checks._worse(own, others, _DEVICE):
                 continue
             if checks.baseline(pooled) and checks.baseline(others):
                 continue
             if cause := checks._cause(own, others):
-                found[id] = (
-                    f"The model serves {id} badly: after round {round} it has "
-                    f"{checks._describe(own)} on {own.samples:,} of that device's samples, and "
-                    f"{checks._describe(others)} on the other devices'. {cause}"
-                )
-        return found
+                causes[id], rest = cause, others  # or it would hide the next worst device
+        return {
+            id: f"The model serves {id} badly: after round {round} it has "
+            f"{checks._describe(scores[id])} on {scores[id].samples:,} of that device's samples, "
+            f"and {checks._describe(rest)} on the rest of the fleet. {cause}"
+            for id, cause in causes.items()
+        }
 
     def _cause(self, own: Score, others: Score) -> str | None:
         """None if the device merely has more of the harder classes."""

@@ -105,6 +105,11 @@ def test_only_the_badly_served_device_is_named_with_its_cause(checks, own, other
     assert not expected or expected in found["odd"]
 
 
+def test_the_worst_served_device_does_not_hide_the_next():
+    scores = {"a": even(0.95, loss=0.1), "b": even(0.4, loss=2), "c": even(0, loss=9)}
+    assert list(ACCURACY.badly_served(scores, 1)) == ["c", "b"]
+
+
 @pytest.mark.parametrize("accuracy", [0.6, 0.75, 0.9])
 def test_chance_alone_names_no_device_of_thousands_with_few_samples(accuracy):
     rng = np.random.default_rng(0)
