@@ -3,6 +3,7 @@
 import json
 import math
 import tempfile
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from functools import lru_cache
@@ -47,6 +48,31 @@ class _OverTimeError(Exception):
     """Ends a simulation that can no longer beat the best setting so far."""
 
 
+class _TimeLimit:
+    """Watches a run, and ends it at a time limit or once it is too far from its target to make it.
+
+    The second case assumes that each doubling of time gains at most twice what the last one did.
+    """
+
+    def __init__(self, records: Path, limit_s: float) -> None:
+        self._records, self._limit_s, self._bytes_read = records, limit_s, 0
+        self.times_s, self._best_shares = [0.0], [0.0]
+
+    def __call__(self, summary: Summary) -> None:
+        task = summary.tasks["task"]
+        if task.rounds < len(self.times_s):
+            return
+        with self._records.open("rb") as records:
+            records.seek(self._bytes_read)
+            self._bytes_read += len(line := records.readline())
+        self.times_s.append(now := json.loads(line)["finished_s"])
+        self._best_shares.append(best := max(self._best_shares[-1], task.share_done))
+        gain = best - self._best_shares[bisect_left(self.times_s, now / 2)]
+        within_reach = best + 2 * max(gain, 0.005) * math.log2(self._limit_s / now) >= 1
+        if now > self._limit_s or (task.rounds >= 60 and not within_reach):
+            raise _OverTimeError
+
+
 class Trials:
     """Runs simulations, or returns their outcomes from a file of earlier ones."""
 
@@ -75,33 +101,22 @@ class Trials:
 
 def run_trial(name: str, seed: int, task: Mapping, data: Path, limit_s: float) -> Outcome:
     fleet, site_data = FLEETS[name], _site_data(name, seed, data)
-    elapsed_s, read = 0.0, 0
-
-    def watch(summary: Summary) -> None:
-        nonlocal elapsed_s, read
-        if summary.tasks["task"].rounds:
-            with (folder / "run" / "rounds.jsonl").open("rb") as records:
-                records.seek(read)
-                for line in records:
-                    elapsed_s, read = json.loads(line)["finished_s"], read + len(line)
-        if elapsed_s > limit_s:
-            raise _OverTimeError
-
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         workflow = check_workflow(write_workflow(fleet, site_data, seed, task, folder), {})
+        watch = _TimeLimit(folder / "run" / "rounds.jsonl", limit_s)
         try:
             summary = simulate(workflow, folder / "run", data, watch, report=False)
         except _OverTimeError:
-            return Outcome(elapsed_s, finished=False, stopped=True)
+            return Outcome(limit_s, finished=False, stopped=True)
         except InputError:
             raise
         except FedflockError:  # a learning rate that is too high can fail on every device
-            return Outcome(elapsed_s, finished=False)
+            return Outcome(watch.times_s[-1], finished=False)
         rounds = summary.tasks["task"].rounds
         scores = _test_scores(fleet, site_data, folder / "run") if rounds else (None, None)
     return Outcome(
-        summary.completion_s or elapsed_s,
+        summary.completion_s or watch.times_s[-1],
         finished=summary.status == "completed",
         rounds=rounds,
         megabytes_up=summary.bytes_up / 1e6,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from benchmarks.suite.trials import Trials
 
 TUNING_SEEDS = (100, 101)
-GIVE_UP_FACTOR = 2.5
+GIVE_UP_FACTOR = 2
 """A setting is stopped once it takes this many times as long as the best of any rival so far."""
 _MOST_FOR_ONE_SEED = 0.7
 
