@@ -6,9 +6,11 @@ A workflow's `work_plan: equal` gives any of them partial epochs.
 import math
 from dataclasses import replace
 
+from pydantic import Field
+
 from fedflock import Choice, Round, Selector
-from fedflock_server.selection.fedcsga import FedCsga
-from fedflock_server.selection.oort import Oort
+from fedflock_server.selection.fedcsga import FedCsga, FedCsgaMemory
+from fedflock_server.selection.oort import Oort, OortMemory
 from fedflock_server.selection.random import Random
 
 
@@ -47,9 +49,13 @@ class Fastest(_Tuned, Random):
 class TunedOort(_Tuned, Oort):
     """Oort, with its published settings."""
 
+    memory: OortMemory = Field(default_factory=OortMemory)
+
 
 class TunedFedCsga(_Tuned, FedCsga):
     """FedCSGA, with its published settings. It scores speed itself, so it sees the true one."""
+
+    memory: FedCsgaMemory = Field(default_factory=FedCsgaMemory)
 
     def choose(self, round: Round) -> Choice:
         return replace(FedCsga.choose(self, round), momentum=self.momentum, overlap=True)

@@ -17,7 +17,7 @@ from fedflock import load_model
 from fedflock.simulation.simulator import simulate
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.data.datasets.partition import Partition, partition_indices
-from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.errors import FedflockError
 from fedflock_server.state.records import Summary
 from fedflock_server.workflow.reading import check_workflow
 
@@ -109,9 +109,9 @@ def run_trial(name: str, seed: int, task: Mapping, data: Path, limit_s: float) -
             summary = simulate(workflow, folder / "run", data, watch, report=False)
         except _OverTimeError:
             return Outcome(limit_s, finished=False, stopped=True)
-        except InputError:
-            raise
-        except FedflockError:  # a learning rate that is too high can fail on every device
+        except FedflockError as error:
+            if "keeps starting again" not in str(error):  # as it does at too high a learning rate
+                raise
             return Outcome(watch.times_s[-1], finished=False)
         rounds = summary.tasks["task"].rounds
         scores = _test_scores(fleet, site_data, folder / "run") if rounds else (None, None)
