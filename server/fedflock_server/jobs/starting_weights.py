@@ -1,7 +1,7 @@
 """Weights to start from: a user's file, or a parent task's model."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,15 @@ from typing import Any
 import numpy as np
 import safetensors.torch
 import torch
+from pydantic import ValidationError
+from safetensors import safe_open
 
 from fedflock_common.data.own_data import Layout
+from fedflock_common.data.own_data.names import listing, name_key
 from fedflock_common.errors import InputError
 from fedflock_common.io.text import count
 from fedflock_common.tensors.weights import Weights
+from fedflock_server.jobs.reordering import Side, find_axes, rearranged
 
 log = logging.getLogger("fedflock")
 
@@ -24,16 +28,50 @@ class StartingWeights:
 
     tensors: Weights
     source: str
+    layout: Layout | None = None
+    """The classes and columns that they were trained on, if fedflock trained them."""
 
     def applied_to(
         self, task: str, network: torch.nn.Module, own: Weights, layout: Layout
     ) -> Weights:
         """Return `own`, the state of `network`, with every tensor replaced that has a match."""
-        taken = matching(own, self.tensors, self.source)
+        offered = dict(self.tensors)
+        for side, old, new in self._changed_names(layout):
+            if axes := find_axes(network, layout.shape, len(new), side):
+                offered |= rearranged(offered, own, axes, old, new)
+                log.info("%s: the %s of %s are matched by name", task, side, self.source)
+            else:
+                log.warning(
+                    "%s: the %s of %s come in another order, and the model has no layer in which "
+                    "they can be rearranged. To keep what it has learnt, list `%s` as %s",
+                    *(task, side, self.source, side, listing(old)),
+                )
+        taken = matching(own, offered, self.source)
         fresh = ", ".join(sorted(own.keys() - taken.keys()))[:300]
         rest = f"; these start anew: {fresh}" if fresh else ""
         log.info("%s: %s start from %s%s", task, count(len(taken), "tensor"), self.source, rest)
         return own | taken
+
+    def _changed_names(self, layout: Layout) -> Iterator[tuple[Side, Sequence[str], Sequence[str]]]:
+        """The classes and columns, before and now, if they differ but have names in common."""
+        if self.layout is None:
+            return
+        sides: tuple[Side, Side] = ("classes", "columns")
+        names = ((self.layout.classes, layout.classes), (self.layout.inputs, layout.inputs))
+        for side, (old, new) in zip(sides, names, strict=True):
+            old_keys, new_keys = list(map(name_key, old)), list(map(name_key, new))
+            if old_keys != new_keys and set(old_keys) & set(new_keys):
+                yield side, old, new
+
+
+def read_origin(file: str, folder: Path) -> tuple[Layout | None, str | None]:
+    """The layout and the split that a file of weights was trained with, if it records them."""
+    try:
+        with safe_open(folder / Path(file).expanduser(), "numpy") as opened:
+            metadata = opened.metadata() or {}
+        return Layout.model_validate_json(metadata.get("layout", "")), metadata.get("split")
+    except (OSError, safetensors.SafetensorError, ValidationError):
+        return None, None
 
 
 def read_weights(file: str, folder: Path) -> StartingWeights:
@@ -58,7 +96,7 @@ def read_weights(file: str, folder: Path) -> StartingWeights:
         for name, value in state.items()
         if isinstance(value, torch.Tensor)
     }
-    return StartingWeights(tensors, file)
+    return StartingWeights(tensors, file, read_origin(file, folder)[0])
 
 
 def matching(own: Weights, offered: Weights, source: str) -> Weights:
