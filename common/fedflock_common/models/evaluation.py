@@ -63,6 +63,8 @@ def evaluate(model: nn.Module, samples: Samples, objective: Objective = CLASSIFI
         outputs = model(inputs)
         loss_sum += float(objective.losses(outputs, labels).sum())
         predictions.append(outputs.flatten() if regression else outputs.argmax(1))
+    if len(readable := samples.readable()) < len(samples):  # others took the lost files' places
+        return evaluate(model, readable, objective)
     predicted, truth = torch.cat(predictions).cpu().numpy(), samples.labels
     if regression:
         errors = (predicted.astype(np.float64) - truth) * objective.label_deviation

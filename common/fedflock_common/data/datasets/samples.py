@@ -1,11 +1,13 @@
 """Labelled samples, which keep their original data type and are scaled one batch at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fedflock_common.errors import InputError
 
 Indices = NDArray[np.int64]
 Inputs = NDArray[np.uint8] | NDArray[np.float32]
@@ -50,6 +52,8 @@ class LazyInputs:
     """Returns the sample at a position."""
     positions: Indices
     sample_shape: tuple[int, ...]
+    unreadable: dict[int, str] = field(default_factory=dict)
+    """By position, why the last attempt to load a sample gave only NaN. `load` keeps it."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,6 +64,10 @@ class LazyInputs:
 
     def __getitem__(self, indices: Indices) -> "LazyInputs":
         return replace(self, positions=self.positions[indices])
+
+    def is_readable(self) -> NDArray[np.bool_]:
+        """For each sample, False if it could not be loaded when it was last tried."""
+        return ~np.isin(self.positions, list(self.unreadable))
 
     def read(self) -> NDArray[np.float32]:
         samples = map(self.load, self.positions.tolist())
@@ -88,8 +96,26 @@ class Samples:
         return Samples(self.inputs[indices], self.labels[indices], self.scaling)
 
     def batch(self, indices: Indices) -> tuple[NDArray[np.float32], Labels]:
-        """The scaled inputs and the labels at `indices`."""
-        return self.scaling.apply(self.inputs[indices]), self.labels[indices]
+        """The scaled inputs and the labels at `indices`.
+
+        Another sample, with its own label, takes the place of a file that cannot be read.
+        """
+        scaled = self.scaling.apply(self.inputs[indices])
+        while isinstance(lazy := self.inputs, LazyInputs) and lazy.unreadable:
+            if not len(lost := np.flatnonzero(~lazy[indices].is_readable())):
+                break
+            if not len(others := np.flatnonzero(lazy.is_readable())):
+                raise InputError(f"no sample is left: {lazy.unreadable[lazy.positions[0]]}")
+            indices = indices.copy()
+            indices[lost] = np.random.default_rng(indices).choice(others, len(lost))
+            scaled[lost] = self.scaling.apply(lazy[indices[lost]])
+        return scaled, self.labels[indices]
+
+    def readable(self) -> "Samples":
+        """Without the samples whose files could not be read when they were last tried."""
+        if isinstance(self.inputs, LazyInputs) and self.inputs.unreadable:
+            return self.subset(np.flatnonzero(self.inputs.is_readable()))
+        return self
 
 
 @dataclass(frozen=True, eq=False)

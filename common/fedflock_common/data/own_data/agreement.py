@@ -65,6 +65,35 @@ def negotiate_layout(
         )
 
 
+def with_scaling_of(layout: Layout, spec: OwnData, descriptions: list[Description]) -> Layout:
+    """Return the layout with the scaling pooled over these descriptions alone, which fit it."""
+    if layout.kind == "table":
+        scales = _table_scales(spec, list(layout.columns), descriptions)[1]
+    else:
+        scales = [_scale([d.channels[n] for d in descriptions]) for n in range(layout.shape[0])]
+    label_mean, label_deviation = _scale([] if layout.classes else [d.label for d in descriptions])
+    mean, deviation = zip(*scales, strict=True)
+    label = {"label_mean": label_mean, "label_deviation": label_deviation}
+    return layout.model_copy(update={"mean": mean, "deviation": deviation, **label})
+
+
+def misfit(data: Description, layout: Layout) -> str | None:
+    """Say why the data cannot be used with the layout, if it cannot."""
+    shape = None if layout.kind == "table" else layout.shape
+    if (data.kind, data.shape) != (layout.kind, shape):
+        held = description.kind_text(data.kind, data.shape)
+        return f"it holds {held}, but the task takes {description.kind_text(layout.kind, shape)}"
+    if not layout.classes and not data.label.count:
+        return "it has no number as its label"
+    columns = _keyed(data)
+    if missing := [c.name for c in layout.columns if name_key(c.name) not in columns]:
+        return f"it has no column {listing(missing)}"
+    numeric = (columns[name_key(c.name)] for c in layout.columns if not c.categories)
+    if text := [c.name for c in numeric if c.content not in ("numbers", "nothing")]:
+        return f"it has text in the column {listing(text)}, where the task takes numbers"
+    return None
+
+
 def _most_common(votes: Iterable[tuple[_Vote, int]]) -> _Vote:
     """Return the value that most devices have. Their numbers of samples break a tie."""
     sizes = defaultdict(list)

@@ -14,6 +14,7 @@ from fedflock_common.data.datasets.samples import Indices, Inputs, LazyInputs
 from fedflock_common.data.own_data import limits
 from fedflock_common.data.own_data.cells import Column, parse_column
 from fedflock_common.data.own_data.description import Description, Kind, Moments
+from fedflock_common.data.own_data.hashing import Hashes, hash_samples
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.names import check_distinct, listing, name_key, shape_text, tidy
 from fedflock_common.data.own_data.spec import OwnData
@@ -39,9 +40,24 @@ class Arrays:
     origin: str
     kind: Kind
     inputs: Inputs | LazyInputs
+    known_hashes: Hashes | None = None
+    """Those of a Dataset, which are taken while its labels are read."""
+    augmented: LazyInputs | None = None
+    """The same samples as a Dataset augments them for training."""
+    is_random: bool = False
+    """Whether `inputs` change each time that they are read."""
 
     def take(self, indices: Indices) -> "Arrays":
-        return replace(self, inputs=self.inputs[indices])
+        return replace(
+            self,
+            inputs=self.inputs[indices],
+            known_hashes=None if self.known_hashes is None else self.known_hashes[indices],
+            augmented=None if self.augmented is None else self.augmented[indices],
+        )
+
+    def hashes(self, layout: Layout) -> Hashes:
+        known = self.known_hashes
+        return hash_samples(np.asarray(self.inputs)) if known is None else known
 
     def describe(self, spec: OwnData) -> Description:
         inputs, (total, *shape) = self.inputs, self.inputs.shape
@@ -175,6 +191,15 @@ def label_column(origin: str, name: str, labels: Array, classes: Array | None = 
             "which count from 0"
         )
     return Column.of_words(name, names).take(labels.astype(np.int64))
+
+
+def split_column(origin: str, name: str, values: Array) -> Column:
+    """Read each sample's time or group from numbers, names or datetime64 values."""
+    if values.dtype.kind == "M":
+        values = (values - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    if values.dtype.kind in "US" and values.ndim == 1:
+        return parse_column(name, _texts(values), all_words=True)
+    return label_column(origin, name, values)
 
 
 def _texts(array: Array) -> list[str]:

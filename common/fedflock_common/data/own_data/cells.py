@@ -118,15 +118,16 @@ class Column:
 class ColumnBuilder:
     """Builds a column from chunks of cells, so that a whole file is never in memory as strings."""
 
-    def __init__(self, name: str, mark: Mark | None) -> None:
+    def __init__(self, name: str, mark: Mark | None, all_words: bool = False) -> None:
         self.name, self._mark = name, mark
+        self._most_words = math.inf if all_words else _MAX_WORDS
         self._numbers = array("d")
         self._codes: dict[int, NDArray[np.int32]] = {}  # by the first row of a chunk with words
         self._words: dict[str, int] = {}
 
     def add(self, cells: Sequence[str]) -> None:
         numbers, start = self._plain_numbers(cells), len(self._numbers)
-        if numbers is None and len(self._words) > _MAX_WORDS:  # saves parsing every timestamp
+        if numbers is None and len(self._words) > self._most_words:  # saves parsing every time
             numbers = np.full(len(cells), np.nan)
             self._codes[start] = np.full(len(cells), self._words[_OTHER_WORDS], np.int32)
         elif numbers is None:
@@ -166,13 +167,13 @@ class ColumnBuilder:
             return number, -1
         if (word := tidy(cell)[: MAX_NAME + 1]).lower() in ("", "nan"):
             return math.nan, -1
-        if len(self._words) >= _MAX_WORDS and word not in self._words:
+        if len(self._words) >= self._most_words and word not in self._words:
             word = _OTHER_WORDS
         return math.nan, self._words.setdefault(word, len(self._words))
 
 
-def parse_column(name: str, cells: Sequence[str]) -> Column:
+def parse_column(name: str, cells: Sequence[str], all_words: bool = False) -> Column:
     """Parse cells that do not come from a CSV file. Their decimal mark is the point."""
-    builder = ColumnBuilder(name, ".")
+    builder = ColumnBuilder(name, ".", all_words)
     builder.add(cells)
     return builder.finish()

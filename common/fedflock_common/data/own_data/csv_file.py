@@ -29,8 +29,13 @@ _SEPARATORS = ",;\t|"
 _MAX_TITLE_ROWS = 100
 
 
-def read_labelled(path: Path, labels: Sequence[str], encoding: str, ignore: Iterable[str]) -> Table:
-    """Read the rows that have a label. Its column is the first of `labels` that the file has."""
+def read_labelled(
+    path: Path, labels: Sequence[str], encoding: str, ignore: Iterable[str], split_by: str = ""
+) -> Table:
+    """Read the rows that have a label. Its column is the first of `labels` that the file has.
+
+    The column `split_by` is read even if it is ignored, and all of its words are kept.
+    """
     with _open(path, encoding) as file:
         reader = _TableReader(path, file, labels)
         label = next((key for key in map(name_key, labels) if key in reader.places), None)
@@ -39,9 +44,11 @@ def read_labelled(path: Path, labels: Sequence[str], encoding: str, ignore: Iter
                 f"{path} has no label column {labels[0]!r}; it has {reader.names}. "
                 "Name the column to predict with `label` in the workflow"
             )
-        ignored = positions(ignore).keys() - {label}
+        ignored = positions(ignore).keys() - {label, name_key(split_by)}
         keys = [key for key in reader.places if key not in ignored]
-        return reader.read(keys, _with_label(path, reader.rows, reader.places[label]))
+        return reader.read(
+            keys, _with_label(path, reader.rows, reader.places[label]), name_key(split_by)
+        )
 
 
 def read_columns(path: Path, columns: Sequence[str], encoding: str) -> Table:
@@ -88,10 +95,12 @@ class _TableReader:
         self._mark = decimal_mark(first_cells, "," if separator == ";" else None)
         self.rows = _data_rows(path, chain(top, rows), list(map(name_key, self._header)))
 
-    def read(self, keys: list[str], rows: Iterator[Row]) -> Table:
+    def read(self, keys: list[str], rows: Iterator[Row], whole: str = "") -> Table:
         self._check_names(set(keys))
         path, width = self._path, len(self._header)
-        builders = {k: ColumnBuilder(self._header[self.places[k]], self._mark) for k in keys}
+        builders = {
+            k: ColumnBuilder(self._header[self.places[k]], self._mark, k == whole) for k in keys
+        }
         needed = max(self.places[key] for key in keys) + 1
         most = min(limits.MAX_SAMPLES, limits.MAX_CELLS // len(keys))
         numbers, total = [], 0

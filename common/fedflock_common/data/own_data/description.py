@@ -1,7 +1,7 @@
 """The names and statistics of its data that a device sends to the server."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +52,19 @@ class ColumnSummary(ValidatedModel):
     categories: Names = Field((), max_length=limits.MAX_CATEGORIES)
 
 
+class ClassMoments(ValidatedModel):
+    """The moments of one class's typical values: see `class_moments`.
+
+    There is an entry for each column or channel and, in regression, a last one for the label.
+    """
+
+    name: str = Field("", max_length=limits.MAX_NAME)
+    """Empty in regression."""
+    counts: tuple[Annotated[int, Field(ge=0, le=limits.MAX_SAMPLES)], ...]
+    means: tuple[Number, ...]
+    deviations: tuple[Annotated[float, Field(ge=0, le=2 * limits.MAX_MAGNITUDE)], ...]
+
+
 class Description(ValidatedModel):
     """The size, shape, columns, classes and statistics of one device's data."""
 
@@ -66,6 +79,8 @@ class Description(ValidatedModel):
     classes: Names = Field((), max_length=limits.MAX_CLASSES)
     label: Moments = Moments()
     """Used only for regression."""
+    by_class: tuple[ClassMoments, ...] = Field((), max_length=limits.MAX_CLASSES)
+    """For its largest classes. It is empty for images, and from a device of release 0.1.0."""
 
     @model_validator(mode="after")
     def _check(self) -> "Description":
@@ -78,6 +93,12 @@ class Description(ValidatedModel):
         check_shape(self.kind, self.shape or ())
         if sum(len(column.categories) for column in self.columns) > limits.MAX_COLUMNS:
             raise ValueError(f"the columns hold over {limits.MAX_COLUMNS:,} categories in all")
+        width = len(self.columns) + len(self.channels) + bool(self.label.count)
+        for each in self.by_class:
+            if not len(each.counts) == len(each.means) == len(each.deviations) == width:
+                raise ValueError("a class has moments for each column or channel")
+        if len(self.by_class) * width > limits.MAX_CLASS_MOMENTS:
+            raise ValueError(f"the classes have over {limits.MAX_CLASS_MOMENTS:,} moments in all")
         return self
 
 

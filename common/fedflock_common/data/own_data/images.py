@@ -16,9 +16,10 @@ from fedflock_common.data.datasets.readers import import_library
 from fedflock_common.data.datasets.samples import Indices, Inputs, LazyInputs
 from fedflock_common.data.own_data.arrays import Arrays
 from fedflock_common.data.own_data.description import Description
+from fedflock_common.data.own_data.hashing import Hashes, as_hashes, hash_file
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.limits import MAX_PIXELS, MAX_SAMPLES
-from fedflock_common.data.own_data.names import listing, name_key, tidy
+from fedflock_common.data.own_data.names import listing, name_key, name_order, tidy
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.errors import InputError, require_extra
 from fedflock_common.io.text import count, printable
@@ -35,6 +36,7 @@ _SYSTEM_FILES = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 # Decoding a photo costs more than training on it, so some are kept in memory.
 _CACHE_BYTES = 16 << 20
+_MOST_LOGGED = 10
 
 
 @contextmanager
@@ -47,6 +49,7 @@ def _opened(path: str) -> Iterator[Any]:
             yield image
     except Exception as error:  # Pillow's decoders raise nearly anything on a damaged file
         reason = "it is damaged or not an image" if "cannot identify" in str(error) else error
+        reason = "it no longer exists" if isinstance(error, FileNotFoundError) else reason
         raise InputError(printable(f"cannot read the image {path}: {reason}")) from error
 
 
@@ -153,8 +156,24 @@ class Images:
         layout.require(self.origin, "images")
         return self._lazily(layout.shape)
 
+    def hashes(self, layout: Layout) -> Hashes:
+        return as_hashes(hash_file(self.paths[position]) for position in self.positions)
+
+    def name_ranks(self) -> NDArray[np.float64]:
+        """Each image's place if all are sorted by file name, which for a camera's is by time."""
+        keys = [name_order(Path(self.paths[position]).name) for position in self.positions]
+        ranks = np.empty(len(keys))
+        ranks[sorted(range(len(keys)), key=keys.__getitem__)] = np.arange(len(keys))
+        return ranks
+
+    def subfolders(self) -> list[str]:
+        """The folder that each image is in below its class's folder, or an empty name."""
+        parts = (Path(self.paths[n]).relative_to(self.origin).parts for n in self.positions)
+        return [os.fsencode(p[1]).decode(errors="replace") if len(p) > 2 else "" for p in parts]
+
     def _lazily(self, shape: tuple[int, ...]) -> LazyInputs:
         cache: dict[int, Inputs] = {}
+        unreadable: dict[int, str] = {}
         room = _CACHE_BYTES // (prod(shape) + 500)  # an entry's overhead matters for small images
 
         def load(position: int) -> Inputs:
@@ -163,11 +182,14 @@ class Images:
             try:
                 pixels = read_image(self.paths[position], shape)
             except InputError as error:
-                # One truncated photo must not fail every round of its device.
-                log.warning("%s; it counts as a blank image", error)
-                return cache.setdefault(position, np.broadcast_to(np.float32("nan"), shape))
+                # One lost photo must not fail every round of its device. It may also come back.
+                if position not in unreadable and len(unreadable) < _MOST_LOGGED:
+                    log.warning("%s; it is left out", error)
+                unreadable[position] = str(error)
+                return np.broadcast_to(np.float32("nan"), shape)
+            unreadable.pop(position, None)
             if len(cache) < room:
                 cache[position] = pixels
             return pixels
 
-        return LazyInputs(load, self.positions, shape)
+        return LazyInputs(load, self.positions, shape, unreadable)

@@ -13,6 +13,7 @@ MAX_COLUMNS = 10_000  # also a sample's channels, and a table's inputs after one
 MAX_CELLS = 200_000_000
 MAX_CLASSES = 1000
 MAX_CATEGORIES = 100  # in one column
+MAX_CLASS_MOMENTS = 20_000  # in a description: its classes times its columns
 MAX_NAME = 200
 MAX_PIXELS = 80_000_000  # of an image file
 MAX_SIDE = 1024  # of an image as a model sees it

@@ -4,25 +4,30 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from fedflock_common.data.datasets.samples import Indices, Samples
 from fedflock_common.data.own_data import arrays as npz
 from fedflock_common.data.own_data.arrays import Arrays
 from fedflock_common.data.own_data.cells import Column, parse_column
+from fedflock_common.data.own_data.class_moments import as_channels, class_moments, measured_rows
 from fedflock_common.data.own_data.csv_file import read_labelled
-from fedflock_common.data.own_data.description import Description, Moments
+from fedflock_common.data.own_data.description import ClassMoments, Description, Moments
+from fedflock_common.data.own_data.hashing import hash_names
 from fedflock_common.data.own_data.images import IMAGE_SUFFIXES, Images, read_folder
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.limits import MAX_CLASSES, MAX_NAME, MAX_SAMPLES
 from fedflock_common.data.own_data.names import listing, name_key, positions
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.data.own_data.table import Table
+from fedflock_common.data.own_data.times import read_times
 from fedflock_common.data.own_data.torch_dataset import read_dataset
 from fedflock_common.errors import InputError
 from fedflock_common.io.text import count
@@ -50,6 +55,8 @@ class Source:
     """Whom each sample came from, if the workflow names a `subject` and the data has it."""
     spec: OwnData
     regression: bool
+    split_keys: NDArray[Any] | None = None
+    """Each sample's time or the hash of its group, if the workflow splits by one of these."""
 
     def __len__(self) -> int:
         return len(self.labels.numbers)
@@ -66,14 +73,37 @@ class Source:
         indices = np.asarray(indices, np.int64)
         inputs, labels = self.inputs.take(indices), self.labels.take(indices)
         subjects = None if self.subjects is None else self.subjects[indices]
-        return Source(inputs, labels, subjects, self.spec, self.regression)
+        keys = None if self.split_keys is None else self.split_keys[indices]
+        return Source(inputs, labels, subjects, self.spec, self.regression, keys)
+
+    @property
+    def classes(self) -> tuple[list[str], Indices]:
+        """The names of the classes, and each sample's among them. A regression has one class."""
+        return ([""], np.zeros(len(self), np.int64)) if self.regression else self.labels.as_names()
 
     def describe(self) -> Description:
         with as_input_errors(self.inputs.origin):
-            fields = dict(self.inputs.describe(self.spec))
+            described = self.inputs.describe(self.spec)
+            fields = dict(described) | {"by_class": self._class_moments(described)}
             if self.regression:
                 return Description(**fields | {"label": Moments.of(self.labels.numbers)})
             return Description(**fields | {"classes": self.labels.as_names()[0]})
+
+    def _class_moments(self, described: Description) -> tuple[ClassMoments, ...]:
+        inputs, (names, classes) = self.inputs, self.classes
+        if isinstance(inputs, Images) or described.kind == "images" or not len(self):
+            return ()
+        rows = measured_rows(len(self), described.shape or [len(described.columns)])
+        if isinstance(inputs, Table):
+            parts = [np.zeros((len(rows), len(described.columns), 1))]
+            for place, column in enumerate(described.columns):
+                if column.content == "numbers":
+                    parts[0][:, place, 0] = inputs.columns[name_key(column.name)].numbers[rows]
+        else:
+            parts = [as_channels(inputs.inputs[rows])]
+        if self.regression:
+            parts.append(self.labels.numbers[rows, None, None])
+        return class_moments(parts, classes[rows], names)
 
     def samples(self, layout: Layout) -> Samples:
         """Raises InputError if the data does not fit. Samples of unknown classes are left out."""
@@ -127,36 +157,66 @@ def open_source(reference: str, folder: Path, spec: OwnData, regression: bool) -
     """Read what `reference` names, relative to `folder`. Raises InputError."""
     path = folder / Path(reference).expanduser()
     inputs: Table | Arrays | Images
-    subjects = None
+    subjects = keys = None
     with as_input_errors(str(path)):
         if re.search(r"\.py:\w+$", reference):
-            inputs, labels = read_dataset(reference, folder, spec.shape)
+            inputs, labels, keys = read_dataset(reference, folder, spec.shape, spec.split_column)
         elif path.is_dir():
             inputs, names = read_folder(path)
             labels = (parse_column if regression else Column.of_words)("folder", names)
         elif path.suffix.lower() in (".npz", ".npy"):
-            inputs, labels, subjects = _read_npz(path, spec)
+            inputs, labels, subjects, keys = _read_npz(path, spec)
         else:
-            inputs, labels, subjects = _read_table(path, spec)
+            inputs, labels, subjects, keys = _read_table(path, spec)
     subject_ids = None if subjects is None else subjects.as_names()[1]
-    source = _with_labels_only(Source(inputs, labels, subject_ids, spec, regression))
+    source = Source(inputs, labels, subject_ids, spec, regression)
+    if spec.split in ("time", "group"):
+        source = replace(source, split_keys=_split_keys(source, keys))
+    source = _with_labels_only(source)
     if not regression:
         _check_classes(source)
     return source
 
 
-def _read_table(path: Path, spec: OwnData) -> tuple[Table, Column, Column | None]:
+def _split_keys(source: Source, column: Column | None) -> NDArray[Any]:
+    inputs, spec = source.inputs, source.spec
+    if isinstance(inputs, Images):
+        if spec.split == "time":
+            return inputs.name_ranks()
+        column = Column.of_words("folder", inputs.subfolders())
+    if column is None and spec.split == "time" and not spec.split_by:
+        return np.arange(len(source), dtype=np.float64)
+    if column is None:
+        wanted = repr(spec.split_column) if spec.split_column else "that `split_by` names"
+        raise InputError(
+            f"{inputs.origin} has no column or array {wanted}, for `split: {spec.split}`"
+        )
+    if len(column.numbers) != len(source):
+        raise InputError(f"{inputs.origin}: {column.name} must have one value for each sample")
+    if spec.split == "group":
+        return hash_names(column)
+    rows, name = inputs.rows if isinstance(inputs, Table) else range(len(source)), column.name
+    times = read_times(column, lambda row: f"{inputs.origin}, row {rows[row]}, column {name!r}")
+    if missing := np.isnan(times).sum():
+        log.warning("%s: %s without a time will train", inputs.origin, count(missing, "sample"))
+    return times
+
+
+def _read_table(path: Path, spec: OwnData) -> tuple[Table, Column, Column | None, Column | None]:
     check_table_path(path)
     names = [spec.label] if spec.label else ["label", "class", "target"]
     ignore = [name for name in spec.ignore if name_key(name) != name_key(spec.subject or "")]
-    table = read_labelled(path, names, spec.encoding, ignore)
+    table = read_labelled(path, names, spec.encoding, ignore, spec.split_column or "")
     labels = next(table.columns[key] for key in map(name_key, names) if key in table.columns)
     # A file that holds only one subject's samples may lack this column.
     subjects = table.columns.get(name_key(spec.subject or ""))
-    return table.without(labels.name, spec.subject), labels, subjects
+    keys = table.columns.get(name_key(spec.split_column or ""))
+    return table.without(labels.name, spec.subject, spec.split_by), labels, subjects, keys
 
 
-def _read_npz(path: Path, spec: OwnData) -> tuple[Table | Arrays, Column, Column | None]:
+def _read_npz(
+    path: Path, spec: OwnData
+) -> tuple[Table | Arrays, Column, Column | None, Column | None]:
     origin, arrays = str(path), npz.load_arrays(path)
     # The workflow's `label` may be meant for other devices' tables.
     label = npz.find_array(arrays, [spec.label or "y", *npz.LABEL_NAMES])
@@ -168,6 +228,8 @@ def _read_npz(path: Path, spec: OwnData) -> tuple[Table | Arrays, Column, Column
     classes = npz.find_array(arrays, npz.CLASS_NAMES)
     names = arrays[classes] if classes and classes != label else None
     labels = npz.label_column(origin, label, arrays.pop(label), names)
+    split_by = npz.find_array(arrays, [spec.split_column] if spec.split_column else [])
+    keys = npz.split_column(origin, split_by, arrays[split_by]) if split_by else None
     subject = npz.find_array(arrays, [spec.subject] if spec.subject else [])
     subjects = npz.label_column(origin, subject, arrays.pop(subject)) if subject else None
     array = np.atleast_1d(npz.find_inputs(origin, arrays))
@@ -178,8 +240,9 @@ def _read_npz(path: Path, spec: OwnData) -> tuple[Table | Arrays, Column, Column
             samples = count(len(array), "sample")
             raise InputError(f"{path} has {samples}, but {size} values in {column.name}")
     if table := npz.named_table(origin, arrays, array):
-        return table.without(*spec.ignore), labels, subjects
-    return npz.as_arrays(origin, array, spec.shape), labels, subjects
+        keys = keys or table.columns.get(name_key(spec.split_column or ""))
+        return table.without(*spec.ignore, spec.split_by), labels, subjects, keys
+    return npz.as_arrays(origin, array, spec.shape), labels, subjects, keys
 
 
 def _with_labels_only(source: Source) -> Source:

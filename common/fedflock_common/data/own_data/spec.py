@@ -9,6 +9,8 @@ from fedflock_common.config.settings import Settings, invalid_key
 from fedflock_common.data.own_data import limits
 from fedflock_common.data.own_data.names import Name, Names, listing, name_key, positions
 
+Split = Literal["content", "time", "group", "random"]
+
 _Side = Annotated[int, Field(ge=1, le=limits.MAX_SIDE)]
 
 
@@ -38,6 +40,10 @@ class OwnData(Settings):
     """The column, or the array of an .npz, to predict."""
     subject: Name | None = None
     """The column or array that says whom a sample came from, for `partition: natural`."""
+    split: Split | None = None
+    """How devices hold samples back if the server has no `validation`. By default by content."""
+    split_by: Name | None = None
+    """The column or array with each sample's time or group. It is not an input."""
     classes: Names = Field((), max_length=limits.MAX_CLASSES)
     """The classes, in this order. By default, all that the devices have."""
     columns: Names = Field((), max_length=limits.MAX_COLUMNS)
@@ -61,6 +67,15 @@ class OwnData(Settings):
             return self.shape
         return (self.channels or 3, *(self.image_size or (32, 32)))
 
+    @property
+    def split_column(self) -> str | None:
+        return self.split_by or (self.subject if self.split == "group" else None)
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _in_lower_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
+
     @field_validator("classes", "columns", "ignore", "categories", mode="before")
     @classmethod
     def _as_names(cls, value: Any) -> Any:
@@ -80,6 +95,13 @@ class OwnData(Settings):
         if both := [name for name in self.columns if name_key(name) in barred]:
             message = f"{listing(both)} is also the label, the subject or ignored"
             raise invalid_key(message, "columns")
+        if self.split and self.validation:
+            message = "devices hold nothing back when the server has `validation`; remove one"
+            raise invalid_key(message, "split")
+        if self.split_by and self.split not in ("time", "group"):
+            raise invalid_key("it needs `split: time` or `split: group`", "split_by")
+        if self.split_by and name_key(self.split_by) in positions(self.columns):
+            raise invalid_key("it is not an input, so remove it from `columns`", "split_by")
         if self.shape and (self.image_size or self.channels):
             raise invalid_key("give either shape, or image_size and channels", "shape")
         if len(self.classes) == 1:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fedflock_common.data.datasets.samples import Indices, Inputs
 from fedflock_common.data.own_data.cells import Column
 from fedflock_common.data.own_data.description import ColumnSummary, Description, Moments
+from fedflock_common.data.own_data.hashing import Hashes, float_bits, hash_names, hash_rows
 from fedflock_common.data.own_data.layout import Feature, Layout
 from fedflock_common.data.own_data.limits import MAX_CATEGORIES, MAX_CELLS, MAX_NAME
 from fedflock_common.data.own_data.names import listing, name_key, positions
@@ -87,6 +88,17 @@ class Table:
             start, end = end, end + len(feature.inputs)
             inputs[:, start:end] = self._encode(feature)
         return inputs.reshape(-1, *layout.shape)
+
+    def hashes(self, layout: Layout) -> Hashes:
+        """Hash the cells that the model reads, whatever the order of the columns."""
+        features = sorted(layout.columns, key=lambda feature: name_key(feature.name))
+        cells = np.empty((len(self.rows), len(features)), "<u4")
+        for place, feature in enumerate(features):
+            column = self.columns[name_key(feature.name)]
+            cells[:, place] = (
+                hash_names(column) if feature.categories else float_bits(column.numbers)
+            )
+        return hash_rows(cells)
 
     def _encode(self, feature: Feature) -> NDArray[Any]:
         column = self.columns[name_key(feature.name)]

@@ -1,5 +1,6 @@
 """Reads the torch Dataset of (input, label) pairs that a user's function returns."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -7,22 +8,35 @@ import numpy as np
 
 from fedflock_common.config.user_code import load_object
 from fedflock_common.data.datasets.samples import Inputs, LazyInputs
+from fedflock_common.data.own_data import arrays
 from fedflock_common.data.own_data.arrays import Array, Arrays, as_arrays, as_numpy, label_column
 from fedflock_common.data.own_data.cells import Column
+from fedflock_common.data.own_data.hashing import hash_sample, hash_samples
 from fedflock_common.data.own_data.limits import MAX_SAMPLES
 from fedflock_common.data.own_data.names import shape_text
 from fedflock_common.errors import InputError
 
+_READ_TWICE = 64
+
 
 def read_dataset(
-    reference: str, folder: Path, shape: tuple[int, ...] | None
-) -> tuple[Arrays, Column]:
-    """Read every sample once for its label. Inputs are read again when a batch needs them."""
-    dataset, size = _build(reference, folder)
+    reference: str, folder: Path, shape: tuple[int, ...] | None, split_by: str | None = None
+) -> tuple[Arrays, Column, Column | None]:
+    """Return the inputs, the labels, and the Dataset's attribute `split_by` if it has one.
+
+    Every sample is read once for its label. Inputs are read again when a batch needs them. If the
+    function has a parameter `augment`, all but training use the Dataset for `augment=False`.
+    """
+    try:
+        function: Any = load_object(reference, folder)
+    except ValueError as error:
+        raise InputError(str(error)) from error
+    augment = inspect.signature(function).parameters.get("augment") if callable(function) else None
+    dataset, size = _build(reference, function, {"augment": False} if augment else {})
     first = as_arrays(reference, _pair(reference, dataset, 0)[0][None], shape)
     sample_shape = first.inputs.shape[1:]
 
-    def read(position: int) -> tuple[Inputs, Array]:
+    def read(dataset: Any, position: int) -> tuple[Inputs, Array]:
         origin = f"{reference}, sample {position},"
         array, label = _pair(reference, dataset, position)
         inputs = np.asarray(as_arrays(origin, array[None], shape).inputs)[0]
@@ -31,23 +45,38 @@ def read_dataset(
             raise InputError(f"{origin} has size {size}, but the first has {expected}")
         return inputs, label
 
-    labels = [read(position)[1].ravel().tolist() for position in range(size)]
+    def lazily(dataset: Any) -> LazyInputs:
+        return LazyInputs(lambda n: read(dataset, n)[0], np.arange(size), sample_shape)
+
+    labels, hashes = [], np.empty(size, np.uint64)
+    for position in range(size):
+        inputs, label = read(dataset, position)
+        labels.append(label.ravel().tolist())
+        hashes[position] = hash_sample(inputs)
     if len(set(map(len, labels))) > 1:
         raise InputError(f"{reference}: the labels differ in size; give one for each sample")
+    again = np.linspace(0, size - 1, _READ_TWICE).astype(int).tolist()
+    if is_random := any(hash_sample(read(dataset, n)[0]) != hashes[n] for n in again):
+        hashes = hash_samples(np.arange(size))  # positions stay the same if samples are appended
+    augmented = None
+    if augment and augment.default is not False:
+        training, training_size = _build(reference, function, {"augment": True})
+        if training_size != size:
+            raise InputError(f"{reference} must give the same samples with and without `augment`")
+        augmented = lazily(training)
     classes = getattr(dataset, "classes", None)
     names = np.array(classes) if isinstance(classes, list | tuple) else None
-    inputs = LazyInputs(lambda position: read(position)[0], np.arange(size), sample_shape)
-    column = label_column(reference, "label", np.array(labels), names)
-    return Arrays(reference, first.kind, inputs), column
+    keys = getattr(dataset, split_by, None) if split_by else None
+    return (
+        Arrays(reference, first.kind, lazily(dataset), hashes, augmented, is_random),
+        label_column(reference, "label", np.array(labels), names),
+        None if keys is None else arrays.split_column(reference, split_by or "", as_numpy(keys)),
+    )
 
 
-def _build(reference: str, folder: Path) -> tuple[Any, int]:
+def _build(reference: str, function: Any, arguments: dict[str, bool]) -> tuple[Any, int]:
     try:
-        function: Any = load_object(reference, folder)
-    except ValueError as error:
-        raise InputError(str(error)) from error
-    try:
-        dataset = function()
+        dataset = function(**arguments)
     except (Exception, SystemExit) as error:
         raise InputError(f"{reference}() raised {type(error).__name__}: {error}") from error
     try:

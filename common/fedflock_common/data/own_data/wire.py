@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from fedflock_common.data.own_data.description import Content, Description, Kind
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.limits import MAX_COLUMNS
+from fedflock_common.data.own_data.names import name_key, positions
 from fedflock_common.data.own_data.source import first_error
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.errors import PeerError
@@ -71,7 +72,11 @@ def read_layout(message: pb.Layout) -> Layout:
 
 def write_rules(spec: OwnData) -> pb.DataRules:
     """The paths are left out, since a device opens only the files that its owner named."""
-    return pb.DataRules(**spec.model_dump(exclude={"path", "validation", "test"}))
+    rules = pb.DataRules(**spec.model_dump(exclude={"path", "validation", "test"}))
+    # A device of release 0.1.0 does not know `split_by`, and would describe it as an input.
+    if spec.split_by and name_key(spec.split_by) not in positions(spec.ignore):
+        rules.ignore.append(spec.split_by)
+    return rules
 
 
 def read_rules(message: pb.DataRules) -> OwnData:

@@ -33,7 +33,7 @@ CONTENT_NOTHING: Content
 CONTENT_ID_OR_TIME: Content
 
 class DataRules(_message.Message):
-    __slots__ = ("label", "subject", "classes", "columns", "ignore", "categories", "shape", "image_size", "channels", "encoding")
+    __slots__ = ("label", "subject", "classes", "columns", "ignore", "categories", "shape", "image_size", "channels", "encoding", "split", "split_by")
     LABEL_FIELD_NUMBER: _ClassVar[int]
     SUBJECT_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,8 @@ class DataRules(_message.Message):
     IMAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     CHANNELS_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_BY_FIELD_NUMBER: _ClassVar[int]
     label: str
     subject: str
     classes: _containers.RepeatedScalarFieldContainer[str]
@@ -54,7 +56,9 @@ class DataRules(_message.Message):
     image_size: _containers.RepeatedScalarFieldContainer[int]
     channels: int
     encoding: str
-    def __init__(self, label: _Optional[str] = ..., subject: _Optional[str] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[str]] = ..., ignore: _Optional[_Iterable[str]] = ..., categories: _Optional[_Iterable[str]] = ..., shape: _Optional[_Iterable[int]] = ..., image_size: _Optional[_Iterable[int]] = ..., channels: _Optional[int] = ..., encoding: _Optional[str] = ...) -> None: ...
+    split: str
+    split_by: str
+    def __init__(self, label: _Optional[str] = ..., subject: _Optional[str] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[str]] = ..., ignore: _Optional[_Iterable[str]] = ..., categories: _Optional[_Iterable[str]] = ..., shape: _Optional[_Iterable[int]] = ..., image_size: _Optional[_Iterable[int]] = ..., channels: _Optional[int] = ..., encoding: _Optional[str] = ..., split: _Optional[str] = ..., split_by: _Optional[str] = ...) -> None: ...
 
 class Moments(_message.Message):
     __slots__ = ("count", "mean", "deviation")
@@ -79,7 +83,7 @@ class ColumnSummary(_message.Message):
     def __init__(self, name: _Optional[str] = ..., content: _Optional[_Union[Content, str]] = ..., moments: _Optional[_Union[Moments, _Mapping]] = ..., categories: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("kind", "samples", "shape", "channels", "columns", "classes", "label")
+    __slots__ = ("kind", "samples", "shape", "channels", "columns", "classes", "label", "by_class")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +91,7 @@ class Description(_message.Message):
     COLUMNS_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
+    BY_CLASS_FIELD_NUMBER: _ClassVar[int]
     kind: DataKind
     samples: int
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -94,7 +99,20 @@ class Description(_message.Message):
     columns: _containers.RepeatedCompositeFieldContainer[ColumnSummary]
     classes: _containers.RepeatedScalarFieldContainer[str]
     label: Moments
-    def __init__(self, kind: _Optional[_Union[DataKind, str]] = ..., samples: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., channels: _Optional[_Iterable[_Union[Moments, _Mapping]]] = ..., columns: _Optional[_Iterable[_Union[ColumnSummary, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., label: _Optional[_Union[Moments, _Mapping]] = ...) -> None: ...
+    by_class: _containers.RepeatedCompositeFieldContainer[ClassMoments]
+    def __init__(self, kind: _Optional[_Union[DataKind, str]] = ..., samples: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., channels: _Optional[_Iterable[_Union[Moments, _Mapping]]] = ..., columns: _Optional[_Iterable[_Union[ColumnSummary, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., label: _Optional[_Union[Moments, _Mapping]] = ..., by_class: _Optional[_Iterable[_Union[ClassMoments, _Mapping]]] = ...) -> None: ...
+
+class ClassMoments(_message.Message):
+    __slots__ = ("name", "counts", "means", "deviations")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    MEANS_FIELD_NUMBER: _ClassVar[int]
+    DEVIATIONS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    counts: _containers.RepeatedScalarFieldContainer[int]
+    means: _containers.RepeatedScalarFieldContainer[float]
+    deviations: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, name: _Optional[str] = ..., counts: _Optional[_Iterable[int]] = ..., means: _Optional[_Iterable[float]] = ..., deviations: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Feature(_message.Message):
     __slots__ = ("name", "categories")

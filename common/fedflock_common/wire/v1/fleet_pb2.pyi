@@ -36,7 +36,7 @@ class GetTasksResponse(_message.Message):
     def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("name", "dataset", "model", "training", "loss", "freeze", "rules", "layout", "hold_back")
+    __slots__ = ("name", "dataset", "model", "training", "loss", "freeze", "rules", "layout", "hold_back", "check")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class Task(_message.Message):
     RULES_FIELD_NUMBER: _ClassVar[int]
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     HOLD_BACK_FIELD_NUMBER: _ClassVar[int]
+    CHECK_FIELD_NUMBER: _ClassVar[int]
     name: str
     dataset: str
     model: str
@@ -55,10 +56,11 @@ class Task(_message.Message):
     rules: _data_pb2.DataRules
     layout: _data_pb2.Layout
     hold_back: bool
-    def __init__(self, name: _Optional[str] = ..., dataset: _Optional[str] = ..., model: _Optional[str] = ..., training: _Optional[_Iterable[_Union[_work_pb2.Training, _Mapping]]] = ..., loss: _Optional[str] = ..., freeze: _Optional[_Iterable[str]] = ..., rules: _Optional[_Union[_data_pb2.DataRules, _Mapping]] = ..., layout: _Optional[_Union[_data_pb2.Layout, _Mapping]] = ..., hold_back: bool = ...) -> None: ...
+    check: bool
+    def __init__(self, name: _Optional[str] = ..., dataset: _Optional[str] = ..., model: _Optional[str] = ..., training: _Optional[_Iterable[_Union[_work_pb2.Training, _Mapping]]] = ..., loss: _Optional[str] = ..., freeze: _Optional[_Iterable[str]] = ..., rules: _Optional[_Union[_data_pb2.DataRules, _Mapping]] = ..., layout: _Optional[_Union[_data_pb2.Layout, _Mapping]] = ..., hold_back: bool = ..., check: bool = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("descriptions",)
+    __slots__ = ("descriptions", "features")
     class DescriptionsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -67,12 +69,67 @@ class DescribeRequest(_message.Message):
         value: _data_pb2.Description
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_data_pb2.Description, _Mapping]] = ...) -> None: ...
     DESCRIPTIONS_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     descriptions: _containers.MessageMap[str, _data_pb2.Description]
-    def __init__(self, descriptions: _Optional[_Mapping[str, _data_pb2.Description]] = ...) -> None: ...
+    features: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, descriptions: _Optional[_Mapping[str, _data_pb2.Description]] = ..., features: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class CheckRequest(_message.Message):
+    __slots__ = ("tasks",)
+    class TasksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TaskCheck
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TaskCheck, _Mapping]] = ...) -> None: ...
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    tasks: _containers.MessageMap[str, TaskCheck]
+    def __init__(self, tasks: _Optional[_Mapping[str, TaskCheck]] = ...) -> None: ...
+
+class TaskCheck(_message.Message):
+    __slots__ = ("description", "model", "findings")
+    class FindingsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    description: _data_pb2.Description
+    model: ModelFingerprint
+    findings: _containers.ScalarMap[str, str]
+    def __init__(self, description: _Optional[_Union[_data_pb2.Description, _Mapping]] = ..., model: _Optional[_Union[ModelFingerprint, _Mapping]] = ..., findings: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class ModelFingerprint(_message.Message):
+    __slots__ = ("tensors", "outputs", "dropout")
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    DROPOUT_FIELD_NUMBER: _ClassVar[int]
+    tensors: bytes
+    outputs: _containers.RepeatedScalarFieldContainer[float]
+    dropout: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tensors: _Optional[bytes] = ..., outputs: _Optional[_Iterable[float]] = ..., dropout: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class CheckResponse(_message.Message):
+    __slots__ = ("refused",)
+    class RefusedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    refused: _containers.ScalarMap[str, str]
+    def __init__(self, refused: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("seed", "partition", "alpha", "parts", "part")

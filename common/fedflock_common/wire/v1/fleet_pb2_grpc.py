@@ -54,6 +54,11 @@ class FleetServiceStub(object):
                 request_serializer=fedflock_dot_v1_dot_fleet__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=fedflock_dot_v1_dot_fleet__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.Check = channel.unary_unary(
+                '/fedflock.v1.FleetService/Check',
+                request_serializer=fedflock_dot_v1_dot_fleet__pb2.CheckRequest.SerializeToString,
+                response_deserializer=fedflock_dot_v1_dot_fleet__pb2.CheckResponse.FromString,
+                _registered_method=True)
         self.Session = channel.stream_stream(
                 '/fedflock.v1.FleetService/Session',
                 request_serializer=fedflock_dot_v1_dot_fleet__pb2.SessionRequest.SerializeToString,
@@ -101,6 +106,14 @@ class FleetServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Check(self, request, context):
+        """Says what the device has found in its own data and model code, if a task asks with `check`.
+        Called before each session, when a finding changes, and before the device gives up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Session(self, request_iterator, context):
         """The control stream. A device has one; a new one ends the old with ALREADY_EXISTS.
         """
@@ -140,6 +153,11 @@ def add_FleetServiceServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=fedflock_dot_v1_dot_fleet__pb2.DescribeRequest.FromString,
                     response_serializer=fedflock_dot_v1_dot_fleet__pb2.DescribeResponse.SerializeToString,
+            ),
+            'Check': grpc.unary_unary_rpc_method_handler(
+                    servicer.Check,
+                    request_deserializer=fedflock_dot_v1_dot_fleet__pb2.CheckRequest.FromString,
+                    response_serializer=fedflock_dot_v1_dot_fleet__pb2.CheckResponse.SerializeToString,
             ),
             'Session': grpc.stream_stream_rpc_method_handler(
                     servicer.Session,
@@ -243,6 +261,33 @@ class FleetService(object):
             '/fedflock.v1.FleetService/Describe',
             fedflock_dot_v1_dot_fleet__pb2.DescribeRequest.SerializeToString,
             fedflock_dot_v1_dot_fleet__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Check(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fedflock.v1.FleetService/Check',
+            fedflock_dot_v1_dot_fleet__pb2.CheckRequest.SerializeToString,
+            fedflock_dot_v1_dot_fleet__pb2.CheckResponse.FromString,
             options,
             channel_credentials,
             insecure,

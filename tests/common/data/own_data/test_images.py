@@ -78,8 +78,8 @@ def test_a_damaged_image_is_named_and_the_rest_train(tmp_path, caplog):
     written(tmp_path / "a" / "phone.HEIC", b"")
     save(tmp_path / "b" / "1.png")
     data = read(tmp_path)
-    assert data.names == ["a", "b"]
-    assert not data.scaled[0].any()
+    assert data.names == ["b", "b"]  # the sound image takes the place of the truncated one
+    assert np.array_equal(*data.scaled)
     assert "zero.jpg: it is damaged or not an image; it is left out" in caplog.text
     assert "cut.jpg: image file is truncated" in caplog.text
     assert "phone.HEIC" in caplog.text
