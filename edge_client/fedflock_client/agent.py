@@ -5,16 +5,17 @@ import logging
 import random
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
 from fedflock_client.codec_state import CodecState
+from fedflock_client.data_reporter import DataReporter
 from fedflock_client.identity import Identity
 from fedflock_client.options import DeviceOptions
 from fedflock_client.round_runner import Connection, OrderExecutor, RoundRunner
@@ -30,6 +31,10 @@ from fedflock_common.wire.v1.fleet_pb2_grpc import FleetServiceStub
 from fedflock_common.wire.v1.work_pb2 import Order, Readings
 
 log = logging.getLogger("fedflock")
+
+T = TypeVar("T")
+_Outbox = asyncio.Queue[pb.SessionRequest | None]
+"""Messages for the control stream. None ends it."""
 
 IDLE_HEARTBEAT_S = 15.0
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.2, 5.0
@@ -54,8 +59,15 @@ class Worker(OrderExecutor, Protocol):
 class Agent:
     """A device's connection to the server: enrols, joins, takes orders and reconnects."""
 
-    def __init__(self, identity: Identity, worker: Worker, options: DeviceOptions) -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        worker: Worker,
+        options: DeviceOptions,
+        reporter: DataReporter | None = None,
+    ) -> None:
         self._identity, self._worker, self._options = identity, worker, options
+        self._reporter = reporter
         self._thread = ThreadPoolExecutor(1)
         self._telemetry = Telemetry()
         self._readings = self._telemetry.read()
@@ -67,9 +79,11 @@ class Agent:
         self._reply: pb.UploadHeader | None = None
         """An inline update is not acknowledged, so it is kept until the next order."""
         self._connection: asyncio.Future[Connection] = asyncio.get_running_loop().create_future()
-        self._outbox: asyncio.Queue[pb.SessionRequest] | None = None
+        self._outbox: _Outbox | None = None
         self._retry_s, self._failed_connects = _FIRST_RETRY_S, 0
         self._warned: set[str] = set()
+        self._reading_again = False
+        """Whether the device has ended its session itself, because its files have changed."""
 
     async def serve(self) -> str:
         """Work until the run is over, and return its status."""
@@ -101,7 +115,9 @@ class Agent:
         except grpc.aio.AioRpcError as error:
             unknown_device = error.code() == grpc.StatusCode.UNAUTHENTICATED
             cause = explain_error(error)
-            if error.code() not in _FINAL:
+            if self._reading_again:
+                self._reading_again = False
+            elif error.code() not in _FINAL:
                 self._failed_connects += 1
                 self._warn_once(f"waiting for the server at {address}: {cause}")
             elif not (unknown_device and self._identity.try_newer_invite()):
@@ -118,7 +134,7 @@ class Agent:
         if identity.credential.device is None:
             enrolment = await stub.Enrol(identity.enrol_request(), timeout=CONNECT_S)
             identity.save_enrolment(enrolment.device)
-        loop, metadata = asyncio.get_running_loop(), identity.credential.metadata
+        connection = Connection(stub, metadata := identity.credential.metadata)
         ask = partial(stub.GetTasks, metadata=metadata, timeout=CONNECT_S)
         tasks = await ask(pb.GetTasksRequest())
         identity.mark_invite_used()
@@ -127,13 +143,45 @@ class Agent:
             if self._runner:
                 self._runner.stop()
             if any(task.HasField("rules") and not task.HasField("layout") for task in tasks.tasks):
-                description = await loop.run_in_executor(self._thread, self._worker.describe, tasks)
+                description = await self._read_files(self._worker.describe, tasks, connection)
                 log.info("waiting for the fleet to agree on its classes and columns")
                 await stub.Describe(description, metadata=metadata)
                 tasks = await ask(pb.GetTasksRequest())
-            self._summaries = await loop.run_in_executor(self._thread, self._worker.prepare, tasks)
+            self._summaries = await self._read_files(self._worker.prepare, tasks, connection)
             self._tasks, self._frozen, self._codec_states = tasks, {}, defaultdict(CodecState)
             tasks = await ask(pb.GetTasksRequest())
+        if reporter := self._reporter_for(tasks):
+            await reporter.send(connection)
+
+    def _reporter_for(self, tasks: pb.GetTasksResponse | None) -> DataReporter | None:
+        """None if the server asks for no check, as one of release 0.1.0 never does."""
+        return self._reporter if tasks and any(task.check for task in tasks.tasks) else None
+
+    async def _read_files(
+        self,
+        read: Callable[[pb.GetTasksResponse], T],
+        tasks: pb.GetTasksResponse,
+        connection: Connection,
+    ) -> T:
+        """Call `read` on the worker's thread. If it fails, the server is told why."""
+        reporter = self._reporter_for(tasks)
+        try:
+            result = await asyncio.get_running_loop().run_in_executor(self._thread, read, tasks)
+        except InputError:
+            if reporter:
+                with suppress(grpc.aio.AioRpcError):
+                    await reporter.send(connection)
+            raise
+        if reporter:
+            reporter.note_files_read()
+        return result
+
+    async def _watch_files(self, connection: Connection, outbox: _Outbox) -> None:
+        if reporter := self._reporter_for(self._tasks):
+            await reporter.until_files_change(connection)
+            log.info("the files have changed, and are read again")
+            self._tasks, self._reading_again = None, True
+            outbox.put_nowait(None)
 
     async def _run_session(self, stub: FleetServiceStub, address: str) -> str | None:
         connection = Connection(stub, self._identity.credential.metadata)
@@ -152,6 +200,7 @@ class Agent:
         self._send_reply()
         sender = asyncio.create_task(_send_messages(call, self._outbox))
         heartbeats = asyncio.create_task(self._send_heartbeats(self._outbox))
+        watcher = asyncio.create_task(self._watch_files(connection, self._outbox))
         try:
             while (message := await call.read()) is not grpc.aio.EOF:
                 if message.HasField("finish"):
@@ -166,6 +215,7 @@ class Agent:
         finally:
             sender.cancel()
             heartbeats.cancel()
+            watcher.cancel()
             self._outbox = None
             if self._connection.done():
                 self._connection = asyncio.get_running_loop().create_future()
@@ -201,6 +251,8 @@ class Agent:
                 self._frozen[order.task] = order.frozen_digest
             if not (runner.delivered or runner.reply):
                 self._report(report)
+            if self._reporter:
+                self._reporter.note_order_ended()
 
         codec_state = self._codec_states[order.task]
         runner = RoundRunner(order, self._worker, codec_state, self._thread, self._connected, end)
@@ -209,7 +261,7 @@ class Agent:
     async def _connected(self) -> Connection:
         return await asyncio.shield(self._connection)
 
-    async def _send_heartbeats(self, outbox: asyncio.Queue[pb.SessionRequest]) -> None:
+    async def _send_heartbeats(self, outbox: _Outbox) -> None:
         due_s = 0.0
         while True:
             if (self._runner or time.monotonic() >= due_s) and outbox.qsize() < 2:
@@ -220,7 +272,8 @@ class Agent:
             await asyncio.sleep(HEARTBEAT_S)
 
 
-async def _send_messages(call: Any, outbox: asyncio.Queue[pb.SessionRequest]) -> None:
+async def _send_messages(call: Any, outbox: _Outbox) -> None:
     with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):  # `call.read` reports the cause
-        while True:
-            await call.write(await outbox.get())
+        while (message := await outbox.get()) is not None:
+            await call.write(message)
+        await call.done_writing()

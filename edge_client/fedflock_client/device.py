@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from fedflock_client.agent import Agent, Worker
+from fedflock_client.data_reporter import DataReporter
 from fedflock_client.identity import Identity
 from fedflock_client.options import DeviceOptions
 from fedflock_common.errors import InputError
@@ -24,11 +25,13 @@ async def run_device(options: DeviceOptions, worker: Worker | None = None) -> st
                 "this device has not joined a fleet yet: run `fedflock invite` on the server, "
                 "and give the result to --join"
             )
+        reporter = None
         if worker is None:
             from fedflock_client.learners.worker import TorchWorker  # slow, so checks come first
 
             worker = TorchWorker(options)
-        return await Agent(identity, worker, options).serve()
+            reporter = DataReporter(worker)
+        return await Agent(identity, worker, options, reporter).serve()
 
 
 def read_invite(options: DeviceOptions) -> JoinToken | None:

@@ -49,6 +49,10 @@ class SimulatedDevice:
             for task, shard in self._shards.items()
         }
 
+    def findings(self) -> dict[str, dict[str, str]]:
+        """By task and kind of warning, what is wrong with its data."""
+        return {task: shard.findings() for task, shard in self._shards.items()}
+
     def cached_models(self) -> dict[str, CachedModelIds]:
         return {t: CachedModelIds(self._frozen[t], self._codecs[t].model_tag) for t in self._shards}
 

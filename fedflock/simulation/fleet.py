@@ -17,12 +17,12 @@ def make_devices(run: Run, datasets: Mapping[str, Dataset]) -> list[SimulatedDev
     workflow = run.workflow
     shards: dict[str, dict[str, Shard]] = {id: {} for id in workflow.fleet.ids}
     for name, task in workflow.tasks.items():
-        parts = _partitions(run, name, datasets)
+        whole, parts = _partitions(run, name, datasets)
         model = absolute_reference(task.model, workflow.folder)
         builder = ShardBuilder(run.task_message(name), model, workflow.seed, partitioned=True)
         with naming_task(name):
             for id, part in parts.items():
-                if shard := builder.build(part):
+                if shard := builder.build(part, whole=whole):
                     shards[id][name] = shard
     return [
         SimulatedDevice(id, shards[id], DeviceTiming(workflow, n)) for n, id in enumerate(shards)
@@ -31,12 +31,16 @@ def make_devices(run: Run, datasets: Mapping[str, Dataset]) -> list[SimulatedDev
 
 def _partitions(
     run: Run, name: str, datasets: Mapping[str, Dataset]
-) -> Mapping[str, Samples | Source]:
+) -> tuple[Source | None, Mapping[str, Samples | Source]]:
+    """The user's own data as a whole, if the task has any, and each device's part."""
     workflow, fleet = run.workflow, run.workflow.fleet
     if isinstance(spec := workflow.tasks[name].dataset, str):
         parts = partition(datasets[spec], fleet.partition, fleet.devices, workflow.seed)
-        return dict(zip(fleet.ids, map(datasets[spec].train.subset, parts), strict=True))
-    sources = partition_own_data(workflow, name)
-    if name not in run.models:
-        run.negotiate_layout(name, {id: source.describe() for id, source in sources.items()})
-    return sources
+        return None, dict(zip(fleet.ids, map(datasets[spec].train.subset, parts), strict=True))
+    whole, sources = partition_own_data(workflow, name)
+    descriptions = {id: source.describe() for id, source in sources.items()}
+    if name in run.models:
+        run.checks[name].screen(run.models[name].data.layout, descriptions)
+    else:
+        run.negotiate_layout(name, descriptions)
+    return whole, sources

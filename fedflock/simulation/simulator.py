@@ -143,7 +143,12 @@ class SimulatedTransport:
     def _join(self, device: SimulatedDevice) -> None:
         device.connected = True
         joined = events.Joined(device.id, device.shard_summaries(), features=FEATURES)
-        self.runtime.join(joined, device.cached_models())
+        self._note_findings(device)
+        self.runtime.join(self.runtime.run.admit(joined), device.cached_models())
+
+    def _note_findings(self, device: SimulatedDevice) -> None:
+        for task, findings in device.findings().items():
+            self.runtime.run.checks[task].note_findings(device.id, findings)
 
     def _leave(self, device: SimulatedDevice) -> None:
         device.connected = False
@@ -160,6 +165,7 @@ class SimulatedTransport:
     def _compute(self, device: SimulatedDevice, current: SimulatedOrder) -> None:
         if device.current is current:
             device.compute(current)
+            self._note_findings(device)
             self._clock.call_at(current.reported_s, partial(self._deliver, device, current))
 
     def _deliver(self, device: SimulatedDevice, current: SimulatedOrder) -> None:

@@ -72,7 +72,7 @@ def test_the_terminal_shows_a_warning_when_it_comes_at_the_end_and_in_status(ter
 
 def test_the_best_model_outlives_a_resume_and_can_predict_and_be_exported(terminals):
     folder, rounds = terminals.folder, "tasks.pumps.max_rounds"
-    workflow = sites_workflow(folder, noise=True)
+    workflow = sites_workflow(folder, noise=True, dataset={"split": "random"})
     for last in (4, 8):
         result = fedflock.simulate(workflow, folder / "out", set={rounds: last})
     best = max(result.rounds(), key=lambda r: (r.validation_accuracy, -r.validation_loss)).round

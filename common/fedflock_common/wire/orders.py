@@ -22,7 +22,9 @@ BASE_FEATURES = frozenset(
 """What a device that lists no features can do. Release 0.1.0 lists none, so this must not grow."""
 SCORE_TRAINING_SAMPLES = "score training samples"
 """A device that holds no samples out answers `evaluate` with a score on its training samples."""
-FEATURES = BASE_FEATURES | {SCORE_TRAINING_SAMPLES}
+STABLE_SPLIT = "stable split"
+"""The device holds samples back by their content, time or group."""
+FEATURES = BASE_FEATURES | {SCORE_TRAINING_SAMPLES, STABLE_SPLIT}
 """What this release's devices can do. An older device ignores fields that it does not know, so a
 new kind of work needs a name here and in `Task.required_features`."""
 

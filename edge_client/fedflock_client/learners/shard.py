@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -11,8 +11,15 @@ from fedflock_client.learners.trainer import Trainer
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.data.datasets import DATASETS, Samples
 from fedflock_common.data.own_data import Source
+from fedflock_common.data.own_data.holdout import (
+    Holdout,
+    hold_out,
+    holdout_findings,
+    unreadable_finding,
+)
 from fedflock_common.data.own_data.source import NoKnownClassError
-from fedflock_common.data.own_data.wire import read_layout
+from fedflock_common.data.own_data.spec import Split
+from fedflock_common.data.own_data.wire import read_layout, read_rules
 from fedflock_common.models.builtin import build_model, get_weights, set_weights
 from fedflock_common.models.custom import freeze
 from fedflock_common.models.evaluation import Objective, evaluate
@@ -22,9 +29,6 @@ from fedflock_common.tensors.weights import Weights
 from fedflock_common.wire.messages import read_loss, read_training
 from fedflock_common.wire.orders import Order, ShardSummary
 from fedflock_common.wire.v1 import fleet_pb2 as pb
-
-# Of every seven samples of a class, one is for validation and one for testing.
-_PERIOD, _VALIDATION, _TEST = 7, 1, 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,9 @@ class Shard:
     settings: Sequence[Training]
     held_out: Sequence[Samples] = ()
     """The validation and test samples, if the server has none."""
+    plain: Samples | None = None
+    """The training samples without a Dataset's augmentation."""
+    holdout_findings: Mapping[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.trainer.samples)
@@ -44,6 +51,10 @@ class Shard:
     @property
     def shape(self) -> tuple[int, ...]:
         return self.trainer.samples.shape
+
+    def findings(self) -> dict[str, str]:
+        """What is wrong with the samples, by kind of warning."""
+        return {**self.holdout_findings, **unreadable_finding(self.trainer.samples)}
 
     def summary(self, seconds_per_sample: Sequence[float]) -> ShardSummary:
         labels, paces = self.trainer.samples.labels, tuple(seconds_per_sample)
@@ -75,7 +86,15 @@ class Shard:
 
     def _training_subset(self, order: Order) -> Samples:
         chosen = derive_rng(order.seed, "evaluate").permutation(len(self))[: order.samples]
-        return self.trainer.samples.subset(chosen)
+        return (self.plain or self.trainer.samples).subset(chosen)
+
+
+def model_sizes(task: pb.Task) -> tuple[tuple[int, ...], int]:
+    """Return the shape of one sample, and the number of classes, which is 0 in regression."""
+    if task.HasField("layout"):
+        layout = read_layout(task.layout)
+        return layout.shape, len(layout.classes)
+    return DATASETS[task.dataset].shape, DATASETS[task.dataset].classes
 
 
 class ShardBuilder:
@@ -86,36 +105,46 @@ class ShardBuilder:
 
     def __init__(self, task: pb.Task, model: str, seed: int, partitioned: bool) -> None:
         """If the data is `partitioned` over a fleet, a part may lack all of the task's classes."""
-        self._task, self._seed, self._partitioned = task, seed, partitioned
+        self._seed, self._partitioned = seed, partitioned
+        self._split: Split | None = None
+        if task.hold_back:  # a server of release 0.1.0 names no split
+            self._split = read_rules(task.rules).split or "random"
+        self._inspected: Source | None = None
+        self._findings: Mapping[str, str] = {}
         self._settings = [read_training(each) for each in task.training]
+        (shape, self._classes), deviation = model_sizes(task), 1.0
         if task.HasField("layout"):
             self._layout = read_layout(task.layout)
-            shape, deviation = self._layout.shape, self._layout.label_deviation
-            self._classes = len(self._layout.classes)
-        else:
-            dataset = DATASETS[task.dataset]
-            shape, self._classes, deviation = dataset.shape, dataset.classes, 1.0
+            deviation = self._layout.label_deviation
         self._objective = Objective(read_loss(task.loss), deviation)
         self._model = build_model(model, shape, self._classes or 1, seed=0)
         self._frozen = freeze(self._model, task.freeze)
 
-    def build(self, data: Samples | Source, speed: float | None = None) -> Shard | None:
-        """Return None if there is nothing to train on. `speed` caps the samples a second."""
+    def build(
+        self, data: Samples | Source, speed: float | None = None, whole: Source | None = None
+    ) -> Shard | None:
+        """Return None if there is nothing to train on. `speed` caps the samples a second.
+
+        If `data` is a part of a `whole`, that is inspected for leaks, since they cross devices.
+        """
         try:
-            samples = data if isinstance(data, Samples) else data.samples(self._layout)
+            if isinstance(data, Samples):
+                sets = Holdout(data, data)
+            else:
+                sets = hold_out(data, self._layout, self._split, self._seed)
+                self._inspect(whole or data)
         except NoKnownClassError:
             if self._partitioned:
                 return None
             raise
-        train, *held_out = _split(samples, self._seed) if self._task.hold_back else [samples]
-        trainer = Trainer(self._model, train, speed, self._objective, self._frozen)
-        return Shard(trainer, self._classes, self._settings, held_out) if len(train) else None
+        if not len(sets.train):
+            return None
+        trainer = Trainer(self._model, sets.train, speed, self._objective, self._frozen)
+        return Shard(
+            trainer, self._classes, self._settings, sets.held_out, sets.plain, self._findings
+        )
 
-
-def _split(samples: Samples, seed: int) -> list[Samples]:
-    """Split the samples into training, validation and test sets, stratified by label."""
-    order = derive_rng(seed, "hold back").permutation(len(samples))
-    order = order[np.argsort(samples.labels[order], kind="stable")]
-    place = np.arange(len(order)) % _PERIOD
-    masks = [(place != _VALIDATION) & (place != _TEST), place == _VALIDATION, place == _TEST]
-    return [samples.subset(np.sort(order[mask])) for mask in masks]
+    def _inspect(self, source: Source) -> None:
+        if source is not self._inspected:
+            self._inspected = source
+            self._findings = holdout_findings(source, self._layout, self._split)

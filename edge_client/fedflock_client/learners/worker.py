@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from fedflock_client.learners.shard import Shard, ShardBuilder
+from fedflock_client.learners.shard import Shard, ShardBuilder, model_sizes
 from fedflock_client.memory import trim_heap
 from fedflock_client.options import DeviceOptions
 from fedflock_client.telemetry import usable_cores
@@ -22,7 +22,9 @@ from fedflock_common.data.datasets.samples import Indices
 from fedflock_common.data.own_data import Source, open_source
 from fedflock_common.data.own_data.wire import read_rules, write_description
 from fedflock_common.errors import InputError, PeerError
+from fedflock_common.io.text import printable
 from fedflock_common.models.builtin import compute_device, set_weights, weight_shapes
+from fedflock_common.models.fingerprint import fingerprint
 from fedflock_common.models.names import MODELS
 from fedflock_common.models.score import REGRESSION_LOSSES
 from fedflock_common.models.training import WorkMetrics
@@ -48,7 +50,9 @@ class TorchWorker:
         self._options = options
         self._threads = options.threads or min(usable_cores(), torch.get_num_threads())
         self._shards: dict[str, Shard] = {}
-        self._described: dict[str, Source] = {}
+        self._described: dict[str, tuple[Source, Source]] = {}
+        self._checks = pb.CheckRequest()
+        self._files: dict[str, list[str]] = {}
 
     def capabilities(self) -> pb.Capabilities:
         # A score counts the samples of each class.
@@ -67,11 +71,11 @@ class TorchWorker:
         others = len(own) < len(self._served(tasks))
         self._described = self._each(own, lambda task: self._source(task, tasks.share), others)
         descriptions = {
-            task: write_description(source.describe())
-            for task, source in self._described.items()
-            if len(source)
+            task: self._checks.tasks[task].description
+            for task, (_, part) in self._described.items()
+            if len(part)
         }
-        return pb.DescribeRequest(descriptions=descriptions)
+        return pb.DescribeRequest(descriptions=descriptions, features=sorted(FEATURES))
 
     def prepare(self, tasks: pb.GetTasksResponse) -> Mapping[str, ShardSummary]:
         torch.set_num_threads(self._threads)
@@ -79,6 +83,21 @@ class TorchWorker:
         shards = self._each(self._served(tasks), lambda task: self._shard(task, tasks.share))
         self._shards = {task: shard for task, shard in shards.items() if shard}
         return {task: self._shard_summary(shard) for task, shard in self._shards.items()}
+
+    def findings(self) -> dict[str, dict[str, str]]:
+        """By task and kind of warning, what is wrong with the data as far as it has been read."""
+        found = {task: dict(check.findings) for task, check in self._checks.tasks.items()}
+        return found | {task: shard.findings() for task, shard in self._shards.items()}
+
+    def check_request(self) -> pb.CheckRequest:
+        request = pb.CheckRequest(tasks=self._checks.tasks)
+        for task, findings in self.findings().items():
+            request.tasks[task].findings.update(findings)
+        return request
+
+    def files(self, task: str) -> list[str]:
+        """The data and the model code that the owner has named for a task."""
+        return self._files.get(task, [])
 
     def perform(
         self, order: Order, weights: Weights, stop: threading.Event
@@ -116,29 +135,43 @@ class TorchWorker:
         return replace(summary, labels=()) if self._options.withhold_labels else summary
 
     def _shard(self, task: pb.Task, share: pb.Share) -> Shard | None:
-        model_name = self.model_name(task)
+        model_name, whole = self.model_name(task), None
+        self._files[task.name] = [self._options.data.get(task.name, ""), model_name]
         data: Samples | Source
         if task.HasField("rules"):
-            data = self._described.pop(task.name, None) or self._source(task, share)
+            opened = self._described.pop(task.name, None) or self._source(task, share)
+            whole, data = opened
             if not (len(data) and task.HasField("layout")):
                 return None
         else:
             dataset = load(task.dataset, data_folder(self._options.data_folder), share.seed)
             parts = partition(dataset, _partition(share), share.parts, share.seed)
             data = dataset.train.subset(self._own_part(parts, share))
+        if task.check and model_name not in MODELS:
+            shape, classes = model_sizes(task)
+            self._checks.tasks[task.name].model.CopyFrom(
+                fingerprint(model_name, shape, classes or 1)
+            )
         builder = ShardBuilder(task, model_name, share.seed, self._options.shard is not None)
-        return builder.build(data, self._options.speed)
+        return builder.build(data, self._options.speed, whole)
 
-    def _source(self, task: pb.Task, share: pb.Share) -> Source:
+    def _source(self, task: pb.Task, share: pb.Share) -> tuple[Source, Source]:
+        """Open and describe the data. Return all of it, and the part that this device uses."""
+        self._checks.tasks[task.name].ClearField("description")
         regression = read_loss(task.loss) in REGRESSION_LOSSES
         reference = self._options.data[task.name]
-        source = open_source(reference, Path(), read_rules(task.rules), regression)
-        if self._options.shard is None:
-            return source
-        parts = partition_indices(
-            source.strata, source.subjects, _partition(share), share.parts, share.seed
-        )
-        return source.take(self._own_part(parts, share))
+        whole = part = open_source(reference, Path(), read_rules(task.rules), regression)
+        if self._options.shard is not None:
+            parts = partition_indices(
+                whole.strata, whole.subjects, _partition(share), share.parts, share.seed
+            )
+            part = whole.take(self._own_part(parts, share))
+        if len(part):
+            description = write_description(part.describe())
+            if self._options.withhold_labels and not regression:
+                description.ClearField("by_class")  # it counts the samples of each class
+            self._checks.tasks[task.name].description.CopyFrom(description)
+        return whole, part
 
     def _own_part(self, parts: list[Indices], share: pb.Share) -> Indices:
         part = self._options.shard - 1 if self._options.shard else share.part
@@ -169,11 +202,14 @@ class TorchWorker:
         """Call `make` for each task. Skip one that fails, with a warning, unless none is left."""
         made, problems = {}, []
         for task in tasks:
+            findings = self._checks.tasks[task.name].findings
+            findings.clear()
             try:
                 with _READING:
                     made[task.name] = make(task)
             except (InputError, PeerError, ValueError) as error:
                 problems.append(f"{task.name}: {error}")
+                findings["data_does_not_fit"] = printable(str(error))
         if problems and (self._options.emulated or not (made or has_others)):
             raise InputError("\n".join(problems))
         for problem in problems:

@@ -46,6 +46,8 @@ class ServerData:
     validation: Samples | None = None
     """Without it, devices score the model."""
     test: Samples | None = None
+    split: str = ""
+    """How devices hold samples back. It is saved with the model, for runs that start from it."""
 
 
 class GlobalModel:
@@ -86,6 +88,7 @@ class GlobalModel:
             "task": name,
             "model": model,
             "layout": layout.model_dump_json(),
+            "split": data.split,
         }
         state = view_weights(self._network)
         if sum(tensor.nbytes for tensor in state.values()) > MAX_MODEL_BYTES:

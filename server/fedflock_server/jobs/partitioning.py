@@ -6,8 +6,11 @@ from fedflock_common.errors import InputError
 from fedflock_server.workflow import Workflow
 
 
-def partition_own_data(workflow: Workflow, name: str) -> dict[str, Source]:
-    """By device, for those that get any. The devices of `fedflock run` take the same parts."""
+def partition_own_data(workflow: Workflow, name: str) -> tuple[Source, dict[str, Source]]:
+    """Return the whole, and the part of each device that gets any.
+
+    The devices of `fedflock run` take the same parts.
+    """
     task, fleet = workflow.tasks[name], workflow.fleet
     if not (task.own_data and task.own_data.path):
         raise InputError(
@@ -21,4 +24,5 @@ def partition_own_data(workflow: Workflow, name: str) -> dict[str, Source]:
         )
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
-    return {id: source.take(part) for id, part in zip(fleet.ids, parts, strict=True) if len(part)}
+    owned = zip(fleet.ids, parts, strict=True)
+    return source, {id: source.take(part) for id, part in owned if len(part)}

@@ -6,10 +6,12 @@ import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from fedflock_common.config.user_code import absolute_reference
 from fedflock_common.data.datasets import Dataset, load
 from fedflock_common.data.own_data import (
     Description,
@@ -19,20 +21,29 @@ from fedflock_common.data.own_data import (
     negotiate_layout,
     open_source,
 )
+from fedflock_common.data.own_data.agreement import with_scaling_of
+from fedflock_common.data.own_data.holdout import augmentation_finding, unreadable_finding
+from fedflock_common.data.own_data.spec import Split
 from fedflock_common.data.own_data.wire import write_layout, write_rules
 from fedflock_common.errors import InputError
+from fedflock_common.io.text import count
+from fedflock_common.models.fingerprint import difference, reference_fingerprint
 from fedflock_common.tensors.weights import decode, encode
 from fedflock_common.wire.messages import write_training
+from fedflock_common.wire.orders import STABLE_SPLIT
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_server.coordinator import Coordinator
+from fedflock_server.jobs import splits
+from fedflock_server.jobs.data_checks import SERVER, DataChecks
 from fedflock_server.jobs.global_model import GlobalModel, ServerData
 from fedflock_server.jobs.model_version import ModelVersion
 from fedflock_server.jobs.resuming import differences
 from fedflock_server.jobs.starting_weights import StartingWeights, matching, read_weights
 from fedflock_server.jobs.store import Store
+from fedflock_server.jobs.task_warnings import TaskWarnings
 from fedflock_server.scheduling import Policy, SchedulingProblem
 from fedflock_server.state.commands import Commit, Notice
-from fedflock_server.state.events import WarningEvent
+from fedflock_server.state.events import Joined, WarningEvent
 from fedflock_server.state.records import ClockKind, Summary
 from fedflock_server.workflow import Workflow
 
@@ -42,6 +53,7 @@ Watcher = Callable[[Summary], None]
 """Called at the start of a run and after each commit, from any thread."""
 
 _LAYOUTS = TypeAdapter(dict[str, Layout])
+_SPLITS = TypeAdapter(dict[str, Split])
 
 
 def open_store(workflow: Workflow, folder: Path, clock: ClockKind) -> Store:
@@ -98,14 +110,26 @@ class Run:
             # Devices may still hold orders from before a restart.
             first_order=secrets.randbits(62),
         )
+        known = self.coordinator.state.warnings.values()
+        self._warnings = {
+            name: TaskWarnings(name, known, self.pending_warnings) for name in workflow.tasks
+        }
+        self.checks = {
+            name: DataChecks(self._warnings[name], task.guards)
+            for name, task in workflow.tasks.items()
+        }
         self._sources: dict[str, dict[str, Source]] = {}
         self._awaiting_parent: set[str] = set()
         saved = store.get("layouts") if store.settings() else None
         self._layouts = _LAYOUTS.validate_json(saved or b"{}")
         store.put("layouts", _LAYOUTS.dump_json(self._layouts))
+        # Release 0.1.0 stored a layout without a split.
+        self._splits: dict[str, Split] = dict.fromkeys(self._layouts, "random")
+        self._splits |= _SPLITS.validate_json((saved and store.get("splits")) or b"{}")
         for name in workflow.tasks:
             with naming_task(name):
                 self._open_task(name, datasets)
+            self._warn_if_finished(name)
         summary = self.coordinator.summary()
         store.republish(summary)
         if rounds := sum(task.rounds for task in summary.tasks.values()):
@@ -117,15 +141,22 @@ class Run:
     def unfinished(self) -> bool:
         return not all(task.ended for task in self.coordinator.state.tasks.values())
 
-    def negotiate_layout(self, name: str, descriptions: Mapping[str, Description]) -> Layout:
-        """Fix a task's classes, columns and scaling for the run, and build its model. Slow."""
-        spec, own = self.workflow.tasks[name], self._sources[name].get("validation")
+    def negotiate_layout(
+        self, name: str, descriptions: Mapping[str, Description], has_older_devices: bool = False
+    ) -> Layout:
+        """Fix a task's classes, columns, scaling and split, and build its model. Slow."""
+        spec, checks = self.workflow.tasks[name], self.checks[name]
         assert spec.own_data
         with naming_task(name):
-            described = own.describe() if own else None
+            described = checks.server_data
             layout = negotiate_layout(spec.own_data, spec.regression, descriptions, described)
+            if sound := checks.screen(layout, descriptions):
+                layout = with_scaling_of(layout, spec.own_data, sound)
+            checks.note_scaling(descriptions)
+            self._splits[name] = splits.choose_split(spec, has_older_devices)
             self._build_own(name, layout)  # first: a layout that fails must not be kept
         self._layouts[name] = layout
+        self.store.put("splits", _SPLITS.dump_json(self._splits))
         self.store.put("layouts", _LAYOUTS.dump_json(self._layouts))
         what = f"classes {', '.join(layout.classes)[:300]}" if layout.classes else "regression"
         log.info("%s: samples of size %s; %s", name, "x".join(map(str, layout.shape)), what)
@@ -138,6 +169,7 @@ class Run:
         message = pb.Task(
             name=name, model=spec.model, training=training, loss=spec.loss, freeze=spec.freeze
         )
+        message.check = bool(spec.own_data) or ":" in spec.model
         if isinstance(spec.dataset, str):
             message.dataset = spec.dataset
             return message
@@ -145,7 +177,23 @@ class Run:
         message.hold_back = not spec.dataset.validation
         if model:
             message.layout.CopyFrom(write_layout(model.data.layout))
+            message.rules.split = self._split(name) or ""
         return message
+
+    def admit(self, joined: Joined) -> Joined:
+        """Return the event without the tasks for which the device is refused."""
+        id, known = joined.device, self.coordinator.state.devices.get(joined.device)
+        for name, shard in joined.shards.items():
+            spec, warnings = self.workflow.tasks[name].own_data, self._warnings[name]
+            if spec and (split := self._split(name)):
+                is_older = STABLE_SPLIT not in joined.features and not spec.split
+                text = splits.older_device_warning(id, split) if is_older else None
+                warnings.set("older_device", text, id)
+                before = known.shards.get(name, shard) if known else shard
+                if split == "random" and before.samples != shard.samples:
+                    warnings.set("trained_samples_scored", splits.changed_data_warning(id), id)
+        shards = {n: shard for n, shard in joined.shards.items() if not self.checks[n].refusal(id)}
+        return replace(joined, shards=shards)
 
     def model_version(self, name: str, version: int) -> ModelVersion:
         """A task with `init_from` takes its parent's weights when it is first asked for them."""
@@ -153,13 +201,17 @@ class Run:
         if name in self._awaiting_parent and (parent := model.spec.init_from):
             self._awaiting_parent.remove(name)
             with naming_task(name):
-                model.start_from(StartingWeights(self.models[parent].state, f"task {parent}"))
+                start = self.models[parent]
+                model.start_from(StartingWeights(start.state, f"task {parent}", start.data.layout))
         return model.versions[version]
 
     def prepare_commit(self, commit: Commit) -> Callable[[], None]:
         """Returns the slow part, the writing, which may run later on another thread."""
         record = commit.round
         checkpoint = self.models[record.task].commit(record.round) if record else None
+        if record and (validation := self.models[record.task].data.validation):
+            lost = next(iter(unreadable_finding(validation).values()), None)
+            self._warnings[record.task].set("unreadable_samples", lost and f"the server {lost}")
 
         def write() -> None:
             self.store.commit(commit, checkpoint)
@@ -182,26 +234,80 @@ class Run:
         if isinstance(spec.dataset, str):
             dataset = datasets[spec.dataset]
             layout = builtin_layout(spec.dataset, dataset)
-            self._build(name, ServerData(layout, dataset.validation, dataset.test))
+            self._build(name, ServerData(layout, dataset.validation, dataset.test, splits.BUILT_IN))
             return
         self._sources[name] = {
             part: open_source(reference, folder, spec.dataset, spec.regression)
             for part in ("validation", "test")
             if (reference := getattr(spec.dataset, part))
         }
+        for source in self._sources[name].values():
+            if findings := augmentation_finding(source):
+                self.checks[name].note_findings(SERVER, findings)
+        if validation := self._sources[name].get("validation"):
+            self.checks[name].server_data = validation.describe()
         if name in self._layouts:
+            self.checks[name].screen(self._layouts[name], {})
             self._build_own(name, self._layouts[name])
         elif spec.weights:
             read_weights(spec.weights, folder)  # a bad file is refused before devices gather
 
     def _build_own(self, name: str, layout: Layout) -> None:
         samples = {part: source.samples(layout) for part, source in self._sources[name].items()}
-        self._build(name, ServerData(layout, **samples))
+        spec = self.workflow.tasks[name]
+        assert spec.own_data
+        record = splits.split_record(spec.own_data, self._split(name))
+        self._build(
+            name, ServerData(layout, samples.get("validation"), samples.get("test"), record)
+        )
         del self._sources[name]
+        if not self.models[name].committed:
+            text = splits.warm_start_warning(spec, self.workflow.folder, layout, record)
+            self._warnings[name].set("trained_samples_scored", text)
+
+    def _split(self, name: str) -> Split | None:
+        """None if the task's devices hold nothing back."""
+        spec = self.workflow.tasks[name].own_data
+        return self._splits.get(name) if spec and not spec.validation else None
+
+    def _fingerprint_model(self, name: str, layout: Layout, resumed: bool) -> None:
+        """Keep what the server's model code computes, and warn if it changed during the run."""
+        model, key = self.workflow.tasks[name].model, f"model fingerprint of {name}"
+        reference = absolute_reference(model, self.workflow.folder)
+        current = reference_fingerprint(reference, layout.shape, layout.outputs)
+        self.checks[name].fingerprint = current
+        if not (resumed and (stored := self.store.get(key))):
+            self.store.put(key, current.SerializeToString())
+            return
+        how = difference(pb.ModelFingerprint.FromString(stored), current)
+        text = (
+            f"{model} has changed since this run began: it {how}, so the trained weights may not "
+            "suit it. Restore the file, or start a new run with another --out"
+        )
+        self._warnings[name].set("stale_code", how and text)
+
+    def _warn_if_finished(self, name: str) -> None:
+        warnings, task = self._warnings[name], self.coordinator.tasks[name]
+        if self.unfinished or not task.progress.rounds:
+            warnings.set("nothing_to_train", None)
+            return
+        model = self.store.folder / "models" / f"{name}.safetensors"
+        reached = task.spec.has_target and task.progress.status == "completed"
+        text = (
+            f"nothing is left to train: {self.store.folder} holds this task's finished run of "
+            f"{count(task.progress.rounds, 'round')}, and data that was added since is not used. "
+            f"To train on it, choose another --out and give the task `weights: {model}`, or "
+            f"continue here with {'a harder target' if reached else 'a higher max_rounds'}"
+        )
+        if warnings.has("nothing_to_train"):  # the coordinator logs only a warning that is new
+            log.warning("%s: %s", name, text)
+        warnings.set("nothing_to_train", text)
 
     def _build(self, name: str, data: ServerData) -> None:
         workflow, task = self.workflow, self.coordinator.tasks[name]
         checkpoint = self.store.checkpoint(name, task.progress.rounds)
+        if ":" in task.spec.model:
+            self._fingerprint_model(name, data.layout, resumed=checkpoint is not None)
         model = GlobalModel(
             name, task.spec, data, seed=workflow.seed, folder=workflow.folder, checkpoint=checkpoint
         )

@@ -10,10 +10,12 @@ from google.protobuf.message import DecodeError
 
 from fedflock_common.data.own_data.wire import read_description
 from fedflock_common.errors import FedflockError, PeerError
+from fedflock_common.io.text import printable
 from fedflock_common.wire.orders import BASE_FEATURES, FEATURES
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_common.wire.v1.work_pb2 import Report
 from fedflock_server.fleet.access.registry import AccessDenied, DeviceRegistry
+from fedflock_server.jobs.data_checks import DeviceCheck
 from fedflock_server.jobs.model_version import CachedModelIds
 from fedflock_server.rpc.authentication import Authenticator, Context, caller_ip
 from fedflock_server.rpc.layout_negotiation import LayoutNegotiation
@@ -25,10 +27,12 @@ from fedflock_server.state import events
 log = logging.getLogger("fedflock")
 
 _MAX_CAPABILITIES_BYTES = 1024
+_MAX_FINDING = 1000
 _REPLACED = CloseSession(
     grpc.StatusCode.ALREADY_EXISTS,
     "another client has joined with this device's credential; give each its own --state",
 )
+_JOIN_AGAIN = CloseSession(grpc.StatusCode.UNAVAILABLE, "the verdict on its data has changed")
 
 
 class FleetService:
@@ -84,8 +88,26 @@ class FleetService:
             }
         except PeerError as error:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        await self._layouts.take_part(member.id, described)
+        await self._layouts.take_part(member.id, described, set(request.features))
         return pb.DescribeResponse()
+
+    async def Check(self, request: pb.CheckRequest, context: Context) -> pb.CheckResponse:
+        id, refused = (await self._auth.device(context)).id, {}
+        for name, checks in self._run.checks.items():
+            if name not in request.tasks:
+                continue
+            try:
+                check = _read_check(request.tasks[name])
+            except PeerError as error:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+            for other in await asyncio.to_thread(checks.check, id, check):
+                if session := self._transport.sessions.get(other):
+                    session.send(_JOIN_AGAIN)
+                    self._leave(other, session.outbox)
+            if reason := checks.refusal(id):
+                refused[name] = reason
+        self._runtime.tell(events.TimePassed())  # so that the warnings are shown now
+        return pb.CheckResponse(refused=refused)
 
     async def Download(self, _: object, context: Context) -> None:
         await self._transfers.download((await self._auth.device(context)).id, context)
@@ -144,7 +166,7 @@ class FleetService:
         }
         order = join.order if join.HasField("order") else None
         features = FEATURES.intersection(join.capabilities.features or BASE_FEATURES)
-        self._runtime.join(events.Joined(id, shards, order, features), cached)
+        self._runtime.join(self._run.admit(events.Joined(id, shards, order, features)), cached)
         self._transport.heard(id)
         return outbox
 
@@ -200,3 +222,11 @@ class FleetService:
         if outbox and session.outbox is outbox:
             session.outbox = None
             self._runtime.leave(id)
+
+
+def _read_check(message: pb.TaskCheck) -> DeviceCheck:
+    return DeviceCheck(
+        read_description(message.description) if message.HasField("description") else None,
+        message.model if message.HasField("model") else None,
+        {kind: printable(text, _MAX_FINDING) for kind, text in message.findings.items()},
+    )

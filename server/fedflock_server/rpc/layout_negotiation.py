@@ -7,13 +7,14 @@ a layout, another negotiation starts when a device with data for the task arrive
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import grpc
 
 from fedflock_common.data.own_data import Description
 from fedflock_common.errors import InputError
 from fedflock_common.io.text import count
+from fedflock_common.wire.orders import STABLE_SPLIT
 from fedflock_server.fleet.gathering import Gathering
 from fedflock_server.rpc.transport import CloseSession, GrpcTransport
 from fedflock_server.state.events import DevicesExpected
@@ -33,16 +34,20 @@ class LayoutNegotiation:
             transport.runtime.run,
         )
         self._descriptions: dict[str, dict[str, Description]] = defaultdict(dict)
+        self._older: set[str] = set()
         self._lock = asyncio.Lock()
         self._closers: set[asyncio.Task[None]] = set()
         self._open(first=self._run.coordinator.state.origin_s is None)
 
-    async def take_part(self, id: str, descriptions: Mapping[str, Description]) -> None:
+    async def take_part(
+        self, id: str, descriptions: Mapping[str, Description], features: Set[str]
+    ) -> None:
         """Returns when the negotiation has ended."""
         async with self._lock:
             wanted = descriptions.keys() & self._run.workflow.tasks.keys() - self._run.models.keys()
             if not (self._first or wanted):
                 return
+            self._older = self._older - {id} if STABLE_SPLIT in features else self._older | {id}
             for task in wanted:
                 self._descriptions[task][id] = descriptions[task]
             gathering, closed, clock = self._gathering, self._closed, self._runtime.clock
@@ -79,9 +84,10 @@ class LayoutNegotiation:
             self._open(first=False)
 
     async def _agree(self, task: str) -> None:
-        arrived = self._gathering.arrived
+        arrived, descriptions = self._gathering.arrived, self._descriptions[task]
+        has_older = not self._older.isdisjoint(descriptions)
         try:
-            await asyncio.to_thread(self._run.negotiate_layout, task, self._descriptions[task])
+            await asyncio.to_thread(self._run.negotiate_layout, task, descriptions, has_older)
         except InputError as error:
             if self._gathering.complete(arrived):  # no round has run, and no other device is due
                 raise

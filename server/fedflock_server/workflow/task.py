@@ -11,6 +11,7 @@ from fedflock_common.data.own_data import OwnData
 from fedflock_common.models.names import MODELS, check_fit
 from fedflock_common.models.score import REGRESSION_LOSSES, Loss, Score
 from fedflock_common.models.training import Training
+from fedflock_common.wire.orders import STABLE_SPLIT
 from fedflock_server.aggregation.mean import Mean
 from fedflock_server.selection.base import Selector
 from fedflock_server.workflow import methods, values
@@ -172,6 +173,8 @@ class Task(Settings):
             needed.add("probe")
         if self.own_data and not self.own_data.validation:
             needed |= {"evaluate"} if self.codec == "none" else {"evaluate", "16bit"}
+        if self.own_data and self.own_data.split not in (None, "random"):
+            needed.add(STABLE_SPLIT)
         return frozenset(needed)
 
     def selection_score(self, score: Score) -> float:
