@@ -2,6 +2,7 @@
 
 - An update is dropped if its report contradicts its order, or if the runtime finds it faulty.
 - A device whose updates are dropped several times in a row is set aside.
+- So is a device whose data the model cannot learn, at once, since that takes many rounds to show.
 - After some rounds it may be chosen for a trial. It returns if that update passes, and otherwise
   waits twice as long.
 """
@@ -18,6 +19,7 @@ from fedflock_server.fleet.measurements import samples_asked
 from fedflock_server.fleet.roster import Assignment
 from fedflock_server.rounds.sample_counts import GAP, SampleClaims, bounded_by_work, miscount
 from fedflock_server.rounds.task import TaskRun
+from fedflock_server.rounds.unlearnable import LossEvidence, extended, is_conclusive
 from fedflock_server.selection.base import Candidate
 from fedflock_server.state.commands import Aggregate, Cancel
 from fedflock_server.state.screening import (
@@ -35,6 +37,7 @@ LEAST_PEERS = 7
 _RESIDUAL_DECAY = 0.7
 
 _COUNT_ADVICE = "check the length of its dataset and the code that reports it"
+_DATA_ADVICE = "check its labels, their order and its sensors"
 _UPDATE_ADVICE = "check the units of its data, its model code and its hardware"
 
 
@@ -67,23 +70,24 @@ class Guards:
         task = self._task
         if not task.spec.guards:
             return command
+        claimed = {part.device: part.weight for part in command.contributions}
+        weights = self._bounded(claimed, accepted)
+        total = sum(weights.values())
         for each in accepted:
             held, seen = self._held(each), each.metrics.samples_seen
             if reason := miscount(each.order, held, task.spec.max_samples, seen):
                 self._drop(each, reason, _COUNT_ADVICE)
+            elif reason := self._unlearnable(each, weights[each.device] / total):
+                self._drop(each, reason, _DATA_ADVICE, conclusive=True)
+            else:
+                self._check_claim(each)
+            if each.outcome == "rejected":
                 task.outbox.append(Cancel(each.device, each.order.id))
         kept = {each.device: each for each in accepted if each.outcome == "accepted"}
-        for each in kept.values():
-            self._check_claim(each)
-        parts = [part for part in command.contributions if part.device in kept]
-        weights = bounded_by_work(
-            {part.device: part.weight for part in parts},
-            {id: self._samples_done(each) for id, each in kept.items()},
-            self._claims.outliers,
-        )
         parts = [
             replace(p, weight=weights[p.device], workload=self._workload(kept[p.device]))
-            for p in parts
+            for p in command.contributions
+            if p.device in kept
         ]
         return replace(command, contributions=parts, earlier_sizes=self._earlier_sizes(kept))
 
@@ -105,11 +109,44 @@ class Guards:
             if verdict.fault:
                 self._drop(each, verdict.fault, _UPDATE_ADVICE)
 
-    def _drop(self, assignment: Assignment, reason: str, advice: str) -> None:
+    def _bounded(
+        self, weights: Mapping[str, float], accepted: Sequence[Assignment]
+    ) -> dict[str, float]:
+        work = {each.device: self._samples_done(each) for each in accepted}
+        return bounded_by_work(weights, work, self._claims.outliers)
+
+    def _unlearnable(self, assignment: Assignment, share: float) -> str:
+        """Follow the device's loss, and return the reason if it shows that its data is faulty."""
+        task, id, metrics = self._task, assignment.device, assignment.metrics
+        shard, validation = task.state.devices[id].shards.get(task.name), task.progress.validation
+        if not (shard and validation and validation.seen):
+            return ""
+        evidence = LossEvidence(
+            shard.labels, metrics.loss_before, self._workload(assignment), validation
+        )
+        record = self._load(id)
+        if record.retry_round and record.plateau and is_conclusive(record.plateau):
+            if max(evidence.excesses(on_trial=True)) >= 1:
+                return record.reason
+            record.plateau = None
+        else:
+            record.plateau = extended(record.plateau, evidence, self._round, share)
+        self._store(id, record)
+        if not (record.plateau and is_conclusive(record.plateau)):
+            return ""
+        return (
+            f"in {record.plateau.updates} updates the model did no better than a guess on its "
+            f"data, but is {1 - evidence.expected_error:.0%} right on such classes in validation"
+        )
+
+    def _drop(
+        self, assignment: Assignment, reason: str, advice: str, conclusive: bool = False
+    ) -> None:
         task, id = self._task, assignment.device
         assignment.reject(reason)
         record = self._load(id)
-        record.failures, record.reason = record.failures + 1, reason
+        least = FAILURES_BEFORE_SET_ASIDE if conclusive else 1
+        record.failures, record.reason = max(record.failures + 1, least), reason
         if (excess := record.failures - FAILURES_BEFORE_SET_ASIDE) < 0:
             text = f"the update of {id} in round {self._round} was dropped: {reason}; {advice}"
             task.warn("update_dropped", text, id)

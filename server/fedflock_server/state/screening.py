@@ -8,6 +8,21 @@ from fedflock_server.aggregation.screening import UpdateSize
 from fedflock_server.state.run_state import RunState
 
 
+@dataclass(frozen=True)
+class Plateau:
+    """A run of one device's updates in which its loss was no better than a guess."""
+
+    first_round: int
+    last_round: int
+    first_excess: float
+    excess: float
+    """A moving average, since a loss on a few batches is noisy."""
+    updates: int = 0
+    share: float = 0.0
+    training: float = 0.0
+    """The sum of each update's training times its share of its round's weight."""
+
+
 @dataclass
 class ScreeningRecord:
     """One device's standing with the guards of one task."""
@@ -18,6 +33,7 @@ class ScreeningRecord:
     """That of its last update which was measured."""
     proven_samples: int = 0
     """The size of a shard on which it has trained for whole epochs, at a plausible speed."""
+    plateau: Plateau | None = None
     failures: int = 0
     """Updates in a row that were dropped."""
     reason: str = ""
