@@ -6,6 +6,7 @@ from fedflock_server.aggregation.base import AggregationRule, ServerOptimizer
 
 AGGREGATION_RULES: dict[str, type[AggregationRule]] = {
     "mean": resolve_name(f"{__name__}.mean:Mean"),
+    "robust": resolve_name(f"{__name__}.robust:Robust"),
 }
 SERVER_OPTIMIZERS: dict[str, type[ServerOptimizer]] = {
     "fedavg": resolve_name(f"{__name__}.fedavg:FedAvg"),

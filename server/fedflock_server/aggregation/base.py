@@ -1,10 +1,13 @@
 """The two interfaces between a round's updates and the next model."""
 
 from abc import abstractmethod
-from typing import Protocol
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
 
 from fedflock_common.config.settings import Settings
 from fedflock_common.tensors.weights import Weights
+from fedflock_server.aggregation.screening import Response, UpdateSize, Verdict
 
 
 class Aggregator(Protocol):
@@ -17,8 +20,33 @@ class Aggregator(Protocol):
         """Called once, after any `add`. The result has the base's names, shapes and types."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class RoundReview:
+    """The updates of a round that have passed the guards. The mappings are by device."""
+
+    base: Weights
+    parameters: Collection[str]
+    """The names of the tensors that are not buffers."""
+    read: Callable[[str], Weights]
+    """Reads a device's update again, which may take as much memory as the model."""
+    verdicts: Mapping[str, Verdict]
+    """The guards' own. There is at least one."""
+    weights: Mapping[str, float]
+    responses: Mapping[str, Response]
+    """From each device's last verdict."""
+    earlier: Mapping[str, UpdateSize]
+    """The last updates of some other devices, if the cohort is small."""
+
+
 class AggregationRule(Settings):
     """A way to combine updates, such as the weighted mean. Its fields are workflow options."""
+
+    needs_guards: ClassVar[bool] = False
+    """Whether the guards run even under `guards: false`, as they must for `review`."""
+
+    def review(self, round: RoundReview) -> Mapping[str, Verdict]:
+        """Compare the updates before `start`, and return the verdicts that are to change."""
+        return {}
 
     @abstractmethod
     def start(self, base: Weights) -> Aggregator:

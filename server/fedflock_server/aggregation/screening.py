@@ -51,6 +51,19 @@ class UpdateSize:
 
 
 @dataclass(frozen=True)
+class Response:
+    """For the robust rule: how a device's updates have changed as the model moved."""
+
+    score: float = 0.0
+    """A moving average of how much less it pulls along the model's last move, in cosines."""
+    count: int = 0
+    direction: str = ""
+    """A sketch of its last update."""
+    origin: str = ""
+    """A sketch of the model of that round, plus that update's own part of the round's step."""
+
+
+@dataclass(frozen=True)
 class Verdict:
     """What the guards do with one update."""
 
@@ -59,7 +72,10 @@ class Verdict:
     """Why the update is dropped. It is empty if the update counts."""
     scale: float = 1.0
     """The factor by which its change to the parameters is clipped."""
+    weight: float = 1.0
+    """The factor by which its weight is changed."""
     ignore_buffers: bool = False
+    response: Response | None = None
 
 
 def measure(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from fedflock_common.tensors.weights import Weights
+from fedflock_server.aggregation.base import RoundReview
 from fedflock_server.aggregation.screening import Verdict, corrected, judge, measure
 from fedflock_server.jobs.global_model import GlobalModel, ReadUpdate
 from fedflock_server.state.commands import Aggregate
@@ -24,18 +25,34 @@ def screen(
     model: GlobalModel, command: Aggregate, updates: Mapping[str, ReadUpdate]
 ) -> ScreenedUpdates:
     """Reads every update, one at a time, so it is slow."""
-    if not model.spec.guards:
+    if not command.guarded:
         return ScreenedUpdates(command, updates, {})
-    base, parameters = model.versions[command.base].weights, frozenset(model.parameter_names)
+    base = model.versions[command.base].weights
+    parameters = base.keys() & model.parameter_names
     sizes = {
         part.device: measure(updates[part.device](), base, parameters, part.workload)
         for part in command.contributions
     }
     verdicts = judge(sizes, command.earlier_sizes)
+    if passed := [part for part in command.contributions if not verdicts[part.device].fault]:
+        review = RoundReview(
+            base=base,
+            parameters=parameters,
+            read=lambda device: updates[device](),
+            verdicts={part.device: verdicts[part.device] for part in passed},
+            weights={part.device: part.weight for part in passed},
+            responses={part.device: part.response for part in passed if part.response},
+            earlier=command.earlier_sizes,
+        )
+        verdicts |= model.spec.aggregation.method.review(review)
 
     def read(device: str) -> Weights:
         return corrected(updates[device](), base, parameters, verdicts[device])
 
-    kept = [part for part in command.contributions if not verdicts[part.device].fault]
+    kept = [
+        replace(part, weight=part.weight * verdicts[part.device].weight)
+        for part in passed
+        if not verdicts[part.device].fault
+    ]
     readers = {part.device: partial(read, part.device) for part in kept}
     return ScreenedUpdates(replace(command, contributions=kept), readers, verdicts)

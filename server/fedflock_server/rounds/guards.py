@@ -19,7 +19,7 @@ from fedflock_server.fleet.measurements import samples_asked
 from fedflock_server.fleet.roster import Assignment
 from fedflock_server.rounds.sample_counts import GAP, SampleClaims, bounded_by_work, miscount
 from fedflock_server.rounds.task import TaskRun
-from fedflock_server.rounds.unlearnable import LossEvidence, extended, is_conclusive
+from fedflock_server.rounds.unlearnable import LossEvidence, extended, is_conclusive, label_variance
 from fedflock_server.selection.base import Candidate
 from fedflock_server.state.commands import Aggregate, Cancel
 from fedflock_server.state.screening import (
@@ -38,7 +38,7 @@ _RESIDUAL_DECAY = 0.7
 
 _COUNT_ADVICE = "check the length of its dataset and the code that reports it"
 _DATA_ADVICE = "check its labels, their order and its sensors"
-_UPDATE_ADVICE = "check the units of its data, its model code and its hardware"
+_UPDATE_ADVICE = "check the units of its data, its code and its hardware"
 
 
 class Guards:
@@ -46,17 +46,21 @@ class Guards:
 
     def __init__(self, task: TaskRun) -> None:
         self._task, self._round = task, task.next_round
+        spec, progress = task.spec, task.progress
+        progress.guarded |= not progress.rounds
+        asked = spec.guards and (progress.guarded or "guards" in spec.model_fields_set)
+        self._enabled = asked or spec.aggregation.method.needs_guards
 
     def candidates(
         self, members: Sequence[str], outsiders: Sequence[str], losses: dict[str, float], now: float
     ) -> tuple[list[Candidate], list[Candidate]]:
         """The members and the outsiders as the selector sees them, with those due for a trial."""
         task = self._task
-        if not task.spec.guards:
+        if not self._enabled:
             self._forget_everything()
         members = sorted({*members, *self._due_for_trial(now)})
         found = task.candidates([*members, *outsiders], losses)
-        if task.spec.guards and self._claims.implausible:
+        if self._enabled and self._claims.implausible:
             usual = min(self._claims.median, task.spec.max_samples)
             found = [c if self._believed(c.id) else replace(c, samples=usual) for c in found]
         return found[: len(members)], found[len(members) :]
@@ -68,7 +72,7 @@ class Guards:
     def screen(self, command: Aggregate, accepted: Sequence[Assignment]) -> Aggregate:
         """Reject updates whose reports show a fault, and bound the weights of the others."""
         task = self._task
-        if not task.spec.guards:
+        if not self._enabled:
             return command
         claimed = {part.device: part.weight for part in command.contributions}
         weights = self._bounded(claimed, accepted)
@@ -85,11 +89,17 @@ class Guards:
                 task.outbox.append(Cancel(each.device, each.order.id))
         kept = {each.device: each for each in accepted if each.outcome == "accepted"}
         parts = [
-            replace(p, weight=weights[p.device], workload=self._workload(kept[p.device]))
+            replace(
+                p,
+                weight=weights[p.device],
+                workload=self._workload(kept[p.device]),
+                response=self._load(p.device).response,
+            )
             for p in command.contributions
             if p.device in kept
         ]
-        return replace(command, contributions=parts, earlier_sizes=self._earlier_sizes(kept))
+        earlier = self._earlier_sizes(kept)
+        return replace(command, contributions=parts, guarded=True, earlier_sizes=earlier)
 
     def take_verdicts(
         self, verdicts: Mapping[str, Verdict], accepted: Sequence[Assignment]
@@ -100,6 +110,8 @@ class Guards:
             record = replace(self._load(id), last_round=self._round)
             if math.isfinite(verdict.size.norm + verdict.size.growth):
                 record.size = verdict.size
+            record.influence = verdict.scale * verdict.weight
+            record.response = verdict.response or record.response
             if not verdict.fault:
                 if record.retry_round:
                     self._task.warnings.clear(self._task.name, "device_set_aside", id)
@@ -119,25 +131,29 @@ class Guards:
         """Follow the device's loss, and return the reason if it shows that its data is faulty."""
         task, id, metrics = self._task, assignment.device, assignment.metrics
         shard, validation = task.state.devices[id].shards.get(task.name), task.progress.validation
-        if not (shard and validation and validation.seen):
+        if not (shard and validation):
             return ""
+        record, own_score = self._load(id), task.progress.device_scores.get(id)
+        record.label_variance = label_variance(own_score) or record.label_variance
         evidence = LossEvidence(
-            shard.labels, metrics.loss_before, self._workload(assignment), validation
+            shard.labels,
+            metrics.loss_before,
+            self._workload(assignment),
+            validation,
+            task.spec.loss,
+            record.label_variance,
         )
-        record = self._load(id)
         if record.retry_round and record.plateau and is_conclusive(record.plateau):
             if max(evidence.excesses(on_trial=True)) >= 1:
                 return record.reason
             record.plateau = None
         else:
+            share *= record.influence
             record.plateau = extended(record.plateau, evidence, self._round, share)
         self._store(id, record)
         if not (record.plateau and is_conclusive(record.plateau)):
             return ""
-        return (
-            f"in {record.plateau.updates} updates the model did no better than a guess on its "
-            f"data, but is {1 - evidence.expected_error:.0%} right on such classes in validation"
-        )
+        return evidence.describe(record.plateau)
 
     def _drop(
         self, assignment: Assignment, reason: str, advice: str, conclusive: bool = False

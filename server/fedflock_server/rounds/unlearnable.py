@@ -12,7 +12,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fedflock_common.models.score import Score
+from fedflock_common.models.score import REGRESSION_LOSSES, Loss, Score
 from fedflock_server.aggregation.screening import Workload
 from fedflock_server.state.screening import Plateau
 
@@ -33,6 +33,8 @@ _LOSS_PER_ERROR = 3.5
 """A healthy device's loss is under this multiple of the model's error rate on its classes."""
 _MOST_ERROR_AT_TRIAL = 0.6
 _IMPROVEMENT = 0.88
+_TIMES_THE_VALIDATION_LOSS = 3.0
+_LEAST_SAMPLES_FOR_A_VARIANCE = 20
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class LossEvidence:
     workload: Workload
     validation: Score
     """The score of the model that it was sent."""
+    loss: Loss
+    label_variance: float | None
+    """In regression, of the device's own standardised labels."""
 
     @property
     def training(self) -> float:
@@ -61,8 +66,10 @@ class LossEvidence:
     def excesses(self, on_trial: bool = False) -> tuple[float, float]:
         """Its losses before and during training, each as a multiple of the loss of a guess.
 
-        Each is 0 where it shows nothing: the model is poor on its classes, or it trained too little.
+        Each is 0 where it shows nothing: the model is poor anyway, or it trained too little.
         """
+        if self.loss in REGRESSION_LOSSES:
+            return self._regression_excess(), 0.0
         error, own = self.expected_error, _entropy(self.labels)
 
         def ratio(loss: float | None, guess: float) -> float:
@@ -74,6 +81,35 @@ class LossEvidence:
             return before, 0.0
         # No model beats the entropy of a device's labels without using its inputs.
         return before, ratio(self.workload.loss, 0.98 * own)
+
+    def _regression_excess(self) -> float:
+        """A site whose labels vary more has a higher loss, so its variance must be known."""
+        if self.label_variance is None or not self.loss_before:
+            return 0.0
+        variance = max(self.label_variance, 1.0)
+        guess = variance if self.loss == "mse" else 0.8 * math.sqrt(variance)
+        guess -= 0.38 if self.loss == "huber" else 0  # for normal errors
+        return self.loss_before / max(guess, _TIMES_THE_VALIDATION_LOSS * self.validation.loss)
+
+    def describe(self, plateau: Plateau) -> str:
+        elsewhere = (
+            f"is {1 - self.expected_error:.0%} right on such classes"
+            if self.validation.error is None
+            else f"has an error of only {self.validation.error:.3g}"
+        )
+        return (
+            f"in {plateau.updates} updates the model did no better than a guess on its data, "
+            f"but {elsewhere} in validation"
+        )
+
+
+def label_variance(score: Score | None) -> float | None:
+    """Of the labels on which a device has scored a regression model, if there are enough."""
+    if not score or score.label_sum is None or score.label_square_sum is None:
+        return None
+    if score.samples < _LEAST_SAMPLES_FOR_A_VARIANCE:
+        return None
+    return score.label_square_sum / score.samples - (score.label_sum / score.samples) ** 2
 
 
 def is_conclusive(plateau: Plateau) -> bool:

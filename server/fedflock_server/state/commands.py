@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fedflock_common.wire.orders import Order
-from fedflock_server.aggregation.screening import UpdateSize, Workload
+from fedflock_server.aggregation.screening import Response, UpdateSize, Workload
 from fedflock_server.scheduling import SchedulingProblem
 from fedflock_server.state.records import RoundRecord, Summary
 from fedflock_server.state.run_state import StateChange
@@ -38,6 +38,7 @@ class Contribution:
     order: int
     weight: float
     workload: Workload = field(default_factory=Workload)
+    response: Response | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,8 @@ class Aggregate:
     """In order of device, so that the sum does not depend on which update arrived first."""
     momentum: float = 0.0
     """The selector's server momentum. It applies if the task names no `server_optimizer`."""
+    guarded: bool = False
+    """Measure and judge the updates first. `Aggregated` or `Evaluated` then has the verdicts."""
     test: bool = False
     """Score on test data too, even if the validation score has not reached the target."""
     earlier_sizes: Mapping[str, UpdateSize] = field(default_factory=dict)

@@ -23,7 +23,7 @@ StateChange = tuple[StatePath, bytes]
 
 _SHARDS_KEY = AliasChoices("shards", "holdings")  # format 1 stored the second
 _RUN_SCALARS = ("clock_s", "origin_s", "cluster_count", "bytes_up", "bytes_down", "final_bytes")
-_TASK_SCALARS = ("status", "cluster", "assigned_by", "started_s", "finished_s")
+_TASK_SCALARS = ("status", "cluster", "assigned_by", "started_s", "finished_s", "guarded")
 _DEEPEST_PATH = 5
 """Deep enough for one device's entry in a field of a selector's memory."""
 
@@ -82,6 +82,8 @@ class TaskProgress:
     """Of the last model. Other threads read it, so it is replaced and never changed in place."""
     history: dict[str, ParticipationHistory] = field(default_factory=dict)
     selector_memory: dict[str, Any] | None = None
+    guarded: bool = False
+    """Whether `guards` is on by default. It is not if the task began under an earlier release."""
     screening: dict[str, Any] = field(default_factory=dict)
     """What the checks on updates remember between rounds, as JSON."""
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 
-from fedflock_server.aggregation.screening import UpdateSize
+from fedflock_server.aggregation.screening import Response, UpdateSize
 from fedflock_server.state.run_state import RunState
 
 
@@ -31,8 +31,13 @@ class ScreeningRecord:
     """The last round in which it delivered an update."""
     size: UpdateSize | None = None
     """That of its last update which was measured."""
+    influence: float = 1.0
+    """The factor by which clipping and the aggregation rule reduced that update."""
+    response: Response | None = None
     proven_samples: int = 0
     """The size of a shard on which it has trained for whole epochs, at a plausible speed."""
+    label_variance: float | None = None
+    """In regression. It is known only if the devices score the model in each round."""
     plateau: Plateau | None = None
     failures: int = 0
     """Updates in a row that were dropped."""

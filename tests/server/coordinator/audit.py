@@ -31,6 +31,8 @@ class Audit:
         if isinstance(event, events.Aggregated):
             self._unscored.add(event.task)
             self._models[event.task] += (object(),)
+            for device in (id for id, verdict in event.verdicts.items() if verdict.fault):
+                self._averaged[event.task].remove(device)
         if isinstance(event, events.Evaluated):
             self._unscored.discard(event.task)
             if event.validation and math.isinf(event.validation.loss):
