@@ -1,9 +1,9 @@
 """What do the guards and the robust rule cost, and what do they withstand?
 
-    python -m benchmarks.robustness [--part attacks|faults|healthy|memory] [--seeds N ...]
+    python -m benchmarks.robustness [--part PART] [--selector NAME] [--seeds N ...]
 
-Accuracy is the mean over the last rounds on test data. In regression it is the error. Runs that
-are in the table are skipped, so delete their rows to repeat them. It ends by printing the means.
+A value is the mean test accuracy over the last rounds or, in regression, the error. Runs that are
+in the table are skipped, so delete their rows to repeat them. It ends by printing the means.
 """
 
 import argparse
@@ -20,6 +20,10 @@ import numpy as np
 import torch
 
 from benchmarks.robustness_fleets import Fleet, fleet_workflow, simulate_with_faults
+from benchmarks.suite.fleets import FLEETS as SUITE
+from benchmarks.suite.trials import write_workflow
+from fedflock_common.config.seeds import derive_rng
+from fedflock_common.data.datasets import data_folder
 from fedflock_common.data.own_data import Layout
 from fedflock_common.tensors import codecs
 from fedflock_common.wire.transfer import describe
@@ -30,24 +34,27 @@ from fedflock_server.state.commands import Aggregate, Contribution
 from fedflock_server.workflow import Task
 
 KEYS = ["part", "case", "selector", "method", "images", "seed"]
-COLUMNS = [*KEYS, "value", "faulty_named", "healthy_named"]
+COLUMNS = [*KEYS, "value", "faulty_named", "healthy_named", "updates_altered"]
+PARTS = ["attacks", "faults", "healthy", "suite", "memory"]
 LAST_ROUNDS = 8
-GUARD_WARNINGS = {"update_dropped", "device_set_aside", "sample_count"}
-SELECTORS = {"random": {"max_rounds": 40}, "adaptive": {"max_rounds": 60}}
+ROUNDS = 40
+SELECTORS = ["random", "adaptive"]
 METHODS = {"no guards": {"guards": False}, "guards": {}, "robust": {"aggregation": "robust"}}
 
 ATTACKS = ["sign flip", "scaling", "scaled sign flip", "label flip", "a little is enough"]
+ATTACKS += ["a little is enough + disguised"]
 FAULTS = {
     "none": Fleet(),
     "label flip": Fleet(),
     "random labels": Fleet(),
     "dead sensor": Fleet(),
-    "claims 1000x + label flip": Fleet(),
     "claims 50x + label flip": Fleet(),
     "claims 1000x + reports 1000x + label flip": Fleet(),
     "none, with BatchNorm": Fleet(model="batch norm"),
     "statistics": Fleet(model="batch norm"),
     "statistics once": Fleet(model="batch norm"),
+    "none, regression": Fleet(split="iid", labels="number", server_data=False),
+    "label flip + regression": Fleet(split="iid", labels="number", server_data=False),
 }
 HEALTHY = {
     "Dirichlet 0.1": (Fleet(split=0.1), {}),
@@ -62,7 +69,11 @@ HEALTHY = {
     "gains, BatchNorm": (Fleet(8, sites="gain", model="batch norm"), {}),
     "offsets, BatchNorm": (Fleet(8, sites="offset", model="batch norm"), {}),
     "HAR by person": (Fleet(21, "person", data="har", model="batch norm"), {}),
-    "regression, gains": (Fleet(8, sites="gain", labels="number"), {}),
+    "learning rates 1 to 30": (
+        Fleet(),
+        {"training": [{"learning_rate": r} for r in (0.002, 0.06)]},
+    ),
+    "regression, gains": (Fleet(8, sites="gain", labels="number", server_data=False), {}),
     "one shard 100 times as large": (Fleet(8, "one large shard"), {}),
     "sizes 1 to 100, rotations": (Fleet(8, "spread sizes", sites="rotation"), {}),
     "noise labels": (Fleet(8, labels="noise"), {}),
@@ -70,22 +81,31 @@ HEALTHY = {
 
 
 def train(fleet, keys, faults, faulty, selector, method, images, seed):
-    task = {"selector": selector, "test_rounds": LAST_ROUNDS}
-    task |= SELECTORS[selector] | METHODS[method] | keys
-    with tempfile.TemporaryDirectory() as folder:
-        workflow = fleet_workflow(fleet, images, seed, task, Path(folder))
-        result, ids = simulate_with_faults(workflow, Path(folder) / "run", faults, faulty)
-        last = result.rounds()[-LAST_ROUNDS:]
-    named = {each.device for each in result.summary.warnings if each.kind in GUARD_WARNINGS}
-    if result.summary.status == "failed":
-        return ["nan", len(named & ids), len(named - ids)]
-    scores = [each.test_error or 100 * each.test_accuracy for each in last]
-    return [round(np.mean(scores), 3), len(named & ids), len(named - ids)]
+    """`fleet` may be the name of one of the suite's, which is scored on its validation data."""
+    task = {"selector": selector, "max_rounds": ROUNDS, "test_rounds": LAST_ROUNDS}
+    task |= METHODS[method] | keys
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if fleet in SUITE:
+            data = SUITE[fleet].data(data_folder(), derive_rng(seed, fleet))
+            workflow = write_workflow(SUITE[fleet], data, seed, task, folder)
+        else:
+            workflow = fleet_workflow(fleet, images, seed, task, folder)
+        trial = simulate_with_faults(workflow, folder / "run", faults, faulty)
+    finished = len(trial.rounds) == task["max_rounds"]
+    scores = [
+        each.test_error
+        or each.validation_error
+        or 100 * (each.test_accuracy or each.validation_accuracy)
+        for each in trial.rounds[-LAST_ROUNDS:]
+    ]
+    named = [len(trial.named & trial.faulty), len(trial.named - trial.faulty)]
+    return [round(np.mean(scores), 3) if finished else "nan", *named, trial.altered]
 
 
 def peak_memory(cohort, codec, method, inputs=20_000):
     """The most that Python and numpy hold while a round is aggregated, in model sizes."""
-    layout = Layout(kind="arrays", shape=(inputs,), classes=("a", "b"), mean=(0,), deviation=(1,))
+    layout = Layout(kind="array", shape=(1, inputs), classes=("a", "b"), mean=(0,), deviation=(1,))
     task = Task(dataset="iris", model="mlp", **METHODS[method])
     model, rng = GlobalModel("t", task, ServerData(layout)), np.random.default_rng(0)
     base, updates = model.state, {}
@@ -110,7 +130,7 @@ def peak_memory(cohort, codec, method, inputs=20_000):
         model.aggregate(screened.command, screened.updates)
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    return [round(peak / sum(tensor.nbytes for tensor in base.values()), 2), "", ""]
+    return [round(peak / sum(tensor.nbytes for tensor in base.values()), 2), "", "", ""]
 
 
 def runs(images, seeds):
@@ -124,10 +144,13 @@ def runs(images, seeds):
         cases += [("attacks", attack, "robust", Fleet(), {}, 2) for attack in ATTACKS]
         if seed == seeds[0]:
             cases += [("attacks", attack, "no guards", Fleet(), {}, 2) for attack in ATTACKS]
-            for method in ("no guards", "guards"):
+            for method in ("guards", "no guards"):
                 for fault, fleet in FAULTS.items():
-                    cases += [("faults", fault, method, fleet, {}, int("none" not in fault))]
+                    task = {"max_rounds": 2 * ROUNDS} if "regression" in fault else {}
+                    cases += [("faults", fault, method, fleet, task, int("none" not in fault))]
                 cases += [("healthy", name, method, *each, 0) for name, each in HEALTHY.items()]
+                if selector == "adaptive":
+                    cases += [("suite", name, method, name, {}, 0) for name in SUITE]
         for part, case, method, fleet, task, faulty in cases:
             keys = [selector, method, images, seed]
             yield [part, case, *keys], partial(train, fleet, task, case.split(" + "), faulty, *keys)
@@ -140,8 +163,8 @@ def print_means(rows):
     for key, methods in sorted(groups.items()):
         cells = [
             f"{method} {np.mean([float(row['value']) for row in each]):.2f} (named "
-            + "+".join(str(sum(int(row[k] or 0) for row in each)) for k in COLUMNS[-2:])
-            + ")"
+            + "+".join(str(sum(int(row[k] or 0) for row in each)) for k in COLUMNS[-3:-1])
+            + f", altered {sum(int(row['updates_altered'] or 0) for row in each)})"
             for method, each in methods.items()
         ]
         print(f"{' / '.join(key):68}", "; ".join(cells))
@@ -149,7 +172,7 @@ def print_means(rows):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--part", choices=["attacks", "faults", "healthy", "memory"])
+    parser.add_argument("--part", choices=PARTS)
     parser.add_argument("--selector", choices=SELECTORS)
     parser.add_argument("--images", choices=["fashion", "mnist"], default="fashion")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
@@ -161,10 +184,14 @@ def main():
     torch.set_num_threads(1)
     if not options.out.exists():
         options.out.write_text(",".join(COLUMNS) + "\n")
-    done = {tuple(row[: len(KEYS)]) for row in csv.reader(options.out.read_text().splitlines())}
     for keys, measure in runs(options.images, options.seeds):
-        wanted = options.part in (None, keys[0]) and options.selector in (None, keys[2])
-        if wanted and tuple(map(str, keys)) not in done:
+        rows = csv.reader(options.out.read_text().splitlines())
+        altered = {tuple(row[: len(KEYS)]): row[-1] for row in rows}
+        key = tuple(map(str, keys))
+        # Where the guards altered no update, a run without them would be the same.
+        same = key[3] == "no guards" and altered.get((*key[:3], "guards", *key[4:])) == "0"
+        wanted = options.part in (None, key[0]) and options.selector in (None, key[2])
+        if wanted and key not in altered and not same:
             row = keys + measure()
             with options.out.open("a", newline="") as table:
                 csv.writer(table, lineterminator="\n").writerow(row)

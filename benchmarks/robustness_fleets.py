@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 from torch import nn
@@ -15,9 +16,13 @@ from fedflock.simulation.simulator import SimulatedTransport
 from fedflock_common.data.datasets import data_folder, load
 from fedflock_common.data.datasets.partition import Partition, partition_indices
 from fedflock_server.jobs.run import Run, load_datasets, open_store
+from fedflock_server.jobs.screened_updates import screen
+from fedflock_server.rounds.sample_counts import bounded_by_work
+from fedflock_server.state.records import RoundRecord
 from fedflock_server.workflow.reading import check_workflow
 
 TRAIN, VALIDATION, TEST = 4000, 500, 3000
+GUARD_WARNINGS = {"update_dropped", "device_set_aside", "sample_count"}
 MODEL_WITH_BATCH_NORM = f"{__file__}:with_batch_norm"
 ALIE_DEVIATIONS = 1.5
 ALIE_DISGUISE = 1.0
@@ -42,6 +47,8 @@ class Fleet:
     """`rotation`, `gain`, `offset`, `one inverted` or `one rotated`."""
     labels: str = "classes"
     """Or `noise`, or `number`: the brightness of the middle of an image, which is then blanked."""
+    server_data: bool = True
+    """Without it, the devices hold samples out and score each round's model."""
     data: str = ""
     """By default, the images that the benchmark was started with."""
     model: str = "mlp"
@@ -102,7 +109,7 @@ def write_data(fleet, images, seed, folder):
     for name, part in zip(("path", "validation", "test"), parts, strict=True):
         np.savez(folder / f"{name}.npz", x=inputs[part], y=labels[part], site=owners[part])
     files = {name: str(folder / f"{name}.npz") for name in ("path", "validation", "test")}
-    return files | {"subject": "site"}
+    return (files if fleet.server_data else {"path": files["path"]}) | {"subject": "site"}
 
 
 class FaultyShard:
@@ -193,12 +200,45 @@ def fleet_workflow(fleet, images, seed, task, folder: Path):
     return {"seed": seed, "fleet": emulated | {"links": ["wifi", "lte"]}, "tasks": {"task": task}}
 
 
-def simulate_with_faults(keys, out: Path, faults=(), faulty=0):
-    """Returns the result, and the ids of the faulty devices: those of about the median size."""
-    workflow = check_workflow(keys, {})
-    with closing(open_store(workflow, out, "virtual")) as store:
+@dataclass
+class Trial:
+    """What one simulation showed."""
+
+    rounds: list[RoundRecord]
+    faulty: set[str]
+    named: set[str]
+    """The devices that a warning of the guards named in any round, even if it was cleared later."""
+    altered: int
+    """The updates that were dropped, clipped, given less weight or counted without buffers."""
+
+
+def simulate_with_faults(keys, out: Path, faults=(), faulty=0) -> Trial:
+    """The workflow's task is named `task`. The faulty devices are those of about median size."""
+    workflow, named, altered = check_workflow(keys, {}), set(), []
+
+    def watch(summary):
+        named.update(each.device for each in summary.warnings if each.kind in GUARD_WARNINGS)
+
+    def counting_screen(*arguments):
+        screened = screen(*arguments)
+        altered.extend(
+            v.fault or v.ignore_buffers or v.scale * v.weight < 1
+            for v in screened.verdicts.values()
+        )
+        return screened
+
+    def counting_bound(weights, *others):
+        bounded = bounded_by_work(weights, *others)
+        altered.extend(bounded[id] < 0.999 * weights[id] for id in weights)
+        return bounded
+
+    with (
+        closing(open_store(workflow, out, "virtual")) as store,
+        patch("fedflock_server.runtime.runtime.screen", counting_screen),
+        patch("fedflock_server.rounds.guards.bounded_by_work", counting_bound),
+    ):
         datasets = load_datasets(workflow, data_folder())
-        run = Run(workflow, store, datasets, "virtual")
+        run = Run(workflow, store, datasets, "virtual", watch)
         devices = make_devices(run, datasets)
         by_size = sorted((d for d in devices if d._shards), key=lambda d: len(d._shards["task"]))
         chosen = by_size[len(by_size) // 2 :][:faulty]
@@ -209,4 +249,5 @@ def simulate_with_faults(keys, out: Path, faults=(), faulty=0):
         transport = SimulatedTransport(run, devices)
         if "a little is enough" in faults:
             collude(transport.runtime, ids, ALIE_DISGUISE if "disguised" in faults else 0)
-        return Result(out, transport.run_to_end()), ids
+        rounds = Result(out, transport.run_to_end()).rounds()
+    return Trial(rounds, ids, named, sum(map(bool, altered)))

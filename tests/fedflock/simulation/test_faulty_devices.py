@@ -12,9 +12,8 @@ def simulate(tmp_path_factory):
     def run(faults=(), faulty=0, **task):
         task = {"dataset": "digits", "model": "mlp", "selector": "random", "max_rounds": 12, **task}
         keys = {"fleet": {"devices": 10, "partition": {"dirichlet": 1}}, "tasks": {"task": task}}
-        result, ids = simulate_with_faults(keys, tmp_path_factory.mktemp("run"), faults, faulty)
-        named = {each.device for each in result.warnings if each.kind == "device_set_aside"}
-        return result.rounds()[-1], named, ids
+        trial = simulate_with_faults(keys, tmp_path_factory.mktemp("run"), faults, faulty)
+        return trial.rounds[-1], trial.named, trial.faulty
 
     return run
 
