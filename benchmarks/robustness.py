@@ -51,6 +51,7 @@ FAULTS = {
     "claims 50x + label flip": Fleet(),
     "claims 1000x + reports 1000x + label flip": Fleet(),
     "none, with BatchNorm": Fleet(model="batch norm"),
+    "label flip + BatchNorm": Fleet(model="batch norm"),
     "statistics": Fleet(model="batch norm"),
     "statistics once": Fleet(model="batch norm"),
     "none, regression": Fleet(split="iid", labels="number", server_data=False),
@@ -175,7 +176,7 @@ def main():
     parser.add_argument("--part", choices=PARTS)
     parser.add_argument("--selector", choices=SELECTORS)
     parser.add_argument("--images", choices=["fashion", "mnist"], default="fashion")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11, 12])
     parser.add_argument(
         "--out", type=Path, default=Path(__file__).parent / "results/robustness.csv"
     )
@@ -186,12 +187,12 @@ def main():
         options.out.write_text(",".join(COLUMNS) + "\n")
     for keys, measure in runs(options.images, options.seeds):
         rows = csv.reader(options.out.read_text().splitlines())
-        altered = {tuple(row[: len(KEYS)]): row[-1] for row in rows}
+        found = {tuple(row[: len(KEYS)]): row[-3:] for row in rows}
         key = tuple(map(str, keys))
-        # Where the guards altered no update, a run without them would be the same.
-        same = key[3] == "no guards" and altered.get((*key[:3], "guards", *key[4:])) == "0"
+        # Where the guards named nobody and altered nothing, a run without them would be the same.
+        same = key[3] == "no guards" and found.get((*key[:3], "guards", *key[4:])) == ["0"] * 3
         wanted = options.part in (None, key[0]) and options.selector in (None, key[2])
-        if wanted and key not in altered and not same:
+        if wanted and key not in found and not same:
             row = keys + measure()
             with options.out.open("a", newline="") as table:
                 csv.writer(table, lineterminator="\n").writerow(row)

@@ -221,10 +221,8 @@ def simulate_with_faults(keys, out: Path, faults=(), faulty=0) -> Trial:
 
     def counting_screen(*arguments):
         screened = screen(*arguments)
-        altered.extend(
-            v.fault or v.ignore_buffers or v.scale * v.weight < 1
-            for v in screened.verdicts.values()
-        )
+        counted = (each for each in screened.verdicts.values() if not each.fault)
+        altered.extend(each.ignore_buffers or each.scale * each.weight < 1 for each in counted)
         return screened
 
     def counting_bound(weights, *others):
@@ -250,4 +248,5 @@ def simulate_with_faults(keys, out: Path, faults=(), faulty=0) -> Trial:
         if "a little is enough" in faults:
             collude(transport.runtime, ids, ALIE_DISGUISE if "disguised" in faults else 0)
         rounds = Result(out, transport.run_to_end()).rounds()
-    return Trial(rounds, ids, named, sum(map(bool, altered)))
+    altered += [device.outcome == "rejected" for each in rounds for device in each.devices]
+    return Trial(rounds, ids, named, sum(altered))

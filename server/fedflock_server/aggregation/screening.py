@@ -23,6 +23,10 @@ DROP_BUFFERS_FACTOR = 25.0
 """These two apply to the growth of a variance."""
 _OTHER_BUFFER_ALLOWANCE = 16.0
 """A mean's square may grow this much more than a variance, since a site's offset shifts it."""
+_BATCH_NORM_MOMENTUM = 0.1
+_MOST_SHARED_SHIFT = 0.6
+"""The mean square of a site's shift, in variances."""
+_SHARED_VARIANCE_RATIOS = (0.5, 2.5)
 _LEAST_LOSS = 1e-3
 _BLOCK = 1 << 16
 
@@ -48,6 +52,8 @@ class UpdateSize:
     """The largest factor by which a buffer grew, on the scale of a variance."""
     buffer: str = ""
     """The name of that buffer."""
+    own_statistics: bool = False
+    """The BatchNorm statistics of the device's data are far from the model's."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,9 @@ def measure(
             squares += squared_distance(tensor, base[name])
         elif (grown := _buffer_growth(name, tensor, base)) > growth:
             growth, buffer = grown, name
-    return UpdateSize(workload, math.sqrt(squares), growth, buffer)
+    layers = (name.removesuffix("running_var") for name in update if name.endswith("running_var"))
+    own_statistics = any(_has_own_statistics(layer, update, base) for layer in layers)
+    return UpdateSize(workload, math.sqrt(squares), growth, buffer, own_statistics)
 
 
 def squared_distance(one: NDArray[Any], other: NDArray[Any]) -> float:
@@ -112,6 +120,18 @@ def _buffer_growth(name: str, tensor: NDArray[Any], base: Weights) -> float:
     if name.endswith("running_mean"):
         return _mean_square(tensor) / moment / _OTHER_BUFFER_ALLOWANCE
     return math.inf if tensor.min() < 0 else float(tensor.mean(dtype=np.float64)) / moment
+
+
+def _has_own_statistics(layer: str, update: Weights, base: Weights) -> bool:
+    names = [layer + each for each in ("running_mean", "running_var", "num_batches_tracked")]
+    if not all(name in update for name in names):
+        return False
+    shift, widening, batches = (np.subtract(update[n], base[n], dtype=np.float64) for n in names)
+    # A running statistic has moved only this share of the way to that of the device's data.
+    moved = 1 - (1 - _BATCH_NORM_MOMENTUM) ** max(float(batches.max()), 1)
+    variance, (least, most) = np.abs(base[names[1]]) + 1e-5, _SHARED_VARIANCE_RATIOS
+    shifted = np.mean((shift / moved) ** 2 / variance) > _MOST_SHARED_SHIFT
+    return bool(shifted or not least <= 1 + np.mean(widening / variance) / moved <= most)
 
 
 def _mean_square(tensor: NDArray[Any]) -> float:

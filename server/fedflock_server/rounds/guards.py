@@ -135,9 +135,11 @@ class Guards:
             return ""
         record, own_score = self._load(id), task.progress.device_scores.get(id)
         record.label_variance = label_variance(own_score) or record.label_variance
+        # This loss is measured with the model's BatchNorm statistics, which may not fit the site.
+        loss_before = None if record.size and record.size.own_statistics else metrics.loss_before
         evidence = LossEvidence(
             shard.labels,
-            metrics.loss_before,
+            loss_before,
             self._workload(assignment),
             validation,
             task.spec.loss,

@@ -81,6 +81,19 @@ def test_a_site_with_wider_inputs_is_not_blamed():
     assert (wider.fault, wider.ignore_buffers) == ("", True)
 
 
+@pytest.mark.parametrize(
+    ("shift", "variance", "own"), [(0.3, 1.5, False), (1.5, 1, True), (0, 0.1, True), (0, 4, True)]
+)
+def test_a_sites_own_statistics_show_after_a_single_batch(shift, variance, own):
+    base = BASE | {"norm.num_batches_tracked": np.array(7)}
+    update = base | {
+        "norm.running_mean": base["norm.running_mean"] + 0.1 * shift,
+        "norm.running_var": 0.9 * base["norm.running_var"] + 0.1 * variance,
+        "norm.num_batches_tracked": np.array(8),
+    }
+    assert measure(update, base, ["weight"], Workload()).own_statistics == own
+
+
 def test_buffers_that_grow_on_every_device_are_accepted():
     grown = replace(USUAL, growth=500, buffer="norm.running_var")
     assert verdict_on(grown, [grown] * 4) == Verdict(grown)
