@@ -134,10 +134,17 @@ class Agent:
         if identity.credential.device is None:
             enrolment = await stub.Enrol(identity.enrol_request(), timeout=CONNECT_S)
             identity.save_enrolment(enrolment.device)
-        connection = Connection(stub, metadata := identity.credential.metadata)
+        connection = Connection(stub, identity.credential.metadata)
+        await self._prepare_tasks(connection)
+        if (reporter := self._reporter_for(self._tasks)) and await reporter.send(connection):
+            self._tasks = None
+            await self._prepare_tasks(connection)
+
+    async def _prepare_tasks(self, connection: Connection) -> None:
+        stub, metadata = connection.stub, connection.metadata
         ask = partial(stub.GetTasks, metadata=metadata, timeout=CONNECT_S)
         tasks = await ask(pb.GetTasksRequest())
-        identity.mark_invite_used()
+        self._identity.mark_invite_used()
         # Repeat until the tasks stay the same, since the server may restart while we prepare.
         while tasks != self._tasks:
             if self._runner:
@@ -150,8 +157,6 @@ class Agent:
             self._summaries = await self._read_files(self._worker.prepare, tasks, connection)
             self._tasks, self._frozen, self._codec_states = tasks, {}, defaultdict(CodecState)
             tasks = await ask(pb.GetTasksRequest())
-        if reporter := self._reporter_for(tasks):
-            await reporter.send(connection)
 
     def _reporter_for(self, tasks: pb.GetTasksResponse | None) -> DataReporter | None:
         """None if the server asks for no check, as one of release 0.1.0 never does."""

@@ -11,6 +11,8 @@ from typing import Protocol
 import grpc
 
 from fedflock_client.round_runner import Connection
+from fedflock_common.data.own_data.conversion import Conversion
+from fedflock_common.data.own_data.wire import read_conversion
 from fedflock_common.io.text import printable
 from fedflock_common.wire.channels import CONNECT_S
 from fedflock_common.wire.v1 import fleet_pb2 as pb
@@ -26,6 +28,8 @@ _Stamps = list[tuple[str, int, int]]
 class CheckedData(Protocol):
     """The part of a device that knows its data and model code."""
 
+    conversions: Mapping[str, Conversion]
+
     def findings(self) -> _Findings: ...
 
     def check_request(self) -> pb.CheckRequest: ...
@@ -34,12 +38,12 @@ class CheckedData(Protocol):
 
 
 class DataReporter:
-    """Sends a device's checks. For a task that it sits out, it notices when its files change."""
+    """Sends a device's checks. Where the server finds a fault, it notices when the files change."""
 
     def __init__(self, data: CheckedData) -> None:
         self._data = data
         self._sent: _Findings = {}
-        self._refused: Mapping[str, str] = {}
+        self._faults: Mapping[str, str] = {}
         self._stamps: dict[str, _Stamps] = {}
         """By task, for its files as they were read."""
         self._order_ended = asyncio.Event()
@@ -50,13 +54,17 @@ class DataReporter:
     def note_order_ended(self) -> None:
         self._order_ended.set()
 
-    async def send(self, connection: Connection) -> None:
+    async def send(self, connection: Connection) -> bool:
+        """Returns whether the data must be prepared again, since its conversions have changed."""
         findings, request = self._data.findings(), self._data.check_request()
         call = connection.stub.Check(request, metadata=connection.metadata, timeout=4 * CONNECT_S)
-        refused = dict((await call).refused)
-        for task, reason in refused.items() - self._refused.items():
+        faults = dict((response := await call).faults)
+        for task, reason in faults.items() - self._faults.items():
             log.warning("%s", printable(f"{task}: {reason}", 1000))
-        self._sent, self._refused = findings, refused
+        self._sent, self._faults = findings, faults
+        before = self._data.conversions
+        self._data.conversions = {t: read_conversion(c) for t, c in response.conversions.items()}
+        return self._data.conversions != before
 
     async def until_files_change(self, connection: Connection) -> None:
         """Keep the server's findings current, and return when the files should be read again."""
@@ -68,12 +76,13 @@ class DataReporter:
             self._order_ended.clear()
             if self._data.findings() != self._sent:
                 with suppress(grpc.aio.AioRpcError):  # it is sent again
-                    await self.send(connection)
+                    if await self.send(connection):
+                        return
             if time.monotonic() < due_s:
                 continue
             due_s = time.monotonic() + POLL_S
             unfit = [task for task, found in self._sent.items() if "data_does_not_fit" in found]
-            stamps = {task: self._stamp(task) for task in [*self._refused, *unfit]}
+            stamps = {task: self._stamp(task) for task in [*self._faults, *unfit]}
             changed = {
                 task: each for task, each in stamps.items() if each != self._stamps.get(task)
             }

@@ -22,7 +22,8 @@ def make_devices(run: Run, datasets: Mapping[str, Dataset]) -> list[SimulatedDev
         builder = ShardBuilder(run.task_message(name), model, workflow.seed, partitioned=True)
         with naming_task(name):
             for id, part in parts.items():
-                if shard := builder.build(part, whole=whole):
+                conversion = run.checks[name].issue_conversion(id)
+                if shard := builder.build(part, whole=whole, conversion=conversion):
                     shards[id][name] = shard
     return [
         SimulatedDevice(id, shards[id], DeviceTiming(workflow, n)) for n, id in enumerate(shards)

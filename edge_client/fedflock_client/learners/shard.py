@@ -11,6 +11,7 @@ from fedflock_client.learners.trainer import Trainer
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.data.datasets import DATASETS, Samples
 from fedflock_common.data.own_data import Source
+from fedflock_common.data.own_data.conversion import Conversion
 from fedflock_common.data.own_data.holdout import (
     Holdout,
     hold_out,
@@ -121,7 +122,11 @@ class ShardBuilder:
         self._frozen = freeze(self._model, task.freeze)
 
     def build(
-        self, data: Samples | Source, speed: float | None = None, whole: Source | None = None
+        self,
+        data: Samples | Source,
+        speed: float | None = None,
+        whole: Source | None = None,
+        conversion: Conversion | None = None,
     ) -> Shard | None:
         """Return None if there is nothing to train on. `speed` caps the samples a second.
 
@@ -131,7 +136,7 @@ class ShardBuilder:
             if isinstance(data, Samples):
                 sets = Holdout(data, data)
             else:
-                sets = hold_out(data, self._layout, self._split, self._seed)
+                sets = hold_out(data, self._layout, self._split, self._seed, conversion)
                 self._inspect(whole or data)
         except NoKnownClassError:
             if self._partitioned:

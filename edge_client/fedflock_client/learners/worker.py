@@ -20,6 +20,7 @@ from fedflock_common.data.datasets import Samples, data_folder, load
 from fedflock_common.data.datasets.partition import Partition, partition, partition_indices
 from fedflock_common.data.datasets.samples import Indices
 from fedflock_common.data.own_data import Source, open_source
+from fedflock_common.data.own_data.conversion import Conversion
 from fedflock_common.data.own_data.wire import read_rules, write_description
 from fedflock_common.errors import InputError, PeerError
 from fedflock_common.io.text import printable
@@ -53,6 +54,8 @@ class TorchWorker:
         self._described: dict[str, tuple[Source, Source]] = {}
         self._checks = pb.CheckRequest()
         self._files: dict[str, list[str]] = {}
+        self.conversions: Mapping[str, Conversion] = {}
+        """By task. They take effect at the next `prepare`."""
 
     def capabilities(self) -> pb.Capabilities:
         # A score counts the samples of each class.
@@ -153,7 +156,7 @@ class TorchWorker:
                 fingerprint(model_name, shape, classes or 1)
             )
         builder = ShardBuilder(task, model_name, share.seed, self._options.shard is not None)
-        return builder.build(data, self._options.speed, whole)
+        return builder.build(data, self._options.speed, whole, self.conversions.get(task.name))
 
     def _source(self, task: pb.Task, share: pb.Share) -> tuple[Source, Source]:
         """Open and describe the data. Return all of it, and the part that this device uses."""

@@ -4,19 +4,15 @@ import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from fedflock_common.config.seeds import derive_seed
 from fedflock_common.data.own_data import Description, Layout
 from fedflock_common.data.own_data.agreement import misfit
+from fedflock_common.data.own_data.conversion import Conversion
 from fedflock_common.data.own_data.names import listing, name_key, positions
-from fedflock_common.data.own_data.units import FEWEST_PEERS, UnitProfile, other_units
 from fedflock_common.models.fingerprint import difference
 from fedflock_common.wire.v1.fleet_pb2 import ModelFingerprint
 from fedflock_server.jobs.task_warnings import TaskWarnings
+from fedflock_server.jobs.unit_checks import SERVER, UnitChecks
 
-MOST_PEERS = 64
-"""A device's units are compared with those of this many others at most."""
-SERVER = ""
-"""Stands for the server among the devices. No device has this name."""
 _DEVICE_FINDINGS = ("data_does_not_fit", "unreadable_samples")
 _TASK_FINDINGS = ("leaking_neighbours", "augmented_validation", "little_held_back")
 """These are faults of the workflow or of all the data, so they blame no device."""
@@ -44,20 +40,28 @@ class DataChecks:
         """The server's validation data counts as one more peer."""
         self.fingerprint: ModelFingerprint | None = None
         """That of the server's model, if it is the user's own."""
-        self._warnings, self._check_units, self._lock = warnings, check_units, threading.Lock()
-        self._peers: dict[str, UnitProfile] = {}
-        self._peers_described: dict[str, Description] = {}
-        self._in_scaling: frozenset[str] = frozenset()
+        self._warnings, self._lock = warnings, threading.Lock()
+        self._units = UnitChecks(warnings, check_units)
+        self._issued: dict[str, Conversion | None] = {}
         self._reporters: dict[str, set[str]] = {kind: set() for kind in _TASK_FINDINGS}
         self._other_code: dict[str, str] = {}
-        self._other_units = warnings.by_device("other_units")  # from before a restart
-        if not check_units:
-            for id in list(self._other_units):
-                self._set_units(id, None)
 
-    def refusal(self, id: str) -> str | None:
-        """Why the device gets no work for the task, if it gets none."""
-        return self._other_code.get(id) or self._other_units.get(id)
+    def fault(self, id: str) -> str | None:
+        """What is wrong with the device's model code or units, if anything is."""
+        return self._other_code.get(id) or self._units.faults.get(id)
+
+    def admits(self, id: str) -> bool:
+        """A device in other units gets work only once it has been issued a conversion."""
+        is_unconverted = id in self._units.faults and not self._issued.get(id)
+        return not (is_unconverted or id in self._other_code)
+
+    def issue_conversion(self, id: str) -> Conversion | None:
+        """Return the conversion that the device is to use from now on, if it needs one."""
+        conversion = self._issued[id] = self._units.conversions.get(id)
+        return conversion
+
+    def is_conversion_outdated(self, id: str) -> bool:
+        return id in self._issued and self._issued[id] != self._units.conversions.get(id)
 
     def screen(self, layout: Layout, descriptions: Mapping[str, Description]) -> list[Description]:
         """Check a whole fleet at once. Returns the descriptions to pool the scaling over."""
@@ -66,31 +70,30 @@ class DataChecks:
             fitting = {id: d for id, d in descriptions.items() if self._check_fit(id, d)}
             server = self.server_data
             members = {SERVER: server} if server and not misfit(server, layout) else {}
-            members |= {id: fitting[id] for id in sorted(fitting, key=derive_seed)}
-            profiles = {id: UnitProfile.of(each, layout) for id, each in members.items()}
-            self._peers = {id: profiles[id] for id in list(members)[:MOST_PEERS]}
-            self._peers_described = {id: members[id] for id in self._peers}
-            self._judge_units(profiles)
-            return [each for id, each in fitting.items() if id not in self._other_units]
+            self._units.screen(layout, members | fitting)
+            return [each for id, each in fitting.items() if id not in self._units.faults]
 
     def note_scaling(self, devices: Iterable[str]) -> None:
-        """The layout's scaling has been pooled over these devices, unless they are set aside."""
-        self._in_scaling = frozenset(devices) - self._other_units.keys()
+        """The layout's scaling has been pooled over these devices, unless they have other units."""
+        self._units.note_scaling(devices)
 
     def check(self, id: str, check: DeviceCheck) -> set[str]:
-        """Check one device. Returns the others that are set aside or let back as a result."""
+        """Check one device. Returns the others whose verdict has changed as a result."""
         with self._lock:
-            before, described = set(self._other_units), check.description
+            before, described = self._verdicts(), check.description
             self._check_code(id, check.model)
             kinds = [*_DEVICE_FINDINGS, *_TASK_FINDINGS]
             if described and self.layout:
                 if self._check_fit(id, described):
-                    self._add_peer(id, described, self.layout)
+                    self._units.add(id, described, self.layout)
                 else:  # the server's own words are enough, and quote no cell
                     kinds.remove("data_does_not_fit")
             for kind in kinds:
                 self._note(id, kind, check.findings.get(kind))
-            return (before ^ self._other_units.keys()) - {id}
+            return {other for other, _ in before ^ self._verdicts()} - {id}
+
+    def _verdicts(self) -> set[tuple[str, bool]]:
+        return {(id, id in self._units.conversions) for id in self._units.faults}
 
     def note_findings(self, id: str, findings: Mapping[str, str]) -> None:
         """For the server or a simulated device, whose code needs no check."""
@@ -137,39 +140,6 @@ class DataChecks:
         if cause:
             self._warnings.set("data_does_not_fit", _cannot_take_part(id, cause), id)
         return not cause
-
-    def _add_peer(self, id: str, described: Description, layout: Layout) -> None:
-        if self._peers_described.get(id) == described:
-            return
-        profile = UnitProfile.of(described, layout)
-        if id in self._peers or len(self._peers) < MOST_PEERS:
-            self._peers[id], self._peers_described[id] = profile, described
-            self._judge_units(self._peers)  # the majority may have changed
-        else:
-            self._judge_units({id: profile})
-
-    def _judge_units(self, profiles: Mapping[str, UnitProfile]) -> None:
-        assert self.layout
-        # After a restart, earlier verdicts stand until enough devices are back to compare.
-        if self._check_units and len(self._peers) > FEWEST_PEERS:
-            for id, profile in profiles.items():
-                peers = [peer for other, peer in self._peers.items() if other != id]
-                self._set_units(id, other_units(profile, peers, self.layout))
-
-    def _set_units(self, id: str, cause: str | None) -> None:
-        if id == SERVER:
-            text = f"the server's validation data seems to be in other units: {cause}. Convert it"
-            self._warnings.set("other_units", cause and text)
-            return
-        self._other_units.pop(id, None)
-        if cause:
-            spoilt = " The inputs' scaling already includes it, so start a new run too."
-            self._other_units[id] = (
-                f"{id} seems to record in other units, and is set aside: {cause}. Convert its "
-                f"data; it is tried again when that changes.{spoilt * (id in self._in_scaling)} "
-                "If the values are right, set `guards: false` for the task"
-            )
-        self._warnings.set("other_units", self._other_units.get(id), id)
 
 
 def _cannot_take_part(id: str, cause: str) -> str:

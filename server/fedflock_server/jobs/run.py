@@ -34,13 +34,14 @@ from fedflock_common.wire.orders import STABLE_SPLIT
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_server.coordinator import Coordinator
 from fedflock_server.jobs import splits
-from fedflock_server.jobs.data_checks import SERVER, DataChecks
+from fedflock_server.jobs.data_checks import DataChecks
 from fedflock_server.jobs.global_model import GlobalModel, ServerData
 from fedflock_server.jobs.model_version import ModelVersion
 from fedflock_server.jobs.resuming import differences
 from fedflock_server.jobs.starting_weights import StartingWeights, matching, read_weights
 from fedflock_server.jobs.store import Store
 from fedflock_server.jobs.task_warnings import TaskWarnings
+from fedflock_server.jobs.unit_checks import SERVER
 from fedflock_server.scheduling import Policy, SchedulingProblem
 from fedflock_server.state.commands import Commit, Notice
 from fedflock_server.state.events import Joined, WarningEvent
@@ -192,7 +193,7 @@ class Run:
                 before = known.shards.get(name, shard) if known else shard
                 if split == "random" and before.samples != shard.samples:
                     warnings.set("trained_samples_scored", splits.changed_data_warning(id), id)
-        shards = {n: shard for n, shard in joined.shards.items() if not self.checks[n].refusal(id)}
+        shards = {n: shard for n, shard in joined.shards.items() if self.checks[n].admits(id)}
         return replace(joined, shards=shards)
 
     def model_version(self, name: str, version: int) -> ModelVersion:

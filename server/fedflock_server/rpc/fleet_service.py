@@ -8,7 +8,7 @@ from dataclasses import replace
 import grpc
 from google.protobuf.message import DecodeError
 
-from fedflock_common.data.own_data.wire import read_description
+from fedflock_common.data.own_data.wire import read_description, write_conversion
 from fedflock_common.errors import FedflockError, PeerError
 from fedflock_common.io.text import printable
 from fedflock_common.wire.orders import BASE_FEATURES, FEATURES
@@ -92,7 +92,7 @@ class FleetService:
         return pb.DescribeResponse()
 
     async def Check(self, request: pb.CheckRequest, context: Context) -> pb.CheckResponse:
-        id, refused = (await self._auth.device(context)).id, {}
+        id, response = (await self._auth.device(context)).id, pb.CheckResponse()
         for name, checks in self._run.checks.items():
             if name not in request.tasks:
                 continue
@@ -104,10 +104,12 @@ class FleetService:
                 if session := self._transport.sessions.get(other):
                     session.send(_JOIN_AGAIN)
                     self._leave(other, session.outbox)
-            if reason := checks.refusal(id):
-                refused[name] = reason
+            if conversion := checks.issue_conversion(id):
+                response.conversions[name].CopyFrom(write_conversion(conversion))
+            if fault := checks.fault(id):
+                response.faults[name] = fault
         self._runtime.tell(events.TimePassed())  # so that the warnings are shown now
-        return pb.CheckResponse(refused=refused)
+        return response
 
     async def Download(self, _: object, context: Context) -> None:
         await self._transfers.download((await self._auth.device(context)).id, context)
@@ -119,6 +121,8 @@ class FleetService:
         await self._auth.device(context)
         first = await context.read()
         id = (await self._auth.device(context)).id  # it may have been revoked while we waited
+        if any(checks.is_conversion_outdated(id) for checks in self._run.checks.values()):
+            await context.abort(_JOIN_AGAIN.code, _JOIN_AGAIN.reason)
         try:
             if first is grpc.aio.EOF or not first.HasField("join"):
                 raise PeerError("a session starts with a Join")

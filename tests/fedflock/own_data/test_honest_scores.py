@@ -93,7 +93,7 @@ def test_a_device_in_other_units_is_named_and_costs_little():
     keys = {"fleet": {"devices": 5, "partition": "natural"}, **MEMORISE}
 
     def run(out, factor, **more):
-        sites = np.arange(1300) % 5
+        sites = np.where(y[:1300] < 2, 0, np.arange(1300) % 5)  # only site 0 has two of the classes
         np.savez(
             "sites.npz", x=x[:1300] * np.where(sites, 1, factor)[:, None], y=y[:1300], site=sites
         )

@@ -27,10 +27,11 @@ def quick_polls(monkeypatch):
     monkeypatch.setattr("fedflock_client.data_reporter.POLL_S", 0.05)
 
 
-def write(field, name, offset=0, classes=("ok", "hot"), header="heat,shake,label"):
+def write(field, name, offset=0, gain=1, classes=("ok", "hot"), header="heat,shake,label"):
     rng = np.random.default_rng(list(name.encode()))
     rows = [
-        f"{rng.normal(20 + 5 * (n % 2)) + offset},{rng.normal()},{classes[n % len(classes)]}"
+        f"{gain * rng.normal(20 + 5 * (n % 2)) + offset},{gain * rng.normal()},"
+        f"{classes[n % len(classes)]}"
         for n in range(60)
     ]
     (path := field.folder / f"{name}.csv").write_text("\n".join([header, *rows]))
@@ -52,38 +53,45 @@ def trained(field):
     return {id for each in field.rounds for id in outcomes(each)}
 
 
-async def test_a_device_in_other_units_sits_out_until_its_file_is_corrected(field, caplog):
+def losses(field, id):
+    return [
+        d["loss"] for each in field.rounds for d in each["devices"] if d["id"] == id and d["loss"]
+    ]
+
+
+async def test_a_device_in_other_units_is_converted_until_its_file_is_corrected(field, caplog):
     await field.serve(workflow(3, **ENDLESS))
     start(field, "a"), start(field, "b"), start(field, "kelvin", offset=273.15)
 
-    await until(lambda: len(field.rounds) > 1)
-    assert trained(field) == {"a", "b"}
+    await until(lambda: len(losses(field, "kelvin")) > 1)
+    assert max(losses(field, "kelvin")) < 1
     assert "column 'heat' lies around 29" in warned(field, "other_units")["kelvin"]
     assert caplog.text.count("kelvin seems to record in other units") == 2  # at both ends
     assert field.run.models["task"].data.layout.deviation[0] < 4
 
     write(field, "kelvin")
-    await until(lambda: "kelvin" in trained(field))
-    assert not warned(field, "other_units")
+    await until(lambda: not warned(field, "other_units"))
+    before = len(losses(field, "kelvin"))
+    await until(lambda: len(losses(field, "kelvin")) > before + 1)
+    start(field, "late", offset=273.15)
+    await until(lambda: "late" in trained(field))
+    assert max(losses(field, "kelvin") + losses(field, "late")) < 1
+    assert list(warned(field, "other_units")) == ["late"]
     assert "waiting for the server" not in caplog.text
 
-    start(field, "late", offset=273.15)
-    await until(lambda: field.connected("late"))
-    assert list(warned(field, "other_units")) == ["late"]
-    assert not field.run.coordinator.state.devices["late"].shards
 
-
-async def test_a_first_device_in_other_units_is_found_when_others_have_come(field):
+async def test_a_device_that_cannot_be_converted_is_set_aside_once_others_have_come(field):
     await field.serve(workflow(1, **ENDLESS))
-    start(field, "kelvin", offset=273.15)
+    start(field, "first", {"withhold_labels": True}, gain=1000)
     await until(lambda: field.rounds)
     start(field, "a"), start(field, "b")
 
     await until(
-        lambda: outcomes(field.rounds[-1]).keys() == {"a", "b"} and field.connected("kelvin")
+        lambda: outcomes(field.rounds[-1]).keys() == {"a", "b"} and field.connected("first")
     )
-    assert not field.run.coordinator.state.devices["kelvin"].shards
-    assert "start a new run" in warned(field, "other_units")["kelvin"]
+    assert not field.run.coordinator.state.devices["first"].shards
+    text = warned(field, "other_units")["first"]
+    assert "set aside" in text and "start a new run" in text
 
 
 async def test_stale_model_code_is_refused_until_it_is_replaced(field):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fedflock_common.data.datasets.samples import Indices, LazyInputs, Samples
 from fedflock_common.data.own_data import splitting
 from fedflock_common.data.own_data.arrays import Arrays
+from fedflock_common.data.own_data.conversion import Conversion
 from fedflock_common.data.own_data.images import Images
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.names import name_key
@@ -35,9 +36,17 @@ class Holdout:
     """The validation and test samples. It is empty if the server has its own."""
 
 
-def hold_out(source: Source, layout: Layout, split: Split | None, seed: int) -> Holdout:
+def hold_out(
+    source: Source,
+    layout: Layout,
+    split: Split | None,
+    seed: int,
+    conversion: Conversion | None = None,
+) -> Holdout:
     """With no `split`, every sample trains. Raises InputError if the data does not fit."""
     plain = training = source.samples(layout)
+    if conversion:
+        plain = training = conversion.applied_to(plain, layout)
     if len(plain) < len(source):
         source = source.take(np.flatnonzero(source.labels.matched(layout.classes)[0] >= 0))
     if isinstance(source.inputs, Arrays) and source.inputs.augmented:

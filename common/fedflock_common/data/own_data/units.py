@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fedflock_common.data.own_data.conversion import quantities
 from fedflock_common.data.own_data.description import Description
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.names import listing, name_key
@@ -24,7 +25,12 @@ _LEAST_COARSE_FACTOR = 25
 """For a comparison of all samples together, where label skew can explain a large factor."""
 _LEAST_OFFSET = 8
 """In standard deviations."""
+_FEWEST_IN_CONSENSUS, _CONSENSUS_FACTOR, _CONSENSUS_OFFSET = 4, 2.3, 4
+"""Lower limits apply if this many peers agree closely, and most quantities differ from theirs."""
 _GAIN_SLACK = 1.5
+_FAHRENHEIT = [(1.8, 32.0), (1 / 1.8, -32 / 1.8)]
+TEMPERATURE_SCALES = [*_FAHRENHEIT, (1.0, 273.15), (1.0, -273.15)]
+"""The gains and offsets from Celsius to Fahrenheit and Kelvin, and back."""
 _COORDINATES = {"lat", "latitude", "lon", "long", "lng", "longitude"}
 
 
@@ -57,6 +63,14 @@ class UnitProfile:
         return cls(
             np.array(rows).T[:, places], by_class, frozenset(map(name_key, description.classes))
         )
+
+
+@dataclass(frozen=True, eq=False)
+class UnitFault:
+    """The quantities that a device seems to have in other units."""
+
+    quantities: NDArray[np.int64]
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -110,11 +124,11 @@ class _Comparison:
         return np.asarray(self.mean - self.mean.clip(ends.min(0), ends.max(0)))
 
 
-def other_units(own: UnitProfile, peers: Sequence[UnitProfile], layout: Layout) -> str | None:
-    """Say which of a device's columns seem to be in other units, if any do."""
+def other_units(own: UnitProfile, peers: Sequence[UnitProfile], layout: Layout) -> UnitFault | None:
+    """Find the columns that a device seems to have in other units, if it has any."""
     if len(peers) < FEWEST_PEERS or layout.kind == "images":  # pixels have but one unit
         return None
-    names, absent = _quantities(layout), np.zeros_like(own.overall)
+    names, absent = quantities(layout), np.zeros_like(own.overall)
     alike = [peer for peer in peers if own.by_class.keys() & peer.by_class.keys()]
     if by_class := len(alike) >= FEWEST_PEERS:
         theirs = [[peer.by_class.get(key, absent) for key in own.by_class] for peer in alike]
@@ -130,12 +144,17 @@ def other_units(own: UnitProfile, peers: Sequence[UnitProfile], layout: Layout) 
             _usual_spread([own, *alike]), np.maximum(pair.deviation, pair.peer_deviation)
         )
         shifted = _agreed(pair.offsets(), _LEAST_OFFSET * usual, pair)
+        if by_class:
+            shifted |= _in_fahrenheit(pair, names)
+        if by_class and len(alike) >= _FEWEST_IN_CONSENSUS:
+            scaled |= _against_consensus(pair.factors(), np.log(_CONSENSUS_FACTOR), pair)
+            shifted |= _against_consensus(pair.offsets() / usual, _CONSENSUS_OFFSET, pair)
     shifted &= [name_key(name) not in _COORDINATES for name in names]
     faulty = np.flatnonzero(scaled | shifted)
     # Without moments by class, a single sparse column can differ greatly by chance.
     if not len(faulty) or (not by_class and 2 * len(faulty) <= len(names)):
         return None
-    return _explanation(pair, faulty, scaled, names, layout)
+    return UnitFault(faulty, _explanation(pair, faulty, scaled, names, layout))
 
 
 def _scaled(pair: _Comparison, least_factor: float) -> NDArray[np.bool_]:
@@ -151,6 +170,37 @@ def _scaled(pair: _Comparison, least_factor: float) -> NDArray[np.bool_]:
     return _agreed(factors, least + 2 * (pair.unevenness + drift[:, None]), pair)
 
 
+def _against_consensus(differences: Floats, least: float, pair: _Comparison) -> NDArray[np.bool_]:
+    """The quantities that differ by `least`, if most do, and from every peer by about as much."""
+    valid = pair.is_valid
+    found = _agreed(differences, least * (1 + 0.5 / np.sqrt(pair.weight)), pair)
+    typical = [np.median(abs(row[v])) for row, v in zip(differences, valid, strict=True) if v.any()]
+    if len(typical) < _FEWEST_IN_CONSENSUS or 2 * found.sum() <= max(valid.any(0).sum(), 2):
+        return np.zeros_like(found)
+    low, high = np.quantile(typical, [0.1, 0.9])
+    return np.asarray(found & (high < 1.2 * low))
+
+
+def _in_fahrenheit(pair: _Comparison, names: Sequence[str]) -> NDArray[np.bool_]:
+    """Whether each quantity is far from the peers', but agrees if converted to or from Fahrenheit.
+
+    A gain could do that by chance. So the column's name must say that it is a temperature, or else
+    its spread must agree too, on a device whose other columns have no gain.
+    """
+    valid = pair.is_valid
+    has_no_gain = valid.any() and np.median(abs(pair.factors()[valid])) < np.log(1.25)
+    is_named = np.array(["temp" in name_key(name) for name in names], bool)
+    gap = abs(pair.mean - pair.peer_mean)
+    is_far = gap > np.maximum(15, 2 * (pair.deviation + pair.peer_deviation))
+    found = np.zeros(len(names), bool)
+    for gain, offset in _FAHRENHEIT:
+        is_near = abs((pair.mean - offset) / gain - pair.peer_mean) < gap / 5
+        spread = abs(np.log(pair.deviation / gain / pair.peer_deviation))
+        fits = is_far & is_near & (is_named | (has_no_gain & (spread < np.log(1.3))))
+        found |= _agreed(fits.astype(float), np.zeros(1), pair)
+    return found
+
+
 def _usual_spread(devices: Sequence[UnitProfile]) -> Floats:
     """The spread of each quantity within a device, or between them if that is larger."""
     means, deviations = np.array([peer.overall[1:] for peer in devices]).transpose(1, 0, 2)
@@ -164,13 +214,6 @@ def _agreed(differences: Floats, least: Floats, pair: _Comparison) -> NDArray[np
     valid = pair.is_valid
     votes = np.max([(valid & (sign * differences > least)).sum(0) for sign in (1, -1)], 0)
     return np.asarray((votes >= FEWEST_PEERS) & (3 * votes > 2 * valid.sum(0)))
-
-
-def _quantities(layout: Layout) -> list[str]:
-    names = [column.name for column in layout.columns if not column.categories]
-    if layout.kind != "table":
-        names = [str(number) for number in range(layout.shape[0])]
-    return names if layout.classes else [*names, layout.label or "label"]
 
 
 def _explanation(

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, get_args
 from google.protobuf.message import Message
 from pydantic import BaseModel, ValidationError
 
+from fedflock_common.data.own_data.conversion import Conversion
 from fedflock_common.data.own_data.description import Content, Description, Kind
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.limits import MAX_COLUMNS
@@ -68,6 +69,14 @@ def read_layout(message: pb.Layout) -> Layout:
     kind = _enum_name(_KINDS, message.kind)
     fields = _fields(message) | {"kind": kind, "label": message.label or None}
     return _validate(Layout, "the layout of the data", message, fields)
+
+
+def write_conversion(conversion: Conversion) -> pb.Conversion:
+    return pb.Conversion(**conversion.model_dump())
+
+
+def read_conversion(message: pb.Conversion) -> Conversion:
+    return _validate(Conversion, "the conversion of units", message, _fields(message))
 
 
 def write_rules(spec: OwnData) -> pb.DataRules:

@@ -114,6 +114,14 @@ class ClassMoments(_message.Message):
     deviations: _containers.RepeatedScalarFieldContainer[float]
     def __init__(self, name: _Optional[str] = ..., counts: _Optional[_Iterable[int]] = ..., means: _Optional[_Iterable[float]] = ..., deviations: _Optional[_Iterable[float]] = ...) -> None: ...
 
+class Conversion(_message.Message):
+    __slots__ = ("gains", "offsets")
+    GAINS_FIELD_NUMBER: _ClassVar[int]
+    OFFSETS_FIELD_NUMBER: _ClassVar[int]
+    gains: _containers.RepeatedScalarFieldContainer[float]
+    offsets: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, gains: _Optional[_Iterable[float]] = ..., offsets: _Optional[_Iterable[float]] = ...) -> None: ...
+
 class Feature(_message.Message):
     __slots__ = ("name", "categories")
     NAME_FIELD_NUMBER: _ClassVar[int]

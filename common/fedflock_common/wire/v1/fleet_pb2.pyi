@@ -119,17 +119,26 @@ class ModelFingerprint(_message.Message):
     def __init__(self, tensors: _Optional[bytes] = ..., outputs: _Optional[_Iterable[float]] = ..., dropout: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class CheckResponse(_message.Message):
-    __slots__ = ("refused",)
-    class RefusedEntry(_message.Message):
+    __slots__ = ("faults", "conversions")
+    class FaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
-    REFUSED_FIELD_NUMBER: _ClassVar[int]
-    refused: _containers.ScalarMap[str, str]
-    def __init__(self, refused: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    class ConversionsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _data_pb2.Conversion
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_data_pb2.Conversion, _Mapping]] = ...) -> None: ...
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    CONVERSIONS_FIELD_NUMBER: _ClassVar[int]
+    faults: _containers.ScalarMap[str, str]
+    conversions: _containers.MessageMap[str, _data_pb2.Conversion]
+    def __init__(self, faults: _Optional[_Mapping[str, str]] = ..., conversions: _Optional[_Mapping[str, _data_pb2.Conversion]] = ...) -> None: ...
 
 class Share(_message.Message):
     __slots__ = ("seed", "partition", "alpha", "parts", "part")

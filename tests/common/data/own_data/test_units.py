@@ -7,8 +7,10 @@ import pytest
 from sklearn import datasets
 
 from fedflock_common.data.own_data import wire
+from fedflock_common.data.own_data.calibration import estimate_conversion
+from fedflock_common.data.own_data.conversion import Conversion
 from fedflock_common.data.own_data.units import UnitProfile, other_units
-from tests.common.data.own_data.reading import agreed, opened
+from tests.common.data.own_data.reading import agreed, opened, written
 
 COLUMNS = ["heat", "shake", "rpm", "tilt"]
 CENTRES = np.array([(20, 0.1, 1000, 0), (60, 0.1, 1000, 0), (20, 5, 3000, 0)])
@@ -22,8 +24,8 @@ def site(seed, rows=150, classes=(0, 1, 2)):
 
 
 @pytest.fixture
-def blamed(tmp_path):
-    def blamed(sites, regression=False, columns=COLUMNS, released=False):
+def profiled(tmp_path):
+    def profiled(sites, regression=False, columns=COLUMNS, released=False):
         sources = []
         for x, y in sites:
             np.savez(tmp_path / "a.npz", x=x, y=y, **({"columns": columns} if columns else {}))
@@ -34,8 +36,17 @@ def blamed(tmp_path):
             if released:
                 message.ClearField("by_class")
             profiles.append(UnitProfile.of(wire.read_description(message), layout))
-        causes = (other_units(p, [q for q in profiles if q is not p], layout) for p in profiles)
-        return {number: cause for number, cause in enumerate(causes) if cause}
+        return sources, layout, profiles
+
+    return profiled
+
+
+@pytest.fixture
+def blamed(profiled):
+    def blamed(sites, **options):
+        _, layout, profiles = profiled(sites, **options)
+        faults = (other_units(p, [q for q in profiles if q is not p], layout) for p in profiles)
+        return {number: fault.cause for number, fault in enumerate(faults) if fault}
 
     return blamed
 
@@ -84,6 +95,73 @@ def test_a_released_device_is_found_if_most_columns_are_far_off(blamed):
 def test_of_two_devices_or_two_halves_neither_is_blamed(blamed):
     sites = [(x * 100 ** (n % 2), y) for n, (x, y) in enumerate(map(site, range(4)))]
     assert blamed(sites[:2]) == blamed(sites) == {}
+
+
+def test_a_smaller_factor_or_offset_is_found_only_against_four_that_agree(blamed):
+    centred = [(x, np.arange(300) % 2) for x in np.random.default_rng(0).normal(size=(5, 300, 4))]
+    (x, y), *rest = centred
+    for changed in (3.28 * x, x + 6):
+        assert list(blamed([(changed, y), *rest])) == [0]
+        assert blamed([(changed, y), *rest[:3]]) == {}
+    unlike = [(gain * x, y) for gain, (x, y) in zip([3.28, 1, 1, 0.7, 1.3], centred, strict=True)]
+    assert blamed(unlike) == {}
+
+
+@pytest.mark.parametrize(
+    ("name", "gain", "found"), [("heat", 1.8, [0]), ("heat", 1, []), ("Temp", 1, [0])]
+)
+def test_fahrenheit_is_known_by_its_spread_or_by_the_name(blamed, name, gain, found):
+    sites = [(x, np.arange(300) % 2) for x in np.random.default_rng(0).normal(20, 8, (3, 300, 4))]
+    sites[0][0][:, 0] = 68 + gain * (sites[0][0][:, 0] - 20)
+    assert list(blamed(sites, columns=[name, *COLUMNS[1:]])) == found
+
+
+def as_table(x, y):
+    return x, y
+
+
+def as_signal(x, y):
+    return x.reshape(-1, 5, 4).transpose(0, 2, 1), y[::5]
+
+
+def as_regression(x, _):
+    return x[:, 1:], x[:, 0]
+
+
+@pytest.mark.parametrize(
+    ("form", "options"),
+    [
+        (as_table, {}),
+        (as_signal, {"columns": None}),
+        (as_regression, {"regression": True, "columns": COLUMNS[1:]}),
+    ],
+)
+@pytest.mark.parametrize(
+    ("gain", "offset"),
+    [(100, 0), (1 / 60, 0), (1, 5000), ([1, 1000, 1, 1], [5000, 0, 0, 0]), (35, 9000)],
+)
+def test_converted_values_are_close_to_the_true_ones(profiled, form, options, gain, offset):
+    (x, y), *rest = (site(n, 500) for n in range(5))
+    true = profiled([form(x, y)], **options)[0][0]
+    sites = [form(x * gain + offset, y), *(form(*each) for each in rest)]
+    (source, *_), _, (own, *peers) = profiled(sites, **options)
+    layout = profiled(sites[1:], **options)[1]
+    faulty = other_units(own, peers, layout).quantities
+    conversion = estimate_conversion(own, peers, faulty, has_label=not layout.classes)
+    conversion = wire.read_conversion(wire.write_conversion(conversion))
+    rows = np.arange(len(true))
+    converted = conversion.applied_to(source.samples(layout), layout).batch(rows)
+    for ours, expected in zip(converted, true.samples(layout).batch(rows), strict=True):
+        assert abs(ours - expected).mean() < 0.15
+
+
+def test_a_conversion_leaves_categories_alone(tmp_path):
+    rows = "".join(f"{'xy'[n % 2]},{n},{n % 3}\n" for n in range(30))
+    source = opened(written(tmp_path / "t.csv", f"mode,size,label\n{rows}"))
+    plain = source.samples(layout := agreed([source]))
+    converted = Conversion(gains=[1], offsets=[layout.deviation[2]]).applied_to(plain, layout)
+    change = converted.batch(np.arange(30))[0] - plain.batch(np.arange(30))[0]
+    assert change == pytest.approx(np.tile([0, 0, -1], (30, 1)), abs=1e-5)
 
 
 def with_glitches(x):
