@@ -34,6 +34,8 @@ class RoundReview:
     weights: Mapping[str, float]
     responses: Mapping[str, Response]
     """From each device's last verdict."""
+    position: str
+    """From the last round's verdicts."""
     earlier: Mapping[str, UpdateSize]
     """The last updates of some other devices, if the cohort is small."""
 

@@ -4,8 +4,8 @@ Medians and Krum discard the updates that are farthest from the rest, which unde
 mostly honest. This rule clips every update to about the median size, and takes weight only from
 one that shows a sign of poisoning:
 
-- Gradient descent is a contraction: after the model has moved in some direction, an honest device
-  pulls less in that direction than it did before. One that flips its update's sign pulls more.
+- Gradient descent is a contraction: after the others have moved the model in some direction, an
+  honest device pulls less in that direction than before. One that flips its sign pulls more.
 - An update from flipped labels is large, and points against the weights that the model has learnt.
 - Colluding devices send nearly the same update.
 """
@@ -13,13 +13,21 @@ one that shows a sign of poisoning:
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from statistics import median_high
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedflock_common.tensors.weights import Weights
 from fedflock_server.aggregation.base import RoundReview
 from fedflock_server.aggregation.mean import Mean
-from fedflock_server.aggregation.screening import Response, UpdateSize, Verdict, squared_distance
+from fedflock_server.aggregation.screening import (
+    Response,
+    UpdateSize,
+    Verdict,
+    squared_distance,
+    squared_norm,
+)
 from fedflock_server.aggregation.sketch import Sketch, from_text, sketch, to_text, unit
 
 Floats = NDArray[np.float64]
@@ -30,21 +38,23 @@ _MOST_WORK = 4.0
 _CLIPPED_SIZE = 1.25
 _LARGE_SIZE = 1.5
 _OUTLYING_SIZE = 3.0
-"""Beyond this, an update's weight falls with the square of its size."""
+"""Beyond this, weight falls with the square of the size, until the device has earned trust."""
 _MOST_BUFFER_CHANGE = 5.0
 
-_OPPOSING_COSINE = -0.05
+_OPPOSING_COSINE = -0.03
 _OPPOSING_WEIGHT = 0.25
 _SIMILAR_COSINE, _IDENTICAL_COSINE = 0.9, 0.999
 _LEAST_PARAMETERS_TO_COMPARE = 100
 """In a smaller model, honest updates are often parallel by chance."""
 
-_SMOOTHING = 0.15
+# A response is a cosine, and so are these.
+_SMALL_MEDIAN_RESPONSE, _SMALL_OWN_RESPONSE = 0.03, 0.1
+_LEAST_EVIDENCE, _MOST_EVIDENCE = 0.005, 0.7
 _RESPONSE_NOISE = 0.1
 _LEAST_USUAL_RESPONSE = 0.02
 _TRUSTED_RESPONSE = 0.4
 """As a share of the median response."""
-_FAULTY_RESPONSE = -0.08
+_FAULTY_RESPONSE = -0.05
 _LEAST_RESPONSES_TO_BLAME = 5
 _LEAST_TRUST = 1e-6
 """It keeps the sum of the weights above 0."""
@@ -58,20 +68,21 @@ class Robust(Mean):
     def review(self, round: RoundReview) -> Mapping[str, Verdict]:
         ids, verdicts = list(round.verdicts), list(round.verdicts.values())
         model = sketch(round.base, round.parameters)
-        sketches, buffer_changes = zip(*(_summarize(round, id) for id in ids), strict=True)
-        deltas = np.array(sketches) - model
+        position = from_text(round.position) if round.position else np.zeros_like(model)
+        summaries = (_summarize(round, id) for id in ids)
+        sketches, squares, buffer_changes = map(np.array, zip(*summaries, strict=True))
+        deltas = sketches - model
         directions = np.array([unit(delta) for delta in deltas])
         sizes = _relative_sizes([each.size for each in verdicts], list(round.earlier.values()))
         votes = _votes(directions, sum(round.base[name].size for name in round.parameters))
-        responses = [
-            _next_response(round.responses.get(id), model, directions[n], is_copy=not votes[n])
-            for n, id in enumerate(ids)
-        ]
+        last = [round.responses.get(id) for id in ids]
+        responses = _next_responses(last, position, directions, copies=votes == 0)
 
-        trust = _trust(responses) * votes
-        trust *= (_OUTLYING_SIZE / np.maximum(sizes, _OUTLYING_SIZE)) ** 2
-        opposing = (sizes > _LARGE_SIZE) & (directions @ unit(model) < _OPPOSING_COSINE)
-        trust[opposing] *= _OPPOSING_WEIGHT
+        earned = _earned_trust(responses)
+        trust = np.nan_to_num(earned, nan=1.0) * votes
+        trust *= np.where(earned == 1, 1, _OUTLYING_SIZE / np.maximum(sizes, _OUTLYING_SIZE)) ** 2
+        opposing = _cosines_with_model(round, squares) < _OPPOSING_COSINE
+        trust[opposing & (sizes > _LARGE_SIZE)] *= _OPPOSING_WEIGHT
         claimed = np.array([round.weights[id] for id in ids])
         factors = np.minimum(1, _MOST_WEIGHT * np.median(claimed) / claimed)
         factors *= np.maximum(trust, _LEAST_TRUST)
@@ -79,8 +90,8 @@ class Robust(Mean):
         scales = (trust > 0) * _CLIPPED_SIZE / np.maximum(sizes, _CLIPPED_SIZE)
         scales = np.minimum(scales, [each.scale for each in verdicts])
         steps = deltas * (scales * claimed * factors / (claimed @ factors))[:, None]
-        changes = np.array(buffer_changes)
-        odd_buffers = (changes > _MOST_BUFFER_CHANGE * np.median(changes, 0)).any(1)
+        next_position = to_text(position + steps.sum(0))
+        odd_buffers = (buffer_changes > _MOST_BUFFER_CHANGE * np.median(buffer_changes, 0)).any(1)
 
         return {
             id: replace(
@@ -89,21 +100,34 @@ class Robust(Mean):
                 scale=float(scales[n]),
                 weight=float(factors[n]),
                 ignore_buffers=bool(verdicts[n].ignore_buffers or odd_buffers[n] or not trust[n]),
-                response=replace(responses[n], origin=to_text(model + steps[n])),
+                response=replace(responses[n], origin=to_text(position + steps[n])),
+                position=next_position,
             )
             for n, id in enumerate(ids)
         }
 
 
-def _summarize(round: RoundReview, device: str) -> tuple[Sketch, list[float]]:
-    """A sketch of an update's parameters, and how far each of its buffers has moved."""
+def _summarize(round: RoundReview, device: str) -> tuple[Sketch, float, list[float]]:
+    """A sketch of an update's parameters, their squared norm, and how far each buffer moved."""
     update = round.read(device)
     changes = [
         math.sqrt(squared_distance(update[name], tensor))
         for name, tensor in round.base.items()
         if name not in round.parameters and tensor.dtype.kind == "f"
     ]
-    return sketch(update, round.parameters), changes
+    return sketch(update, round.parameters), _squared_norm(update, round), changes
+
+
+def _squared_norm(weights: Weights, round: RoundReview) -> float:
+    return sum(squared_norm(weights[name]) for name in sorted(round.parameters))
+
+
+def _cosines_with_model(round: RoundReview, squares: Floats) -> Floats:
+    """By the law of cosines, since they are too small to be read from sketches."""
+    base = _squared_norm(round.base, round)
+    norms = np.array([each.size.norm for each in round.verdicts.values()])
+    cosines: Floats = (squares - base - norms**2) / np.maximum(2 * norms * math.sqrt(base), 1e-30)
+    return cosines
 
 
 def _relative_sizes(sizes: list[UpdateSize], earlier: list[UpdateSize]) -> Floats:
@@ -119,28 +143,42 @@ def _relative_sizes(sizes: list[UpdateSize], earlier: list[UpdateSize]) -> Float
     return relative
 
 
-def _next_response(
-    last: Response | None, model: Sketch, direction: Sketch, is_copy: bool
-) -> Response:
-    if last is None:
-        return Response(direction=to_text(direction))
-    moved = unit(model - from_text(last.origin))
-    pulls_less = -1.0 if is_copy else float(unit(from_text(last.direction) - direction) @ moved)
-    share = max(_SMOOTHING, 1 / (last.count + 1))
-    score = (1 - share) * last.score + share * pulls_less
-    return Response(score, last.count + 1, to_text(direction))
+def _next_responses(
+    last: Sequence[Response | None], position: Sketch, directions: Floats, copies: NDArray[np.bool_]
+) -> list[Response]:
+    """Measure how much less each device pulls along the steps that the others have made since.
+
+    Near convergence that is mostly noise, so a measurement counts by the size of its round's
+    median, or by its own size.
+    """
+    measured = {
+        n: float(unit(from_text(old.direction) - new) @ unit(position - from_text(old.origin)))
+        for n, (old, new) in enumerate(zip(last, directions, strict=True))
+        if old
+    }
+    shared = median_high(measured.values() or [0.0]) - _SMALL_MEDIAN_RESPONSE
+    responses = [Response(direction=to_text(each)) for each in directions]
+    for n, old in enumerate(last):
+        if old:
+            value = -1.0 if copies[n] else measured[n]
+            weight = max(shared, abs(value) - _SMALL_OWN_RESPONSE, _LEAST_EVIDENCE)
+            score = (old.evidence * old.score + weight * value) / (old.evidence + weight)
+            evidence = min(old.evidence + weight, _MOST_EVIDENCE)
+            responses[n] = replace(
+                responses[n], score=score, evidence=evidence, count=old.count + 1
+            )
+    return responses
 
 
-def _trust(responses: Sequence[Response]) -> Floats:
-    """From 0 for a device that does not respond to the model, to 1 for one near the median."""
+def _earned_trust(responses: Sequence[Response]) -> Floats:
+    """0 for a device that does not respond to the model, 1 near the median, or NaN if unknown."""
     scores = np.array([each.score if each.count else np.nan for each in responses])
-    known = np.sort(scores[~np.isnan(scores)])
-    usual = known[len(known) // 2] if len(known) else 0
+    usual = median_high([each.score for each in responses if each.count] or [0.0])
     if usual < _LEAST_USUAL_RESPONSE:  # as when training leaves a saddle point
-        return np.ones(len(scores))
+        return np.full(len(scores), np.nan)
     noise = _RESPONSE_NOISE / np.maximum([each.count for each in responses], 1)
     trust: Floats = np.clip((scores + noise) / (_TRUSTED_RESPONSE * usual), 0, 1)
-    return np.nan_to_num(trust, nan=1.0)
+    return trust
 
 
 def _votes(directions: Floats, parameters: int) -> Floats:

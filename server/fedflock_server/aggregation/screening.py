@@ -61,12 +61,14 @@ class Response:
     """For the robust rule: how a device's updates have changed as the model moved."""
 
     score: float = 0.0
-    """A moving average of how much less it pulls along the model's last move, in cosines."""
+    """A moving average of how much less it pulls along the other devices' steps, as a cosine."""
+    evidence: float = 0.0
+    """The weight of that average against a new measurement."""
     count: int = 0
     direction: str = ""
     """A sketch of its last update."""
     origin: str = ""
-    """A sketch of the model of that round, plus that update's own part of the round's step."""
+    """`Verdict.position` before that update, plus that update's own part of its round's step."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,8 @@ class Verdict:
     """The factor by which its weight is changed."""
     ignore_buffers: bool = False
     response: Response | None = None
+    position: str = ""
+    """For the robust rule: a sketch of the sum of all rounds' aggregated steps, with this one."""
 
 
 def measure(
@@ -110,6 +114,10 @@ def squared_distance(one: NDArray[Any], other: NDArray[Any]) -> float:
     return total
 
 
+def squared_norm(tensor: NDArray[Any]) -> float:
+    return squared_distance(tensor, np.broadcast_to(0.0, tensor.size))
+
+
 def _buffer_growth(name: str, tensor: NDArray[Any], base: Weights) -> float:
     """A normalisation layer's statistics are compared with the second moment of its input."""
     layer = name.removesuffix("running_var").removesuffix("running_mean")
@@ -135,7 +143,7 @@ def _has_own_statistics(layer: str, update: Weights, base: Weights) -> bool:
 
 
 def _mean_square(tensor: NDArray[Any]) -> float:
-    return squared_distance(tensor, np.broadcast_to(0.0, tensor.size)) / tensor.size
+    return squared_norm(tensor) / tensor.size
 
 
 def judge(sizes: Mapping[str, UpdateSize], earlier: Mapping[str, UpdateSize]) -> dict[str, Verdict]:

@@ -42,6 +42,7 @@ def screen(
             verdicts={part.device: verdicts[part.device] for part in passed},
             weights={part.device: part.weight for part in passed},
             responses={part.device: part.response for part in passed if part.response},
+            position=command.position,
             earlier=command.earlier_sizes,
         )
         verdicts |= model.spec.aggregation.method.review(review)

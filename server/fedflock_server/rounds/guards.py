@@ -98,13 +98,18 @@ class Guards:
             for p in command.contributions
             if p.device in kept
         ]
-        earlier = self._earlier_sizes(kept)
-        return replace(command, contributions=parts, guarded=True, earlier_sizes=earlier)
+        earlier, position = self._earlier_sizes(kept), task.progress.position
+        return replace(
+            command, contributions=parts, guarded=True, position=position, earlier_sizes=earlier
+        )
 
     def take_verdicts(
         self, verdicts: Mapping[str, Verdict], accepted: Sequence[Assignment]
     ) -> None:
         """Reject the updates that the runtime has dropped, and clear the devices of the others."""
+        if position := next((each.position for each in verdicts.values() if each.position), ""):
+            self._task.progress.position = position
+            self._task.state.mark("tasks", self._task.name, "position")
         for each in accepted:
             id, verdict = each.device, verdicts[each.device]
             record = replace(self._load(id), last_round=self._round)

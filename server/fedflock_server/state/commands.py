@@ -58,6 +58,8 @@ class Aggregate:
     """The selector's server momentum. It applies if the task names no `server_optimizer`."""
     guarded: bool = False
     """Measure and judge the updates first. `Aggregated` or `Evaluated` then has the verdicts."""
+    position: str = ""
+    """As in the last round's verdicts."""
     test: bool = False
     """Score on test data too, even if the validation score has not reached the target."""
     earlier_sizes: Mapping[str, UpdateSize] = field(default_factory=dict)

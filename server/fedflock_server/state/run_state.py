@@ -84,6 +84,8 @@ class TaskProgress:
     selector_memory: dict[str, Any] | None = None
     guarded: bool = False
     """Whether `guards` is on by default. It is not if the task began under an earlier release."""
+    position: str = ""
+    """The robust rule's `Verdict.position`."""
     screening: dict[str, Any] = field(default_factory=dict)
     """What the checks on updates remember between rounds, as JSON."""
 

@@ -12,7 +12,7 @@ SIZE = 2000
 IDS = [f"d{n}" for n in range(10)]
 
 
-def review(base, updates, weights=None, responses=None):
+def review(base, updates, weights=None, responses=None, position=""):
     sizes = {id: measure(each, base, ["w"], Workload()) for id, each in updates.items()}
     round = RoundReview(
         base=base,
@@ -21,6 +21,7 @@ def review(base, updates, weights=None, responses=None):
         verdicts={id: Verdict(size) for id, size in sizes.items()},
         weights=dict.fromkeys(updates, 1.0) | (weights or {}),
         responses=responses or {},
+        position=position,
         earlier={},
     )
     return Robust().review(round)
@@ -36,12 +37,13 @@ def descend(attack):
     """The last verdicts, and the distance from the honest optimum as a share of the first."""
     rng = np.random.default_rng(0)
     optima = rng.normal(size=SIZE) + rng.normal(size=(10, SIZE))
-    model, responses = np.zeros(SIZE), {}
+    model, responses, position = np.zeros(SIZE), {}, ""
     for _ in range(25):
         deltas = 0.2 * (optima - model)
         deltas[:2] = attack(deltas)
         updates = {id: {"w": model + delta} for id, delta in zip(IDS, deltas, strict=True)}
-        verdicts = review({"w": model}, updates, responses=responses)
+        verdicts = review({"w": model}, updates, responses=responses, position=position)
+        position = verdicts["d0"].position
         responses = {id: each.response for id, each in verdicts.items()}
         scales, weights = np.array([(v.scale, v.weight) for v in verdicts.values()]).T
         model = model + (scales * weights) @ deltas / weights.sum()
