@@ -32,16 +32,15 @@ from fedflock_server.aggregation.sketch import Sketch, from_text, sketch, to_tex
 
 Floats = NDArray[np.float64]
 
-# These six are multiples of the cohort's median.
+# These five are multiples of the cohort's median.
 _MOST_WEIGHT = 2.0
 _MOST_WORK = 4.0
-_CLIPPED_SIZE = 1.25
-_LARGE_SIZE = 1.5
+_CLIPPED_SIZE = 1.5
 _OUTLYING_SIZE = 3.0
 """Beyond this, weight falls with the square of the size, until the device has earned trust."""
 _MOST_BUFFER_CHANGE = 5.0
 
-_OPPOSING_COSINE = -0.03
+_OPPOSING_COSINE = -0.05
 _OPPOSING_WEIGHT = 0.25
 _SIMILAR_COSINE, _IDENTICAL_COSINE = 0.9, 0.999
 _LEAST_PARAMETERS_TO_COMPARE = 100
@@ -52,10 +51,17 @@ _SMALL_MEDIAN_RESPONSE, _SMALL_OWN_RESPONSE = 0.03, 0.1
 _LEAST_EVIDENCE, _MOST_EVIDENCE = 0.005, 0.7
 _RESPONSE_NOISE = 0.1
 _LEAST_USUAL_RESPONSE = 0.02
-_TRUSTED_RESPONSE = 0.4
+_TRUSTED_RESPONSE = 0.2
 """As a share of the median response."""
 _FAULTY_RESPONSE = -0.05
 _LEAST_RESPONSES_TO_BLAME = 5
+
+_AGREEMENT_SMOOTHING = 0.3
+_LEAST_UPDATES_TO_DISSENT = 8
+_DISSENT_COSINES = (0.04, 0.08)
+_DISSENT_DECAY = 0.98
+_DISSENTING_WEIGHT = 0.1
+
 _LEAST_TRUST = 1e-6
 """It keeps the sum of the weights above 0."""
 
@@ -78,11 +84,14 @@ class Robust(Mean):
         last = [round.responses.get(id) for id in ids]
         responses = _next_responses(last, position, directions, copies=votes == 0)
 
+        responses = _with_dissent(responses, last, directions, sizes)
+
         earned = _earned_trust(responses)
         trust = np.nan_to_num(earned, nan=1.0) * votes
         trust *= np.where(earned == 1, 1, _OUTLYING_SIZE / np.maximum(sizes, _OUTLYING_SIZE)) ** 2
+        trust *= [1 - (1 - _DISSENTING_WEIGHT) * each.dissent for each in responses]
         opposing = _cosines_with_model(round, squares) < _OPPOSING_COSINE
-        trust[opposing & (sizes > _LARGE_SIZE)] *= _OPPOSING_WEIGHT
+        trust[opposing & (sizes > _CLIPPED_SIZE)] *= _OPPOSING_WEIGHT
         claimed = np.array([round.weights[id] for id in ids])
         factors = np.minimum(1, _MOST_WEIGHT * np.median(claimed) / claimed)
         factors *= np.maximum(trust, _LEAST_TRUST)
@@ -168,6 +177,30 @@ def _next_responses(
                 responses[n], score=score, evidence=evidence, count=old.count + 1
             )
     return responses
+
+
+def _with_dissent(
+    responses: Sequence[Response], last: Sequence[Response | None], directions: Floats, sizes: Floats
+) -> list[Response]:
+    """Find devices that keep pulling against a majority which agrees.
+
+    After the first rounds, honest updates are nearly orthogonal. The majority agrees only while it
+    undoes an attack, so dissent fades only slowly, and not while the device's updates are large.
+    """
+    total, before = directions.sum(0), [old or Response() for old in last]
+    agreements = [
+        old.agreement + _AGREEMENT_SMOOTHING * (float(own @ unit(total - own)) - old.agreement)
+        for old, own in zip(before, directions, strict=True)
+    ]
+    majority, result = float(np.median(agreements)), []
+    for new, old, agreement, size in zip(responses, before, agreements, sizes, strict=True):
+        dissent = float(np.interp(min(majority, -agreement), _DISSENT_COSINES, (0, 1)))
+        # An honest device that the model already favours disagrees too, but its updates are small.
+        if new.count < _LEAST_UPDATES_TO_DISSENT or size < 1:
+            dissent = 0.0
+        dissent = max(dissent, old.dissent * (1 if size > _CLIPPED_SIZE else _DISSENT_DECAY))
+        result.append(replace(new, agreement=agreement, dissent=dissent))
+    return result
 
 
 def _earned_trust(responses: Sequence[Response]) -> Floats:

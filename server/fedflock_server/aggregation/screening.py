@@ -65,6 +65,10 @@ class Response:
     evidence: float = 0.0
     """The weight of that average against a new measurement."""
     count: int = 0
+    agreement: float = 0.0
+    """A moving average of the cosine between its update and the rest of its round."""
+    dissent: float = 0.0
+    """From 0 to 1: how clearly it has pulled against a majority which agreed."""
     direction: str = ""
     """A sketch of its last update."""
     origin: str = ""
