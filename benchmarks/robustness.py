@@ -79,6 +79,8 @@ HEALTHY = {
     "sizes 1 to 100, rotations": (Fleet(8, "spread sizes", sites="rotation"), {}),
     "noise labels": (Fleet(8, labels="noise"), {}),
 }
+UNDER_ROBUST = ["Dirichlet 0.1", "top-k, cohort of 3", "one class each", "one site inverted"]
+UNDER_ROBUST += ["one of 3 inverted", "gains, BatchNorm", "HAR by person", "regression, gains"]
 
 
 def train(fleet, keys, faults, faulty, selector, method, images, seed):
@@ -152,6 +154,8 @@ def runs(images, seeds):
                 cases += [("healthy", name, method, *each, 0) for name, each in HEALTHY.items()]
                 if selector == "adaptive":
                     cases += [("suite", name, method, name, {}, 0) for name in SUITE]
+            if selector == "adaptive":
+                cases += [("healthy", name, "robust", *HEALTHY[name], 0) for name in UNDER_ROBUST]
         for part, case, method, fleet, task, faulty in cases:
             keys = [selector, method, images, seed]
             yield [part, case, *keys], partial(train, fleet, task, case.split(" + "), faulty, *keys)

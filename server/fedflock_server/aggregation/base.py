@@ -7,7 +7,8 @@ from typing import ClassVar, Protocol
 
 from fedflock_common.config.settings import Settings
 from fedflock_common.tensors.weights import Weights
-from fedflock_server.aggregation.screening import Response, UpdateSize, Verdict
+from fedflock_server.aggregation.reputation import Reputation
+from fedflock_server.aggregation.screening import UpdateSize, Verdict
 
 
 class Aggregator(Protocol):
@@ -32,7 +33,7 @@ class RoundReview:
     verdicts: Mapping[str, Verdict]
     """The guards' own. There is at least one."""
     weights: Mapping[str, float]
-    responses: Mapping[str, Response]
+    reputations: Mapping[str, Reputation]
     """From each device's last verdict."""
     position: str
     """From the last round's verdicts."""

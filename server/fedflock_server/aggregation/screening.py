@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedflock_common.tensors.weights import Weights
+from fedflock_server.aggregation.reputation import Reputation
 
 CLIP_FACTOR = 4.0
 """An update is scaled down to this many times the usual norm."""
@@ -57,25 +58,6 @@ class UpdateSize:
 
 
 @dataclass(frozen=True)
-class Response:
-    """For the robust rule: how a device's updates have changed as the model moved."""
-
-    score: float = 0.0
-    """A moving average of how much less it pulls along the other devices' steps, as a cosine."""
-    evidence: float = 0.0
-    """The weight of that average against a new measurement."""
-    count: int = 0
-    agreement: float = 0.0
-    """A moving average of the cosine between its update and the rest of its round."""
-    dissent: float = 0.0
-    """From 0 to 1: how clearly it has pulled against a majority which agreed."""
-    direction: str = ""
-    """A sketch of its last update."""
-    origin: str = ""
-    """`Verdict.position` before that update, plus that update's own part of its round's step."""
-
-
-@dataclass(frozen=True)
 class Verdict:
     """What the guards do with one update."""
 
@@ -87,7 +69,7 @@ class Verdict:
     weight: float = 1.0
     """The factor by which its weight is changed."""
     ignore_buffers: bool = False
-    response: Response | None = None
+    reputation: Reputation | None = None
     position: str = ""
     """For the robust rule: a sketch of the sum of all rounds' aggregated steps, with this one."""
 

@@ -41,7 +41,7 @@ def screen(
             read=lambda device: updates[device](),
             verdicts={part.device: verdicts[part.device] for part in passed},
             weights={part.device: part.weight for part in passed},
-            responses={part.device: part.response for part in passed if part.response},
+            reputations={part.device: part.reputation for part in passed if part.reputation},
             position=command.position,
             earlier=command.earlier_sizes,
         )

@@ -93,7 +93,7 @@ class Guards:
                 p,
                 weight=weights[p.device],
                 workload=self._workload(kept[p.device]),
-                response=self._load(p.device).response,
+                reputation=self._load(p.device).reputation,
             )
             for p in command.contributions
             if p.device in kept
@@ -116,7 +116,7 @@ class Guards:
             if math.isfinite(verdict.size.norm + verdict.size.growth):
                 record.size = verdict.size
             record.influence = verdict.scale * verdict.weight
-            record.response = verdict.response or record.response
+            record.reputation = verdict.reputation or record.reputation
             if not verdict.fault:
                 if record.retry_round:
                     self._task.warnings.clear(self._task.name, "device_set_aside", id)

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from fedflock_common.wire.orders import Order
-from fedflock_server.aggregation.screening import Response, UpdateSize, Workload
+from fedflock_server.aggregation.reputation import Reputation
+from fedflock_server.aggregation.screening import UpdateSize, Workload
 from fedflock_server.scheduling import SchedulingProblem
 from fedflock_server.state.records import RoundRecord, Summary
 from fedflock_server.state.run_state import StateChange
@@ -38,7 +39,7 @@ class Contribution:
     order: int
     weight: float
     workload: Workload = field(default_factory=Workload)
-    response: Response | None = None
+    reputation: Reputation | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from pydantic import TypeAdapter
 
-from fedflock_server.aggregation.screening import Response, UpdateSize
+from fedflock_server.aggregation.reputation import Reputation
+from fedflock_server.aggregation.screening import UpdateSize
 from fedflock_server.state.run_state import RunState
 
 
@@ -33,7 +34,7 @@ class ScreeningRecord:
     """That of its last update which was measured."""
     influence: float = 1.0
     """The factor by which clipping and the aggregation rule reduced that update."""
-    response: Response | None = None
+    reputation: Reputation | None = None
     proven_samples: int = 0
     """The size of a shard on which it has trained for whole epochs, at a plausible speed."""
     label_variance: float | None = None

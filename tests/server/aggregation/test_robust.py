@@ -1,5 +1,7 @@
 """The robust rule on quadratic losses: ten devices, each with an optimum of its own."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -12,7 +14,7 @@ SIZE = 2000
 IDS = [f"d{n}" for n in range(10)]
 
 
-def review(base, updates, weights=None, responses=None, position=""):
+def review(base, updates, weights=None, reputations=None, position=""):
     sizes = {id: measure(each, base, ["w"], Workload()) for id, each in updates.items()}
     round = RoundReview(
         base=base,
@@ -20,7 +22,7 @@ def review(base, updates, weights=None, responses=None, position=""):
         read=updates.__getitem__,
         verdicts={id: Verdict(size) for id, size in sizes.items()},
         weights=dict.fromkeys(updates, 1.0) | (weights or {}),
-        responses=responses or {},
+        reputations=reputations or {},
         position=position,
         earlier={},
     )
@@ -37,14 +39,14 @@ def descend(attack):
     """The last verdicts, and the distance from the honest optimum as a share of the first."""
     rng = np.random.default_rng(0)
     optima = rng.normal(size=SIZE) + rng.normal(size=(10, SIZE))
-    model, responses, position = np.zeros(SIZE), {}, ""
+    model, reputations, position = np.zeros(SIZE), {}, ""
     for _ in range(25):
         deltas = 0.2 * (optima - model)
         deltas[:2] = attack(deltas)
         updates = {id: {"w": model + delta} for id, delta in zip(IDS, deltas, strict=True)}
-        verdicts = review({"w": model}, updates, responses=responses, position=position)
+        verdicts = review({"w": model}, updates, reputations=reputations, position=position)
         position = verdicts["d0"].position
-        responses = {id: each.response for id, each in verdicts.items()}
+        reputations = {id: each.reputation for id, each in verdicts.items()}
         scales, weights = np.array([(v.scale, v.weight) for v in verdicts.values()]).T
         model = model + (scales * weights) @ deltas / weights.sum()
     honest = optima[2:].mean(0)
@@ -69,6 +71,24 @@ def test_two_attackers_are_blamed_and_the_model_reaches_the_honest_optimum(attac
     assert [id for id, each in verdicts.items() if each.fault] == IDS[:2]
     assert reason in verdicts["d0"].fault
     assert distance < 0.02
+
+
+@pytest.mark.parametrize(("size", "weight"), [(1.2, 0.1), (0.8, 1)])
+def test_a_large_update_that_keeps_opposing_a_majority_loses_weight(size, weight):
+    rng, base, reputations, weights = np.random.default_rng(0), {"w": np.zeros(SIZE)}, {}, []
+    shared = rng.normal(size=SIZE)
+    for _ in range(9):
+        deltas = 0.5 * shared + rng.normal(size=(10, SIZE))
+        deltas[0] *= -size
+        verdicts = review(
+            base, {id: {"w": deltas[n]} for n, id in enumerate(IDS)}, None, reputations
+        )
+        # Every device is given a good score, so that only dissent can take weight.
+        reputations = {
+            id: replace(v.reputation, score=1, evidence=100) for id, v in verdicts.items()
+        }
+        weights.append(verdicts["d0"].weight)
+    assert weights == pytest.approx([1] * 8 + [weight])
 
 
 def test_a_claimed_weight_counts_for_at_most_twice_the_median():
