@@ -237,8 +237,9 @@ class Run:
             layout = builtin_layout(spec.dataset, dataset)
             self._build(name, ServerData(layout, dataset.validation, dataset.test, splits.BUILT_IN))
             return
+        unsplit = spec.dataset.model_copy(update={"split": None})  # so it needs no time or group
         self._sources[name] = {
-            part: open_source(reference, folder, spec.dataset, spec.regression)
+            part: open_source(reference, folder, unsplit, spec.regression)
             for part in ("validation", "test")
             if (reference := getattr(spec.dataset, part))
         }

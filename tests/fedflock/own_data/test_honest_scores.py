@@ -86,6 +86,14 @@ def test_overlapping_windows_are_noticed_and_a_split_by_time_tells_the_truth():
     assert leaky.tasks["t"].validation_accuracy > honest.tasks["t"].validation_accuracy + 0.15
 
 
+def test_the_servers_test_data_needs_no_groups():
+    x, y = np.random.default_rng(0).normal(size=(200, 2)), np.arange(200) % 2
+    np.savez("parts.npz", x=x, y=y, part=np.arange(200) // 4)
+    np.savez("test.npz", x=x[:30], y=y[:30])
+    dataset = {"path": "parts.npz", "test": "test.npz", "split": "group", "split_by": "part"}
+    assert simulate("out", dataset).tasks["t"].test_samples == 30
+
+
 def test_a_device_in_other_units_is_named_and_costs_little():
     x, y = load_digits(return_X_y=True)
     np.savez("held.npz", x=x[1300:], y=y[1300:])
