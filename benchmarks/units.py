@@ -110,7 +110,7 @@ def blamed(fleet: Fleet, data: SiteData, seed: int) -> int:
 
 
 def trained(fleet: Fleet, data: SiteData, seed: int, rounds: int) -> tuple[float, int]:
-    """The test accuracy, or R² in regression, in points; and how many devices are named."""
+    """The test accuracy, or R² in regression, in points; and how many devices the check names."""
     with tempfile.TemporaryDirectory() as scratch:
         keys = write_workflow(fleet, data, seed, {"max_rounds": rounds}, folder := Path(scratch))
         summary = simulate(check_workflow(keys, {}), folder / "run", folder, report=False)
@@ -120,7 +120,7 @@ def trained(fleet: Fleet, data: SiteData, seed: int, rounds: int) -> tuple[float
         score = 1 - np.mean((outputs.ravel() - labels) ** 2) / labels.var()
     else:
         score = np.mean(np.array(model.classes)[outputs.argmax(1)].astype(int) == labels)
-    return 100 * float(score), len({each.device for each in summary.warnings} - {None})
+    return 100 * float(score), sum(each.kind == "other_units" for each in summary.warnings)
 
 
 def healthy(names: list[str], folder: Path, seeds: range) -> None:
