@@ -28,7 +28,10 @@ class _Tuned(Selector):
                 for c in round.members
             ]
             round = replace(round, members=members)
-        return replace(super().choose(self.shortlist(round)), momentum=self.momentum, overlap=True)
+        return self.tuned(super().choose(self.shortlist(round)))
+
+    def tuned(self, choice: Choice) -> Choice:
+        return replace(choice, momentum=self.momentum, overlap=True, score_first=False)
 
     def shortlist(self, round: Round) -> Round:
         return round
@@ -58,4 +61,4 @@ class TunedFedCsga(_Tuned, FedCsga):
     memory: FedCsgaMemory = Field(default_factory=FedCsgaMemory)
 
     def choose(self, round: Round) -> Choice:
-        return replace(FedCsga.choose(self, round), momentum=self.momentum, overlap=True)
+        return self.tuned(FedCsga.choose(self, round))

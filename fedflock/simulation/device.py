@@ -119,7 +119,8 @@ class SimulatedDevice:
         shard, training = self._shards[order.task], order.training
         if order.work == "check link":
             return 0.0
-        batches = order.probe_batches if order.work == "probe" else BATCHES_SCORED_FIRST
+        batches = BATCHES_SCORED_FIRST if order.score_first else 0
+        batches = order.probe_batches if order.work == "probe" else batches
         scored = min(len(shard), batches * training.batch_size)
         if order.work == "evaluate":
             scored = sum(map(len, shard.held_out)) or min(len(shard), order.samples)

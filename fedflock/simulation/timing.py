@@ -2,10 +2,9 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator
 
-from fedflock_client.learners.trainer import SCORING_SPEEDUP
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.links import Direction, Link
-from fedflock_common.models.training import Training
+from fedflock_common.models.training import SCORING_SPEEDUP, Training
 from fedflock_server.workflow import Workflow
 
 DEFAULT_SAMPLES_PER_SECOND = 10_000

@@ -6,6 +6,9 @@ from pydantic import Field, model_validator
 from fedflock_common.config.settings import Settings
 from fedflock_common.models.score import Score
 
+SCORING_SPEEDUP = 3
+"""A forward pass takes about a third of the time of a training step."""
+
 
 class Training(Settings):
     """The hyperparameters of a device's local training in one round."""
@@ -20,6 +23,8 @@ class Training(Settings):
     weight_decay: float = Field(0.0, ge=0, le=1)
     proximal_mu: float = Field(0.0, ge=0, le=100)
     """FedProx: the loss gains mu / 2 times the squared distance from the global model."""
+    max_gradient_norm: float = Field(0.0, ge=0, le=1e6)
+    """Each step's gradient is scaled down to this L2 norm. With 0 it is left as it is."""
 
     @model_validator(mode="before")
     @classmethod
@@ -42,7 +47,7 @@ class WorkMetrics:
     rms_loss: float | None = None
     """The root mean square of those samples' losses."""
     loss_before: float | None = None
-    """The mean loss of the model as it was received, on a few batches."""
+    """The mean loss of the model as it was received, on a few batches or the first trained on."""
     validation: Score = field(default_factory=Score)
     """The score of the received model on the device's validation samples."""
     test: Score = field(default_factory=Score)

@@ -58,6 +58,7 @@ def write_order(order: Order, model: pb.Blob, **model_fields: Any) -> pb.Order:
         model=model,
         codec=_CODECS[order.codec],
         samples=order.samples,
+        skip_scoring=not order.score_first,
         **model_fields,
     )
 
@@ -77,6 +78,7 @@ def read_order(message: pb.Order) -> Order:
         probe_batches=message.probe_batches,
         codec=codec,
         samples=message.samples,
+        score_first=not message.skip_scoring,
     )
 
 

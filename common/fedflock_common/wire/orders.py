@@ -24,7 +24,9 @@ SCORE_TRAINING_SAMPLES = "score training samples"
 """A device that holds no samples out answers `evaluate` with a score on its training samples."""
 STABLE_SPLIT = "stable split"
 """The device holds samples back by their content, time or group."""
-FEATURES = BASE_FEATURES | {SCORE_TRAINING_SAMPLES, STABLE_SPLIT}
+GRADIENT_CLIPPING = "max_gradient_norm"
+"""Required only if the workflow sets it. When a selector asks for it, a device may ignore it."""
+FEATURES = BASE_FEATURES | {SCORE_TRAINING_SAMPLES, STABLE_SPLIT, GRADIENT_CLIPPING}
 """What this release's devices can do. An older device ignores fields that it does not know, so a
 new kind of work needs a name here and in `Task.required_features`."""
 
@@ -49,6 +51,8 @@ class Order:
     samples: int = 0
     """How many samples to train on. With 0, the device trains for `training.epochs`.
     With `evaluate`, how many training samples a device scores if it holds none out."""
+    score_first: bool = True
+    """Score the model before training it. Otherwise the first training batch's loss is reported."""
 
 
 @dataclass(frozen=True)

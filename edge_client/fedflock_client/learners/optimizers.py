@@ -34,6 +34,8 @@ class Optimizer:
         if mu := self._training.proximal_mu:
             tensors = zip(gradients, self._values, self._global_values, strict=True)
             gradients = [grad.add(value - start, alpha=mu) for grad, value, start in tensors]
+        if most := self._training.max_gradient_norm:
+            gradients = _clipped(gradients, most)
         update = self._sgd if self._training.optimizer == "sgd" else self._adam
         update(list(gradients))
 
@@ -75,3 +77,8 @@ class Optimizer:
             amsgrad=False,
             maximize=False,
         )
+
+
+def _clipped(gradients: Sequence[Tensor], most: float) -> Sequence[Tensor]:
+    norm = float(torch.linalg.vector_norm(torch.stack([each.norm() for each in gradients])))
+    return [each * (most / norm) for each in gradients] if norm > most else gradients

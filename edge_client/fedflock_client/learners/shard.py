@@ -71,7 +71,9 @@ class Shard:
         """
         started, trainer, training = time.perf_counter(), self.trainer, order.training
         if order.work == "train":
-            return trainer.train(weights, training, order.seed, stop, samples=order.samples)
+            return trainer.train(
+                weights, training, order.seed, stop, order.score_first, samples=order.samples
+            )
         if order.work == "probe":
             size = training.batch_size
             return None, trainer.score(weights, order.probe_batches, size, order.seed)

@@ -17,10 +17,9 @@ from fedflock_common.config.seeds import derive_rng
 from fedflock_common.data.datasets.samples import Indices, Samples
 from fedflock_common.models.builtin import get_weights, set_weights
 from fedflock_common.models.evaluation import CLASSIFICATION, Objective, batch_tensors
-from fedflock_common.models.training import Training, WorkMetrics
+from fedflock_common.models.training import SCORING_SPEEDUP, Training, WorkMetrics
 from fedflock_common.tensors.weights import Weights
 
-SCORING_SPEEDUP = 3  # a forward pass is about a third of a training step
 BATCHES_SCORED_FIRST = 2
 _CALIBRATION_STEPS = 5
 _CALIBRATION_S = 0.1
@@ -60,12 +59,13 @@ class Trainer:
         """Train from `weights` until done or `stop` is set. Return the new weights and metrics.
 
         With `score_first`, the loss is measured before training, which counts in `compute_s` but
-        not in `samples_seen`. A nonzero `samples` sets how many to train on in place of epochs.
+        not in `samples_seen`. Without it, the first training batch's loss is reported in its place.
+        A nonzero `samples` sets how many to train on in place of epochs.
         """
         started = time.perf_counter()
         stop = stop or threading.Event()
         set_weights(self.model, weights)
-        before = WorkMetrics()
+        before = None
         if score_first:
             before = self._score(BATCHES_SCORED_FIRST, training.batch_size, seed, stop)
         batches = self._batches(training, samples, derive_rng(seed, "train"))
@@ -73,8 +73,8 @@ class Trainer:
             torch.default_generator.manual_seed(seed)
             metrics = self._run_steps(_paced(batches, self._min_sample_s, stop), training)
         trained = get_weights(self.model, skip=self.frozen)
-        elapsed = time.perf_counter() - started
-        return trained, replace(metrics, compute_s=elapsed, loss_before=before.loss_before)
+        elapsed, loss_before = time.perf_counter() - started, (before or metrics).loss_before
+        return trained, replace(metrics, compute_s=elapsed, loss_before=loss_before)
 
     def score(self, weights: Weights, batches: int, batch_size: int, seed: int) -> WorkMetrics:
         """Measure the mean loss of `weights` on up to `batches` random batches."""
@@ -145,6 +145,7 @@ class Trainer:
             samples_seen=len(all_losses),
             loss=float(all_losses.mean()),
             rms_loss=float(all_losses.square().mean().sqrt()),
+            loss_before=float(seen[0].mean()),
         )
 
     def _losses(self, indices: Indices) -> Tensor:

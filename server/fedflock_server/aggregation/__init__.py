@@ -11,4 +11,5 @@ AGGREGATION_RULES: dict[str, type[AggregationRule]] = {
 SERVER_OPTIMIZERS: dict[str, type[ServerOptimizer]] = {
     "fedavg": resolve_name(f"{__name__}.fedavg:FedAvg"),
     "fedadam": resolve_name(f"{__name__}.fedadam:FedAdam"),
+    "whitened": resolve_name(f"{__name__}.whitened:Whitened"),
 }

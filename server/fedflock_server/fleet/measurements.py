@@ -7,6 +7,7 @@ from statistics import median
 
 from fedflock_common.io.text import printable
 from fedflock_common.models.score import Score
+from fedflock_common.models.training import SCORING_SPEEDUP
 from fedflock_common.tensors.codecs import Codec
 from fedflock_common.wire.orders import INLINE_BYTES, Order, Report, Transfer
 from fedflock_server.state.run_state import DeviceProfile, LinkMeasurements
@@ -84,6 +85,20 @@ def record(device: DeviceProfile, report: Report, order: Order, setting: int | N
         speeds[setting] = metrics.compute_s / min(metrics.samples_seen, most)
         device.shards[order.task] = replace(shard, seconds_per_sample=tuple(speeds))
     device.measurements += 1
+
+
+def record_recovery(device: DeviceProfile, report: Report, order: Order, setting: int) -> None:
+    """Raise a device's speed if its probe shows it to be at least twice what was last measured."""
+    metrics, shard = report.metrics, device.shards.get(order.task)
+    if shard and metrics.samples_seen and metrics.compute_s:
+        scored = min(metrics.samples_seen, order.probe_batches * order.training.batch_size)
+        speeds, estimate = (
+            list(shard.seconds_per_sample),
+            SCORING_SPEEDUP * metrics.compute_s / scored,
+        )
+        if 2 * estimate < speeds[setting]:
+            speeds[setting] = estimate
+            device.shards[order.task] = replace(shard, seconds_per_sample=tuple(speeds))
 
 
 def link_collapsed(device: DeviceProfile) -> bool:

@@ -5,6 +5,7 @@ even if the round has given up on it. So a frozen device is not chosen a second 
 """
 
 import bisect
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -211,6 +212,8 @@ class Roster:
         device, order = self._devices[id], assignment.order
         report, trained = measurements.bounded(report), order.work == "train"
         measurements.record(device, report, order, assignment.setting if trained else None)
+        if order.work == "probe" and assignment.allowed_s == math.inf:  # a background probe
+            measurements.record_recovery(device, report, order, assignment.setting)
         self._state.mark("devices", id)
         if assignment.outcome:
             if trained and report.status == "done":

@@ -20,7 +20,6 @@ from fedflock_common.models.evaluation import Objective, evaluate
 from fedflock_common.models.score import Score
 from fedflock_common.tensors.weights import MAX_MODEL_BYTES, Weights, check_like, decode
 from fedflock_server.aggregation.clipping import clip
-from fedflock_server.aggregation.fedavg import FedAvg
 from fedflock_server.jobs.model_version import EncodedModel, ModelVersion, QuantizedHistory
 from fedflock_server.jobs.starting_weights import StartingWeights, read_weights
 from fedflock_server.jobs.store import Checkpoint
@@ -109,9 +108,9 @@ class GlobalModel:
 
     def aggregate(self, command: Aggregate, updates: Mapping[str, ReadUpdate]) -> None:
         """Combine the updates, which are by device, and take the server optimizer's step."""
-        base, named = self.versions[command.base].weights, self.spec.server_optimizer
+        base = self.versions[command.base].weights
         aggregate = RoundUpdates(self, command, updates).aggregate(updates.keys())
-        optimizer = named.method if named else FedAvg(momentum=command.momentum)
+        optimizer = self.spec.round_optimizer(command.momentum, command.server_rate)
         stepped, self._optimizer_states[command.version] = optimizer.step(
             {name: base[name] for name in self.parameter_names if name in base},
             {name: aggregate.pop(name) for name in self.parameter_names if name in base},

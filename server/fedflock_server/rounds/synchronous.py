@@ -118,8 +118,10 @@ class SynchronousRound:
         self._scores = Evaluated(task=task.name, validation=None)
         self._evaluation: FederatedEvaluation | None = None
         self._overlapped_s: float | None = None
+        self._aggregated_s: float | None = None
         self._previous_selection = task.last_selection
-        self._describe_candidates(*task.idle_devices(now), {}, "probe", now)
+        self._losses = task.take_background_losses()
+        self._describe_candidates(*task.idle_devices(now), self._losses, "probe", now)
         with self._selector_errors():
             self._selector = task.load_selector()
             probe = checked_probe(self._selector.to_probe(self._round), self._candidates)
@@ -162,7 +164,11 @@ class SynchronousRound:
             outsiders=borrowed,
             accuracies=tuple(task.progress.accuracies),
             durations_s=tuple(task.progress.durations_s),
+            evaluation_s=task.progress.evaluation_s,
             target_accuracy=task.spec.target_accuracy,
+            target_error=task.spec.target_error,
+            max_rounds=task.spec.max_rounds,
+            pretrained=bool(task.spec.weights or task.spec.init_from),
             rng=task.rng(step),
         )
 
@@ -179,7 +185,7 @@ class SynchronousRound:
         idle = self._task.idle_devices(now)
         members, outsiders = ([id for id in ids if id not in silent] for ids in idle)
         if members:
-            self._describe_candidates(members, outsiders, losses, "choose", now)
+            self._describe_candidates(members, outsiders, self._losses | losses, "choose", now)
             self._start_training(silent, now)
         elif not probing.extend({member.id for member in self._round.members}, now):
             self.stage = "abandoned"
@@ -194,7 +200,8 @@ class SynchronousRound:
             work = plan.method.plan(chosen)
             for id in reasons:
                 reasons[id] += f"; work_plan gives it {work.get(id, 'all its')} samples"
-            self._choice = replace(self._choice, reasons=reasons)
+            # The selector's learning rates were for the work that it asked for.
+            self._choice = replace(self._choice, reasons=reasons, learning_rates={})
         busy = roster.assignments.copy()
         sent = [self._send(device, work.get(device.id, 0), now) for device in chosen]
         self._cohort = Cohort(sent, roster, task.spec.quorum, self._choice.enough)
@@ -216,6 +223,8 @@ class SynchronousRound:
             set_aside=self._guards.set_aside(),
         )
         task.check_collapsed_links(task.idle_devices(now)[0], now)
+        idle = (id for id in self._choice.background_probes if id not in roster.assignments)
+        task.probe_in_background(idle, now)
         roster.lending.add(task.name)
         self.stage = "training"
 
@@ -227,7 +236,20 @@ class SynchronousRound:
         allowed_s = max(SHORTEST_DEADLINE_S, TIMEOUT_FACTOR * (compute_s + device.transfer_s))
         allowed_s *= 2 ** min(task.state.devices[device.id].times_late, 6)
         allowed_s = task.spec.deadline_s or allowed_s
-        return task.send(device.id, "train", allowed_s, now, compute_s, samples=samples)
+        choice, training = self._choice, device.training
+        changes = {"learning_rate": choice.learning_rates.get(device.id, training.learning_rate)}
+        if "max_gradient_norm" not in training.model_fields_set:
+            changes["max_gradient_norm"] = choice.max_gradient_norm
+        return task.send(
+            device.id,
+            "train",
+            allowed_s,
+            now,
+            compute_s,
+            training.model_copy(update=changes),
+            samples=samples,
+            score_first=choice.score_first,
+        )
 
     def _end_training(self, now: float) -> None:
         task, cohort = self._task, self._cohort
@@ -259,6 +281,7 @@ class SynchronousRound:
                 for each in self._cohort.accepted()
             ],
             momentum=self._choice.momentum,
+            server_rate=self._choice.server_rate,
             test=self._test_due,
         )
         self._task.outbox.append(self._guards.screen(command, self._cohort.accepted()))
@@ -269,6 +292,7 @@ class SynchronousRound:
 
     def allow_overlap(self, now: float) -> bool:
         """Called once the new model exists. Returns whether the next round may start at once."""
+        self._aggregated_s = now
         if self._choice.overlap and self._round.number < self._task.spec.max_rounds:
             self._task.unscored, self._overlapped_s = self._learn(), now
         return self._task.unscored is not None
@@ -276,6 +300,7 @@ class SynchronousRound:
     def take_scores(self, scores: Evaluated, now: float) -> None:
         self._scores = scores
         if scores.validation is None:
+            self._aggregated_s = now
             self.stage, self._evaluation = "evaluating", FederatedEvaluation(self._task, now)
         elif math.isfinite(scores.validation.loss):
             self._commit(now)
@@ -312,9 +337,9 @@ class SynchronousRound:
             notes=dict(self._choice.notes),
         )
         self.stage = "committed"
-        task.commit(
-            record, ended_s - self._started_s, (scores.validation, scores.test), update, now
-        )
+        evaluation_s = 0.0 if self._aggregated_s is None else now - self._aggregated_s
+        both = scores.validation, scores.test
+        task.commit(record, ended_s - self._started_s, evaluation_s, both, update, now)
 
     def cancel(self, now: float) -> None:
         """The round before this one has ended the task, or its model was rejected."""

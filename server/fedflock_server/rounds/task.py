@@ -10,13 +10,14 @@ from pydantic_core import from_json, to_json
 from fedflock_common.config.seeds import derive_rng, derive_seed
 from fedflock_common.io.text import count
 from fedflock_common.models.score import Score
+from fedflock_common.models.training import Training
 from fedflock_common.tensors.codecs import Codec
 from fedflock_common.wire.orders import UPLOADING, Order, Work
 from fedflock_server.fleet.measurements import TransferTimes, choose_codec, link_collapsed
 from fedflock_server.fleet.roster import Assignment, Roster
 from fedflock_server.rounds.model_health import ModelHealth
 from fedflock_server.rounds.selection_record import SelectionRecord
-from fedflock_server.selection.base import Candidate, Participation, Selector
+from fedflock_server.selection.base import Candidate, Participation, Probe, Selector
 from fedflock_server.state.commands import Command, Commit, Notice, Send
 from fedflock_server.state.records import RoundRecord, RunWarning, Summary, TaskStatus
 from fedflock_server.state.run_state import ParticipationHistory, RunState, TaskProgress
@@ -56,6 +57,8 @@ class TaskRun:
     """From the devices that have scored the model of the round that is about to be committed."""
     _link_used: dict[str, int] = field(default_factory=dict)
     """The last round in which each device moved a model in both directions."""
+
+    _background_probes: dict[str, Assignment] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.spec, self.seed = self.workflow.tasks[self.name], self.workflow.seed
@@ -109,6 +112,7 @@ class TaskRun:
             labels=shard.labels,
             seconds_per_sample=shard.seconds_per_sample[setting],
             epochs=self.spec.training[setting].epochs,
+            training=self.spec.training[setting],
             transfer_s=transfers.both_ways_s(device),
             measurements=device.measurements,
             probe_loss=probe_loss,
@@ -146,6 +150,7 @@ class TaskRun:
         allowed_s: float,
         now: float,
         compute_s: float = 0.0,
+        training: Training | None = None,
         **fields: Any,
     ) -> Assignment:
         """Send an order with these `fields`. `compute_s` is how long the work should take."""
@@ -156,7 +161,7 @@ class TaskRun:
             work=work,
             task=self.name,
             round=number,
-            training=self.spec.training[setting],
+            training=training or self.spec.training[setting],
             seed=derive_seed(self.seed, self.name, number, device, work),
             codec=self._codec(device, work, compute_s),
             **fields,
@@ -184,6 +189,18 @@ class TaskRun:
             if due and link_collapsed(self.state.devices[id]):
                 self.send(id, "check link", float("inf"), now)  # no round waits for it
 
+    def probe_in_background(self, ids: Iterable[str], now: float) -> None:
+        for id in ids:
+            if "probe" in self.state.devices[id].features:
+                probe = self.send(id, "probe", float("inf"), now, probe_batches=Probe().batches)
+                self._background_probes[id] = probe
+
+    def take_background_losses(self) -> dict[str, float]:
+        """The results of the background probes that have ended since the last call."""
+        ended = [id for id, probe in self._background_probes.items() if probe.outcome]
+        losses = {id: self._background_probes.pop(id).metrics.loss_before for id in ended}
+        return {id: loss for id, loss in losses.items() if loss is not None}
+
     def selector_update(
         self, selector: Selector, results: Sequence[Participation]
     ) -> SelectorUpdate:
@@ -202,6 +219,7 @@ class TaskRun:
         self,
         record: RoundRecord,
         duration_s: float,
+        evaluation_s: float,
         scores: tuple[Score, Score | None],
         update: SelectorUpdate,
         now: float,
@@ -210,7 +228,7 @@ class TaskRun:
         state, progress, path = self.state, self.progress, ("tasks", self.name)
         for name in ("accuracies", "durations_s"):
             state.mark(*path, name, progress.rounds)
-        for name in ("validation", "test"):
+        for name in ("validation", "test", "evaluation_s"):
             state.mark(*path, name)
         for id in update.history:
             state.mark(*path, "history", id)
@@ -220,6 +238,7 @@ class TaskRun:
         progress.validation, progress.test = scores
         progress.accuracies.append(self.spec.selection_score(scores[0]))
         progress.durations_s.append(duration_s)
+        progress.evaluation_s = evaluation_s
         self.health.record_round(self.device_scores)
 
         accepted = [device.id for device in record.devices if device.outcome == "accepted"]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from fedflock_common.config.settings import Settings
+from fedflock_common.models.training import Training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +31,8 @@ class Candidate:
     """Measured, under the training settings that it would get this round."""
     epochs: int = 1
     """How many epochs it would train this round."""
+    training: Training = field(default_factory=Training)
+    """The workflow's settings that it would train with this round."""
     transfer_s: float = 0.0
     """The time to download the model and upload an update, at its measured rates."""
     measurements: int = 0
@@ -44,7 +47,7 @@ class Candidate:
     loss_before: float | None = None
     """Loss of the global model, just before it trained."""
     probe_loss: float | None = None
-    """Loss of the current model, if it was probed this round."""
+    """Loss of the current model if it was probed this round, or from a background probe."""
 
     @property
     def latency_s(self) -> float:
@@ -67,7 +70,13 @@ class Round:
     accuracies: Sequence[float] = ()
     """Validation accuracy after each earlier round."""
     durations_s: Sequence[float] = ()
+    evaluation_s: float = 0.0
+    """How long it takes to score a model, on the server or on the devices. 0 until it is known."""
     target_accuracy: float | None = None
+    target_error: float | None = None
+    max_rounds: int = 100
+    pretrained: bool = False
+    """Whether the task started from trained weights."""
     rng: np.random.Generator
     """Derived from (seed, task, round, step)."""
 
@@ -104,6 +113,18 @@ class Choice:
     overlap: bool = False
     """Start the next round while this one is scored. `learn` then comes before `appraise` has
     answered, and the next round's `accuracies` lack the last."""
+    learning_rates: Mapping[str, float] = field(default_factory=dict)
+    """Each device's learning rate, in place of the workflow's."""
+    max_gradient_norm: float = 0.0
+    """It applies unless the workflow sets `training.max_gradient_norm`."""
+    server_rate: float = 1.0
+    """The server's learning rate. A task's `server_optimizer` overrides it."""
+    score_first: bool = True
+    """If false, devices save the time of scoring the model before they train it, and `loss_before`
+    is the loss of their first training batch."""
+    background_probes: Collection[str] = ()
+    """Devices outside the cohort whose loss and speed are to be measured. No round waits for them:
+    the loss is the `probe_loss` of a later round."""
 
 
 class Updates(Protocol):
@@ -144,6 +165,8 @@ class Selector(Settings):
     """Chooses which devices train in each round. Its fields are its options in the workflow."""
 
     memory: Memory = Field(default_factory=Memory)
+    server_optimizer: ClassVar[str] = "fedavg"
+    """Takes a `Choice`'s `momentum` and `server_rate`, if the task names no server optimizer."""
     _unlisted: ClassVar[frozenset[str]] = frozenset({"memory"})
 
     def to_probe(self, round: Round) -> Probe:

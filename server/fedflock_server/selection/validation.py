@@ -38,7 +38,7 @@ def checked_choice(choice: object, candidates: Collection[str]) -> Choice:
         raise TypeError(f"choose must return Choice({{id: reason}}), not {choice!r:.60}")
     if not choice.reasons:
         raise ValueError("it chose no device")
-    _check_candidates(choice.reasons, candidates)
+    _check_candidates([*choice.reasons, *choice.background_probes], candidates)
     notes = {str(name): float(value) for name, value in choice.notes.items()}
     samples = {str(id): operator.index(number) for id, number in choice.samples.items()}
     weights = {str(id): float(weight) for id, weight in choice.weights.items()}
@@ -48,6 +48,11 @@ def checked_choice(choice: object, candidates: Collection[str]) -> Choice:
         raise ValueError("`weights` must name exactly the chosen devices")
     if not 0 <= choice.momentum < 1:
         raise ValueError("`momentum` must lie between 0 and 1")
+    rates = {str(id): float(rate) for id, rate in choice.learning_rates.items()}
+    if not all(0 < rate <= 100 for rate in [*rates.values(), choice.server_rate]):
+        raise ValueError("`learning_rates` and `server_rate` must be above 0, and at most 100")
+    if not 0 <= choice.max_gradient_norm <= 1e6:
+        raise ValueError("`max_gradient_norm` must lie between 0 and 1000000")
     return Choice(
         {str(id): str(reason) for id, reason in choice.reasons.items()},
         None if choice.enough is None else operator.index(choice.enough),
@@ -56,6 +61,11 @@ def checked_choice(choice: object, candidates: Collection[str]) -> Choice:
         weights,
         float(choice.momentum),
         bool(choice.overlap),
+        rates,
+        float(choice.max_gradient_norm),
+        float(choice.server_rate),
+        bool(choice.score_first),
+        sorted(set(choice.background_probes) - choice.reasons.keys()),
     )
 
 

@@ -12,7 +12,7 @@ from fedflock_server.selection.base import Candidate
 from fedflock_server.selection.clustering import stack_histograms
 from fedflock_server.selection.ranking import Floats
 
-# A device's budget, as a multiple of a full workload. Below the minimum it gets no work.
+# A device's budget, as a multiple of a full workload. Below the minimum it gets one batch.
 _MIN_WORKLOADS = 0.3
 _MAX_WORKLOADS = 2.0
 _MAX_EPOCHS = 3
@@ -51,22 +51,10 @@ class FittedWork(WorkPlan):
     """The deadline lets the holders of this share of every class finish a full workload."""
 
     def plan(self, cohort: Sequence[Candidate]) -> Mapping[str, int]:
-        overheads_s = np.array([device.transfer_s for device in cohort])
-        _, budgets, _ = self.fit(cohort, label_counts(cohort), overheads_s)
-        # A device that is too slow for the deadline was still chosen, so it trains on one batch.
-        return {c.id: max(1, math.ceil(n)) for c, n in zip(cohort, budgets, strict=True)}
-
-    def fit(
-        self,
-        devices: Sequence[Candidate],
-        labels: Floats,
-        overheads_s: Floats,
-        largest_shard: float = math.inf,
-    ) -> tuple[float, Floats, float]:
-        """Returns the deadline, each device's samples (0 if too few fit), and a full workload."""
-        paces = np.array([max(c.seconds_per_sample, 1e-9) for c in devices])
-        most = np.array([_MAX_EPOCHS * c.epochs * max(c.samples, 1) for c in devices], float)
-        full = max(1.0, self.work * min(float(most.mean()) / _MAX_EPOCHS, largest_shard))
+        labels, overheads_s = label_counts(cohort), np.array([c.transfer_s for c in cohort])
+        paces = np.array([max(c.seconds_per_sample, 1e-9) for c in cohort])
+        most = np.array([_MAX_EPOCHS * c.epochs * max(c.samples, 1) for c in cohort], float)
+        full = max(1.0, self.work * float(most.mean()) / _MAX_EPOCHS)
         needs = np.minimum(full, most)
         times = overheads_s + needs * paces
         order = np.argsort(times, kind="stable")
@@ -75,7 +63,9 @@ class FittedWork(WorkPlan):
         budgets = np.minimum((deadline_s - overheads_s) / paces, most)
         budgets = np.where(times <= deadline_s, np.maximum(budgets, needs), budgets)
         budgets[budgets < _MIN_WORKLOADS * needs] = 0
-        return deadline_s, np.minimum(budgets, _MAX_WORKLOADS * full), full
+        budgets = np.minimum(budgets, _MAX_WORKLOADS * full)
+        # A device that is too slow for the deadline was still chosen, so it trains on one batch.
+        return {c.id: max(1, math.ceil(n)) for c, n in zip(cohort, budgets, strict=True)}
 
 
 WORK_PLANS: dict[str, type[WorkPlan]] = {

@@ -56,7 +56,8 @@ class Aggregate:
     contributions: Sequence[Contribution]
     """In order of device, so that the sum does not depend on which update arrived first."""
     momentum: float = 0.0
-    """The selector's server momentum. It applies if the task names no `server_optimizer`."""
+    server_rate: float = 1.0
+    """These two are the selector's. They apply if the task names no `server_optimizer`."""
     guarded: bool = False
     """Measure and judge the updates first. `Aggregated` or `Evaluated` then has the verdicts."""
     position: str = ""

@@ -73,6 +73,8 @@ class TaskProgress:
     accuracies: list[float] = field(default_factory=list)
     """`Task.selection_score` after each round."""
     durations_s: list[float] = field(default_factory=list)
+    evaluation_s: float = 0.0
+    """How long the last model took to score."""
     validation: Score | None = None
     test: Score | None = None
     best_round: int | None = None

@@ -11,7 +11,9 @@ from fedflock_common.data.own_data import OwnData
 from fedflock_common.models.names import MODELS, check_fit
 from fedflock_common.models.score import REGRESSION_LOSSES, Loss, Score
 from fedflock_common.models.training import Training
-from fedflock_common.wire.orders import STABLE_SPLIT
+from fedflock_common.wire.orders import GRADIENT_CLIPPING, STABLE_SPLIT
+from fedflock_server.aggregation import SERVER_OPTIMIZERS
+from fedflock_server.aggregation.base import ServerOptimizer
 from fedflock_server.aggregation.mean import Mean
 from fedflock_server.selection.base import Selector
 from fedflock_server.workflow import methods, values
@@ -52,7 +54,7 @@ class Task(Settings):
     aggregation: methods.AggregationKey = Field(methods.NamedMethod("mean", Mean()))
     """How a round's updates are combined."""
     server_optimizer: methods.ServerOptimizerKey | None = None
-    """How the aggregate becomes the next model. By default `fedavg` at the selector's momentum."""
+    """How the aggregate becomes the next model. By default the selector decides."""
     codec: AnyCase[Literal["none", "16bit", "8bit", "topk", "auto"]] = Field(
         None, validate_default=True
     )
@@ -169,6 +171,8 @@ class Task(Settings):
         """What a device must support to get this task's orders."""
         needed = {"train", "sample budget", "check link"}
         needed |= {"16bit", "8bit", "topk"} if self.codec == "auto" else {self.codec} - {"none"}
+        if any(each.max_gradient_norm for each in self.training):
+            needed.add(GRADIENT_CLIPPING)
         if type(self.selector.method).to_probe is not Selector.to_probe:
             needed.add("probe")
         if self.own_data and not self.own_data.validation:
@@ -176,6 +180,13 @@ class Task(Settings):
         if self.own_data and self.own_data.split not in (None, "random"):
             needed.add(STABLE_SPLIT)
         return frozenset(needed)
+
+    def round_optimizer(self, momentum: float, learning_rate: float) -> ServerOptimizer:
+        """The task's own server optimizer, or else the selector's with this round's settings."""
+        if self.server_optimizer:
+            return self.server_optimizer.method
+        kind = SERVER_OPTIMIZERS[self.selector.method.server_optimizer]
+        return kind.model_validate({"momentum": momentum, "learning_rate": learning_rate})
 
     def selection_score(self, score: Score) -> float:
         """The score that selectors see: `metric` or, in regression, a figure that rises to 1."""

@@ -78,3 +78,16 @@ for name in ("sgd", "adam", "adamw"):
 print("torch._dynamo" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("most", [0.1, 1000])
+def test_gradients_are_clipped_as_torch_clips_them(most):
+    model = Branching()
+    ours = trained_copy(model, Training(max_gradient_norm=most))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.03, momentum=0.9)
+    for step in range(STEPS):
+        for parameter, gradient in zip(model.parameters(), gradients(model, step), strict=True):
+            parameter.grad = gradient.clone()
+        nn.utils.clip_grad_norm_(model.parameters(), most)
+        optimizer.step()
+    torch.testing.assert_close(ours, model.state_dict())

@@ -20,7 +20,8 @@ def global_model(checkpoint=None, **keys):
     samples = Samples(inputs, np.array([0, 0, 0, 1]), Scaling.fit(inputs))
     data = Dataset(samples, samples, samples.subset(np.array([2, 3])))
     held = ServerData(builtin_layout("iris", data), data.validation, data.test)
-    return GlobalModel("a", Task(dataset="iris", model="mlp", **keys), held, checkpoint=checkpoint)
+    task = Task(dataset="iris", model="mlp", **{"selector": "random"} | keys)
+    return GlobalModel("a", task, held, checkpoint=checkpoint)
 
 
 def average(model, values, commit=True, **keys):

@@ -34,7 +34,7 @@ STATUS_STOPPED: Status
 STATUS_DECLINED: Status
 
 class Training(_message.Message):
-    __slots__ = ("epochs", "batch_size", "learning_rate", "momentum", "weight_decay", "proximal_mu", "optimizer")
+    __slots__ = ("epochs", "batch_size", "learning_rate", "momentum", "weight_decay", "proximal_mu", "optimizer", "max_gradient_norm")
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
     LEARNING_RATE_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class Training(_message.Message):
     WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
     PROXIMAL_MU_FIELD_NUMBER: _ClassVar[int]
     OPTIMIZER_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRADIENT_NORM_FIELD_NUMBER: _ClassVar[int]
     epochs: int
     batch_size: int
     learning_rate: float
@@ -49,7 +50,8 @@ class Training(_message.Message):
     weight_decay: float
     proximal_mu: float
     optimizer: str
-    def __init__(self, epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., proximal_mu: _Optional[float] = ..., optimizer: _Optional[str] = ...) -> None: ...
+    max_gradient_norm: float
+    def __init__(self, epochs: _Optional[int] = ..., batch_size: _Optional[int] = ..., learning_rate: _Optional[float] = ..., momentum: _Optional[float] = ..., weight_decay: _Optional[float] = ..., proximal_mu: _Optional[float] = ..., optimizer: _Optional[str] = ..., max_gradient_norm: _Optional[float] = ...) -> None: ...
 
 class Blob(_message.Message):
     __slots__ = ("size", "digest", "content")
@@ -62,7 +64,7 @@ class Blob(_message.Message):
     def __init__(self, size: _Optional[int] = ..., digest: _Optional[bytes] = ..., content: _Optional[bytes] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_digest", "codec", "edition", "reference", "samples", "whole_bytes")
+    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_digest", "codec", "edition", "reference", "samples", "whole_bytes", "skip_scoring")
     ID_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +79,7 @@ class Order(_message.Message):
     REFERENCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     WHOLE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SKIP_SCORING_FIELD_NUMBER: _ClassVar[int]
     id: int
     work: Work
     task: str
@@ -91,7 +94,8 @@ class Order(_message.Message):
     reference: bytes
     samples: int
     whole_bytes: int
-    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_digest: _Optional[bytes] = ..., codec: _Optional[_Union[_codec_pb2.Codec, str]] = ..., edition: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., samples: _Optional[int] = ..., whole_bytes: _Optional[int] = ...) -> None: ...
+    skip_scoring: bool
+    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_digest: _Optional[bytes] = ..., codec: _Optional[_Union[_codec_pb2.Codec, str]] = ..., edition: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., samples: _Optional[int] = ..., whole_bytes: _Optional[int] = ..., skip_scoring: bool = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("samples", "loss_sum", "seen", "correct", "squared_error_sum", "confusion", "label_sum", "label_square_sum")
