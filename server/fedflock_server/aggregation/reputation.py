@@ -87,10 +87,10 @@ def with_dissent(
     reputations: Sequence[Reputation],
     last: Sequence[Reputation | None],
     directions: Floats,
-    above_median: Flags,
+    suspect: Flags,
     large: Flags,
 ) -> list[Reputation]:
-    """Find devices that keep pulling against a majority which agrees.
+    """Find the `suspect` devices that keep pulling against a majority which agrees.
 
     After the first rounds, honest updates are nearly orthogonal. The majority agrees only while it
     undoes an attack, so dissent fades only slowly, and not while the device's updates are large.
@@ -103,8 +103,7 @@ def with_dissent(
     majority, result = float(np.median(agreements)), []
     for n, (new, old, agreement) in enumerate(zip(reputations, before, agreements, strict=True)):
         dissent = float(np.interp(min(majority, -agreement), _DISSENT_COSINES, (0, 1)))
-        # An honest device that the model already favours disagrees too, but its updates are small.
-        if new.count < _LEAST_UPDATES_TO_DISSENT or not above_median[n]:
+        if new.count < _LEAST_UPDATES_TO_DISSENT or not suspect[n]:
             dissent = 0.0
         dissent = max(dissent, old.dissent * (1 if large[n] else _DISSENT_DECAY))
         result.append(replace(new, agreement=agreement, dissent=dissent))

@@ -66,14 +66,16 @@ class Robust(Mean):
         votes = _votes(directions, sum(round.base[name].size for name in round.parameters))
         last = [round.reputations.get(id) for id in ids]
         reputations = with_responses(last, position, directions, copies=votes == 0)
-        reputations = with_dissent(reputations, last, directions, sizes >= 1, sizes > _CLIPPED_SIZE)
+        cosines, large = _cosines_with_model(round, squares), sizes > _CLIPPED_SIZE
+        # An honest device can disagree with the majority too, but it adds to what has been learnt.
+        suspect = (sizes >= 1) & (cosines < 0)
+        reputations = with_dissent(reputations, last, directions, suspect, large)
 
         earned = earned_trust(reputations)
         trust = np.nan_to_num(earned, nan=1.0) * votes
         trust *= np.where(earned == 1, 1, _OUTLYING_SIZE / np.maximum(sizes, _OUTLYING_SIZE)) ** 2
         trust *= [1 - (1 - _DISSENTING_WEIGHT) * each.dissent for each in reputations]
-        opposing = _cosines_with_model(round, squares) < _OPPOSING_COSINE
-        trust[opposing & (sizes > _CLIPPED_SIZE)] *= _OPPOSING_WEIGHT
+        trust[large & (cosines < _OPPOSING_COSINE)] *= _OPPOSING_WEIGHT
         claimed = np.array([round.weights[id] for id in ids])
         factors = np.minimum(1, _MOST_WEIGHT * np.median(claimed) / claimed)
         factors *= np.maximum(trust, _LEAST_TRUST)

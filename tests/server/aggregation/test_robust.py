@@ -73,15 +73,16 @@ def test_two_attackers_are_blamed_and_the_model_reaches_the_honest_optimum(attac
     assert distance < 0.02
 
 
-@pytest.mark.parametrize(("size", "weight"), [(1.2, 0.1), (0.8, 1)])
-def test_a_large_update_that_keeps_opposing_a_majority_loses_weight(size, weight):
-    rng, base, reputations, weights = np.random.default_rng(0), {"w": np.zeros(SIZE)}, {}, []
+@pytest.mark.parametrize(("size", "model", "weight"), [(1.2, 1, 0.1), (0.8, 1, 1), (1.2, -1, 1)])
+def test_a_large_update_that_opposes_the_majority_and_the_model_loses_weight(size, model, weight):
+    rng, reputations, weights = np.random.default_rng(0), {}, []
     shared = rng.normal(size=SIZE)
+    base = {"w": model * shared}
     for _ in range(9):
         deltas = 0.5 * shared + rng.normal(size=(10, SIZE))
         deltas[0] *= -size
         verdicts = review(
-            base, {id: {"w": deltas[n]} for n, id in enumerate(IDS)}, None, reputations
+            base, {id: {"w": base["w"] + deltas[n]} for n, id in enumerate(IDS)}, None, reputations
         )
         # Every device is given a good score, so that only dissent can take weight.
         reputations = {
