@@ -1,6 +1,6 @@
 """What do the guards and the robust rule cost, and what do they withstand?
 
-    python -m benchmarks.robustness [--part PART] [--selector NAME] [--seeds N ...]
+    python -m benchmarks.robustness [--part PART] [--selector NAME] [--seed N]
 
 A value is the mean test accuracy over the last rounds or, in regression, the error. Runs that are
 in the table are skipped, so delete their rows to repeat them. It ends by printing the means.
@@ -136,27 +136,31 @@ def peak_memory(cohort, codec, method, inputs=20_000):
     return [round(peak / sum(tensor.nbytes for tensor in base.values()), 2), "", "", ""]
 
 
-def runs(images, seeds):
-    """Each run's keys, and the function that measures it. Some parts use only the first seed."""
+def cases(selector, seed, attack_seeds):
+    """Each run's part, case, method, fleet, workflow keys, number of faulty devices, and seed."""
+    for each in attack_seeds:
+        for method in ("no guards", "robust"):
+            yield "attacks", "none", method, Fleet(), {}, 0, each
+            if method == "robust" or each == attack_seeds[0]:
+                yield from (("attacks", name, method, Fleet(), {}, 2, each) for name in ATTACKS)
+    for method in ("guards", "no guards"):
+        for fault, fleet in FAULTS.items():
+            task = {"max_rounds": 2 * ROUNDS} if "regression" in fault else {}
+            yield "faults", fault, method, fleet, task, int("none" not in fault), seed
+        yield from (("healthy", name, method, *each, 0, seed) for name, each in HEALTHY.items())
+        if selector == "adaptive":
+            yield from (("suite", name, method, name, {}, 0, seed) for name in SUITE)
+    if selector == "adaptive":
+        yield from (("healthy", name, "robust", *HEALTHY[name], 0, seed) for name in UNDER_ROBUST)
+
+
+def runs(images, *seeds):
+    """Each run's keys, and the function that measures it."""
     for cohort, codec, method in itertools.product((10, 40), ("none", "8bit"), METHODS):
         keys = ["memory", f"cohort of {cohort}, codec {codec}", "", method, "", ""]
         yield keys, partial(peak_memory, cohort, codec, method)
-    for seed, selector in itertools.product(seeds, SELECTORS):
-        cases = [("attacks", "none", "no guards", Fleet(), {}, 0)]
-        cases += [("attacks", "none", "robust", Fleet(), {}, 0)]
-        cases += [("attacks", attack, "robust", Fleet(), {}, 2) for attack in ATTACKS]
-        if seed == seeds[0]:
-            cases += [("attacks", attack, "no guards", Fleet(), {}, 2) for attack in ATTACKS]
-            for method in ("guards", "no guards"):
-                for fault, fleet in FAULTS.items():
-                    task = {"max_rounds": 2 * ROUNDS} if "regression" in fault else {}
-                    cases += [("faults", fault, method, fleet, task, int("none" not in fault))]
-                cases += [("healthy", name, method, *each, 0) for name, each in HEALTHY.items()]
-                if selector == "adaptive":
-                    cases += [("suite", name, method, name, {}, 0) for name in SUITE]
-            if selector == "adaptive":
-                cases += [("healthy", name, "robust", *HEALTHY[name], 0) for name in UNDER_ROBUST]
-        for part, case, method, fleet, task, faulty in cases:
+    for selector in SELECTORS:
+        for part, case, method, fleet, task, faulty, seed in cases(selector, *seeds):
             keys = [selector, method, images, seed]
             yield [part, case, *keys], partial(train, fleet, task, case.split(" + "), faulty, *keys)
 
@@ -180,7 +184,8 @@ def main():
     parser.add_argument("--part", choices=PARTS)
     parser.add_argument("--selector", choices=SELECTORS)
     parser.add_argument("--images", choices=["fashion", "mnist"], default="fashion")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[10, 11, 12])
+    parser.add_argument("--seed", type=int, default=10)
+    parser.add_argument("--attack-seeds", type=int, nargs="+", default=[20, 21, 22])
     parser.add_argument(
         "--out", type=Path, default=Path(__file__).parent / "results/robustness.csv"
     )
@@ -189,7 +194,7 @@ def main():
     torch.set_num_threads(1)
     if not options.out.exists():
         options.out.write_text(",".join(COLUMNS) + "\n")
-    for keys, measure in runs(options.images, options.seeds):
+    for keys, measure in runs(options.images, options.seed, options.attack_seeds):
         rows = csv.reader(options.out.read_text().splitlines())
         found = {tuple(row[: len(KEYS)]): row[-3:] for row in rows}
         key = tuple(map(str, keys))
