@@ -19,6 +19,7 @@ from fedflock_client.data_reporter import DataReporter
 from fedflock_client.identity import Identity
 from fedflock_client.options import DeviceOptions
 from fedflock_client.round_runner import Connection, OrderExecutor, RoundRunner
+from fedflock_client.server_routes import routes_to_server
 from fedflock_client.telemetry import Telemetry
 from fedflock_common.errors import FedflockError, InputError
 from fedflock_common.wire.channels import CONNECT_S, dial, explain_error
@@ -105,21 +106,24 @@ class Agent:
     async def _connect(self, join_token: JoinToken) -> str | None:
         if join_token.plaintext and not self._options.insecure:
             raise InputError("this invite is for a server without TLS; add --insecure to accept it")
-        addresses = [self._options.server] if self._options.server else join_token.addresses
-        address = addresses[self._failed_connects % len(addresses)]
+        if self._options.server:
+            self._identity.remember_server(self._options.server)
+        routes = routes_to_server(self._options, join_token, self._identity.credential)
+        route = routes[self._failed_connects % len(routes)]
+        keepalive_s = self._options.keepalive_s
         try:
-            async with dial(join_token, address, self._options.keepalive_s) as channel:
+            async with dial(join_token, route.address, keepalive_s, route.proxy) as channel:
                 stub = piece_stub(channel)
                 await self._prepare(stub)
-                return await self._run_session(stub, address)
+                return await self._run_session(stub, str(route))
         except grpc.aio.AioRpcError as error:
             unknown_device = error.code() == grpc.StatusCode.UNAUTHENTICATED
-            cause = explain_error(error)
+            cause = explain_error(error, route.proxy)
             if self._reading_again:
                 self._reading_again = False
             elif error.code() not in _FINAL:
                 self._failed_connects += 1
-                self._warn_once(f"waiting for the server at {address}: {cause}")
+                self._warn_once(f"waiting for the server at {route}: {cause}")
             elif not (unknown_device and self._identity.try_newer_invite()):
                 raise FedflockError(f"the server refused this device: {cause}") from None
         return None

@@ -12,12 +12,14 @@ from fedflock_client.options import DeviceOptions
 from fedflock_common.errors import InputError
 from fedflock_common.wire.addresses import connect_address
 from fedflock_common.wire.join_tokens import JoinToken, parse_join_token, read_join_token
+from fedflock_common.wire.routes import list_routes
 
 
 async def run_device(options: DeviceOptions, worker: Worker | None = None) -> str:
     """Train for the server until the run is over, and return the run's status."""
     if options.server:
         options = replace(options, server=connect_address(options.server))
+    list_routes([], options.proxy)  # refuses a bad URL before the slow imports
     check_files(options)
     with closing(Identity(options.state, options.name, partial(read_invite, options))) as identity:
         if not identity.load_join_token() and not options.join_file:

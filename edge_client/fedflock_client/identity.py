@@ -33,6 +33,8 @@ class Credential(BaseModel):
     """A hash of the invite that the device enrols with."""
     device: str | None = None
     """The id that the server assigned. It is None until enrolment succeeds."""
+    server: str | None = None
+    """The address last given with --server."""
 
     @property
     def metadata(self) -> Metadata:
@@ -84,6 +86,9 @@ class Identity:
         changes = {"device": device, "invite": _digest(self._invite.secret)}
         self._save(self._path, self.credential.model_copy(update=changes))
 
+    def remember_server(self, address: str) -> None:
+        self._save(self._path, self.credential.model_copy(update={"server": address}))
+
     def mark_invite_used(self) -> None:
         """Mark the current invite as used, so that it cannot undo a later revocation."""
         if self._invite and self.credential.device:
@@ -93,7 +98,10 @@ class Identity:
         """After a refusal, prepare to enrol again. Return False if there is no unused invite."""
         if self._invite is None or self.credential.was_issued_for(self._invite):
             return False
+        server = self.credential.server
         self._create_credential(self._path, self._invite)
+        if server:
+            self.remember_server(server)
         return True
 
     def _create_credential(self, path: Path, invite: JoinToken) -> None:

@@ -17,6 +17,8 @@ class DeviceOptions:
     state: Path | None = None
     name: str = field(default_factory=socket.gethostname)
     server: str | None = None
+    proxy: str | None = field(default=None, repr=False)
+    """The URL of an HTTP proxy, or `off`. By default the usual variables decide."""
     data: Mapping[str, str] = field(default_factory=dict)
     """Maps a task's name to the device's own data: a path, or `file.py:function`."""
     models: Sequence[str] = ()

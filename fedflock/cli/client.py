@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedflock.cli.options import Join, JoinFile, JsonLogs, Keepalive, Server
+from fedflock.cli.options import Join, JoinFile, JsonLogs, Keepalive, Proxy, Server
 from fedflock.cli.stopping import until_stopped
 from fedflock_common.errors import InputError
 
@@ -59,6 +59,7 @@ def _device_options(
     model: OwnModel = None,
     name: Annotated[str | None, typer.Option(help="By default, the hostname.")] = None,
     server: Server = None,
+    proxy: Proxy = None,
     shard: Annotated[
         int | None,
         typer.Option(min=1, help="Use only this partition of the data, counted from 1."),
@@ -93,6 +94,7 @@ def _device_options(
         state=state,
         name=name or socket.gethostname(),
         server=server,
+        proxy=proxy,
         data=own,
         models=model or (),
         data_folder=folder,

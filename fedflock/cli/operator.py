@@ -175,19 +175,21 @@ def _call(join_token: "JoinToken", server: str | None, ask: Call[T]) -> T:
 
     from fedflock_common.wire.addresses import connect_address
     from fedflock_common.wire.channels import dial, explain_error
+    from fedflock_common.wire.routes import list_routes
 
     async def at_any_address() -> T:
         failures = []
-        for address in [connect_address(server)] if server else join_token.addresses:
+        for route in list_routes([connect_address(server)] if server else join_token.addresses):
             try:
-                async with dial(join_token, address) as channel:
+                async with dial(join_token, route.address, proxy=route.proxy) as channel:
                     return await ask(channel)
             except grpc.aio.AioRpcError as error:
                 if error.code() in (grpc.StatusCode.NOT_FOUND, grpc.StatusCode.INVALID_ARGUMENT):
                     raise InputError(explain_error(error)) from None
                 if error.code().name in ("PERMISSION_DENIED", "RESOURCE_EXHAUSTED"):
                     raise FedflockError(f"the server refused: {explain_error(error)}") from None
-                failures.append(f"cannot reach the server at {address}: {explain_error(error)}")
+                cause = explain_error(error, route.proxy)
+                failures.append(f"cannot reach the server at {route}: {cause}")
         raise FedflockError("\n".join(failures))
 
     return asyncio.run(at_any_address())

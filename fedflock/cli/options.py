@@ -35,6 +35,14 @@ JoinFile = Annotated[Path | None, typer.Option(help="A file that holds the invit
 Server = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="Use this address, not the invite's.")
 ]
+Proxy = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL|off",
+        envvar="FEDFLOCK_PROXY",
+        help="Connect through this HTTP proxy. By default https_proxy is tried, if it is set.",
+    ),
+]
 Keepalive = Annotated[float, typer.Option(min=0.1, max=3600, help="Idle seconds before a ping.")]
 PageAddress = Annotated[
     str | None,

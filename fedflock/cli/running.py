@@ -151,7 +151,10 @@ def _announce(server: "RunningServer", invite_file: Path | None) -> None:
             write_secret(invite_file, f"{invite}\n".encode())
         except OSError as error:
             raise InputError(f"cannot write {invite_file}: {error.strerror}") from error
-    log.info("listening on %s", ", ".join(addresses))
+    bound = server.endpoint.bound_address(server.port)
+    log.info("listening on %s", bound)
+    if addresses != [bound]:
+        log.info("invites tell devices to connect to %s", ", ".join(addresses))
     if server.endpoint.plaintext:
         log.warning("TLS is off: anyone on the path can read models and credentials")
     if run.coordinator.state.origin_s is None:

@@ -3,13 +3,16 @@
 import atexit
 import gc
 import os
+import re
 import ssl
 import time
 from typing import Any
+from urllib.parse import quote
 
 import grpc
 
 from fedflock_common.wire.join_tokens import JoinToken
+from fedflock_common.wire.routes import Proxy
 from fedflock_common.wire.transfer import LARGEST_WINDOW
 
 # gRPC reads these when it first opens a channel.
@@ -60,14 +63,26 @@ def server_options(keepalive_s: float) -> Options:
     ]
 
 
-def dial(join_token: JoinToken, address: str, keepalive_s: float = KEEPALIVE_S) -> grpc.aio.Channel:
+def dial(
+    join_token: JoinToken,
+    address: str,
+    keepalive_s: float = KEEPALIVE_S,
+    proxy: Proxy | None = None,
+) -> grpc.aio.Channel:
     options = [
         *_shared_options(keepalive_s),
-        ("grpc.enable_http_proxy", 0),  # http_proxy is meant for the web, not for the fleet
+        ("grpc.enable_http_proxy", 0),  # `list_routes` reads the variables instead
         ("grpc.use_local_subchannel_pool", 1),  # else channels share a connection and its back-off
         ("grpc.enable_retries", 0),  # it would keep a copy of what is sent
     ]
-    target = f"dns:///{address}"  # or a host named `unix` would be taken for a scheme
+    if proxy:
+        # The option grpc.http_proxy sets these two, but it cannot take a password that holds an @.
+        options.append(("grpc.http_connect_server", address))
+        if proxy.authorization:
+            header = f"Proxy-Authorization:{proxy.authorization}"
+            options.append(("grpc.http_connect_headers", header))
+    # Without dns:///, a host named `unix` would be taken for a scheme.
+    target = f"dns:///{quote(proxy.address if proxy else address, safe=':[]')}"
     if join_token.plaintext:
         return grpc.aio.insecure_channel(target, options)
     trust = grpc.ssl_channel_credentials(ssl.DER_cert_to_PEM_cert(join_token.authority).encode())
@@ -81,7 +96,7 @@ async def is_serving(channel: grpc.aio.Channel, timeout_s: float) -> bool:
     return bool(await check(b"", timeout=timeout_s) == b"\x08\x01")  # status: SERVING
 
 
-def explain_error(error: grpc.aio.AioRpcError) -> str:
+def explain_error(error: grpc.aio.AioRpcError, proxy: Proxy | None = None) -> str:
     """Describe why a call failed, in words that tell the user what to check."""
     details = error.details() or ""
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -92,20 +107,40 @@ def explain_error(error: grpc.aio.AioRpcError) -> str:
     if "not yet valid" in details or "has expired" in details:
         today = time.strftime("%Y-%m-%d")
         return f"its certificate is not valid by this machine's clock ({today}); set the clock"
-    for fragment, explanation in _EXPLANATIONS.items():
+    if refusal := re.search(r"HTTP proxy returned response code (\d+)", details):
+        advice = _PROXY_ADVICE.get(refusal[1], "it cannot reach the server")
+        return f"the proxy answered {refusal[1]}: {advice}"
+    for fragment, explanation in _CONNECT_FAILURES.items():
+        if fragment in details:
+            return f"the proxy cannot be reached: {explanation}" if proxy else explanation
+    for fragment, explanation in _TLS_FAILURES.items():
         if fragment in details:
             return explanation
     return "the connection broke"
 
 
+_PROXY_ADVICE = {
+    "401": "it refuses the user or the password",
+    "403": "it forbids this host or port; many proxies allow only port 443",
+    "407": "it needs the right login, as in http://USER:PASSWORD@HOST:PORT",
+}
+_PASS_THROUGH = "it must pass TCP through unchanged"
 _ANOTHER_SERVER = (
     "another server than the invite's answers there; "
+    f"if a proxy or load balancer on the way ends TLS, {_PASS_THROUGH}; "
     "a server with a new --out and no --keys needs new invites"
 )
-_EXPLANATIONS = {
+_TLS_FAILURES = {
     "CERTIFICATE_VERIFY_FAILED": _ANOTHER_SERVER,
     "certificate signature failure": _ANOTHER_SERVER,  # every authority has the same name
-    "WRONG_VERSION_NUMBER": "what answers there does not speak TLS",
+    "WRONG_VERSION_NUMBER": (
+        f"what answers there does not speak TLS; if it is a proxy or load balancer, {_PASS_THROUGH}"
+    ),
+    "SSL_ERROR_SSL": (
+        f"the TLS handshake failed; if a proxy or load balancer ends TLS, {_PASS_THROUGH}"
+    ),
+}
+_CONNECT_FAILURES = {
     "refused": "nothing listens there",
     "resolving": "the name is not known",
     "lookup failed": "the name is not known",

@@ -4,6 +4,7 @@ import hmac
 import time
 from collections import Counter
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
@@ -55,7 +56,7 @@ class Authenticator:
 
 def caller_ip(context: Context) -> str:
     """Return the caller's IP address, from a gRPC peer such as `ipv4:10.0.0.7:51234`."""
-    return context.peer().partition(":")[2].rpartition(":")[0]
+    return unquote(context.peer()).partition(":")[2].rpartition(":")[0].strip("[]")
 
 
 def _metadata(context: Context, key: str) -> bytes:

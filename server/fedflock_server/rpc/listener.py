@@ -1,5 +1,6 @@
 """Binds the server's gRPC port, supplies its certificate, and lists the addresses that reach it."""
 
+import ipaddress
 import os
 import socket
 from contextlib import suppress
@@ -10,9 +11,16 @@ import grpc
 import psutil
 
 from fedflock_common.errors import InputError
-from fedflock_common.wire.addresses import WILDCARDS, connect_address, join_address, split_address
+from fedflock_common.wire.addresses import (
+    WILDCARDS,
+    connect_address,
+    join_address,
+    listening_socket,
+    split_address,
+    with_default_port,
+)
 from fedflock_common.wire.channels import KEEPALIVE_S
-from fedflock_server.fleet.access.authority import CertificateAuthority
+from fedflock_server.fleet.access.authority import CertificateAuthority, ServerCertificate
 from fedflock_server.web.site import PageOptions
 
 
@@ -35,13 +43,13 @@ class ListenOptions:
 
     def addresses(self, port: int) -> list[str]:
         if self.advertise:
-            return [
-                connect_address(each if ":" in each else f"{each}:{port}")
-                for each in self.advertise
-            ]
+            return [connect_address(with_default_port(each, port)) for each in self.advertise]
         host, _ = split_address(self.listen, lowest_port=0)
         hosts = _own_hosts() if host in WILDCARDS else [host]
         return [join_address(each, port) for each in hosts]
+
+    def bound_address(self, port: int) -> str:
+        return join_address(split_address(self.listen, lowest_port=0)[0], port)
 
     def local_address(self, port: int) -> str:
         host, _ = split_address(self.listen, lowest_port=0)
@@ -54,8 +62,7 @@ def bind(server: grpc.aio.Server, endpoint: ListenOptions, authority: Certificat
     host, port = split_address(endpoint.listen, lowest_port=0)
     try:
         # Try a socket first: gRPC hides the cause, and succeeds if any address of a name binds.
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, port), family=family).close()
+        listening_socket(host, port).close()
         if endpoint.plaintext:
             return server.add_insecure_port(join_address(host, port))
         return server.add_secure_port(join_address(host, port), _renewing_credentials(authority))
@@ -66,13 +73,15 @@ def bind(server: grpc.aio.Server, endpoint: ListenOptions, authority: Certificat
 
 
 def _renewing_credentials(authority: CertificateAuthority) -> grpc.ServerCredentials:
+    certificate = ServerCertificate(authority)
+
     def issue() -> grpc.ServerCertificateConfiguration:
-        return grpc.ssl_server_certificate_configuration([authority.issue()])
+        return grpc.ssl_server_certificate_configuration([certificate.renew()])
 
     # gRPC calls the second argument before each handshake.
     return grpc.dynamic_ssl_server_credentials(
         issue(),
-        lambda: issue() if authority.renewal_due() else None,  # type: ignore[arg-type,return-value]
+        lambda: issue() if certificate.renewal_due() else None,  # type: ignore[arg-type,return-value]
     )
 
 
@@ -80,13 +89,15 @@ def _own_hosts() -> list[str]:
     """List IP addresses first, as they need no DNS, then the host name, which outlives a lease."""
     states = psutil.net_if_stats()
     found = [
-        entry.address
+        ipaddress.ip_address(entry.address)
         for name, entries in psutil.net_if_addrs().items()
         if name in states and states[name].isup and not name.startswith(("docker", "br-"))
         for entry in entries
-        if entry.family == socket.AF_INET and not entry.address.startswith(("127.", "169.254."))
+        if entry.family in (socket.AF_INET, socket.AF_INET6)
     ]
-    return [*found[:4], socket.gethostname()] if found else ["127.0.0.1"]
+    usable = [ip for ip in found if not (ip.is_loopback or ip.is_link_local)]
+    ipv4, ipv6 = ([str(ip) for ip in usable if ip.version == version] for version in (4, 6))
+    return [*ipv4[:4], *ipv6[:2], socket.gethostname()] if usable else ["127.0.0.1"]
 
 
 def _raise_open_file_limit() -> None:

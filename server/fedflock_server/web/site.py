@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import hmac
-import ipaddress
 import logging
 import os
 import socket
@@ -20,8 +19,15 @@ from aiohttp.typedefs import Handler
 from pydantic import TypeAdapter
 
 from fedflock_common.errors import InputError
-from fedflock_common.wire.addresses import WILDCARDS, join_address, split_address
+from fedflock_common.wire.addresses import (
+    WILDCARDS,
+    is_loopback,
+    join_address,
+    listening_socket,
+    split_address,
+)
 from fedflock_common.wire.join_tokens import parse_join_token
+from fedflock_server.fleet.access.authority import ServerCertificate
 from fedflock_server.fleet.access.keys import FleetKeys
 from fedflock_server.web import metrics
 from fedflock_server.web.document import render
@@ -117,7 +123,7 @@ async def open_site(
 ) -> AsyncIterator[WebApp]:
     with _bind(page.listen) as listener:
         host, port = listener.getsockname()[:2]
-        needs_secret = not (page.open or ipaddress.ip_address(host).is_loopback)
+        needs_secret = not (page.open or is_loopback(host))
         tls = _tls(keys) if needs_secret and not plaintext else None
         if host in WILDCARDS:
             host = socket.gethostname() if needs_secret else "127.0.0.1"
@@ -140,27 +146,37 @@ def _bind(listen: str | None) -> socket.socket:
             listen = "127.0.0.1:0"
     host, port = split_address(listen, lowest_port=0)
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
+        return listening_socket(host, port)
     except OSError as error:
         cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error  # type: ignore[arg-type]
         raise InputError(f"cannot serve the page on {listen}: {cause}; see --page") from None
 
 
 def _tls(keys: FleetKeys) -> ssl.SSLContext:
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    with tempfile.TemporaryDirectory() as private:  # `ssl` reads a key only from a file
-        (path := Path(private, "page.pem")).write_bytes(b"".join(keys.authority.issue()))
-        context.load_cert_chain(path)
-    return context
+    certificate = ServerCertificate(keys.authority)
+
+    def renewed() -> ssl.SSLContext:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        with tempfile.TemporaryDirectory() as private:  # `ssl` reads a key only from a file
+            (path := Path(private, "page.pem")).write_bytes(b"".join(certificate.renew()))
+            context.load_cert_chain(path)
+        return context
+
+    current = renewed()
+
+    def before_handshake(connection: ssl.SSLSocket | ssl.SSLObject, *_: object) -> None:
+        nonlocal current
+        if certificate.renewal_due():
+            current = renewed()
+        connection.context = current
+
+    current.sni_callback = before_handshake  # it is also called if the client names no server
+    return current
 
 
 def _is_loopback_host(authority: str) -> bool:
     name = authority[1:].partition("]")[0] if authority[:1] == "[" else authority.partition(":")[0]
-    try:
-        return name.lower() == "localhost" or ipaddress.ip_address(name).is_loopback
-    except ValueError:
-        return False
+    return is_loopback(name)
 
 
 def _secret_from_header(authorization: str) -> bytes:

@@ -95,7 +95,7 @@ async def test_a_certificate_out_of_date_gets_a_message_about_the_clock(
 async def test_the_certificate_is_renewed_without_enrolling_again(field, caplog, monkeypatch):
     def certificate():
         context = ssl.create_default_context(cadata=field.invite.authority)
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
         context.set_alpn_protocols(["h2"])
         plain = socket.create_connection(("127.0.0.1", field.server.port))
         with context.wrap_socket(plain, server_hostname=SERVER_NAME) as connection:

@@ -45,7 +45,7 @@ def test_a_second_server_on_the_same_port_or_folder_exits_and_names_the_cause(te
     assert (terminals.client("pi").wait(), first.wait()) == (0, 0)
 
 
-def test_a_web_proxy_in_the_environment_is_not_used(terminals):
+def test_a_proxy_in_the_environment_is_not_used_for_loopback(terminals):
     terminals.workflow(workflow())
     with socket.create_server(("127.0.0.1", 0)) as proxy:
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"

@@ -7,6 +7,7 @@ import re
 import socket
 import ssl
 from contextlib import asynccontextmanager, closing
+from datetime import timedelta
 
 import aiohttp
 import grpc
@@ -18,6 +19,7 @@ from fedflock_common.wire.join_tokens import OPERATOR_FILE, format_join_token
 from fedflock_common.wire.v1.operator_pb2 import StatusRequest
 from fedflock_common.wire.v1.operator_pb2_grpc import OperatorServiceStub
 from fedflock_common.wire.v1.work_pb2 import Readings
+from fedflock_server.fleet.access import authority
 from fedflock_server.rpc import operator_service
 from fedflock_server.rpc.transport import DeviceSession
 from fedflock_server.state.events import Joined
@@ -69,7 +71,7 @@ def test_elsewhere_it_needs_the_operators_credential_over_tls(tmp_path):
     async def check():
         async with served(tmp_path, PageOptions("0.0.0.0:0")) as field:
             trust = ssl.create_default_context(cadata=field.invite.authority)
-            trust.verify_flags &= ~ssl.VERIFY_X509_STRICT
+            trust.verify_flags |= ssl.VERIFY_X509_STRICT
             tls = {"ssl": trust, "server_hostname": SERVER_NAME}
             secret = (field.out / OPERATOR_FILE).read_text().strip()
             basic = base64.b64encode(f"anyone:{secret}".encode()).decode()
@@ -84,6 +86,25 @@ def test_elsewhere_it_needs_the_operators_credential_over_tls(tmp_path):
                 assert await statuses(field, headers={"Authorization": offered}, **tls) == {
                     expected
                 }
+
+    asyncio.run(check())
+
+
+def test_the_pages_certificate_is_renewed_apart_from_the_fleets(tmp_path, monkeypatch):
+    def expiry(field, port, protocol):
+        trust = ssl.create_default_context(cadata=field.invite.authority)
+        trust.set_alpn_protocols([protocol])
+        plain = socket.create_connection(("127.0.0.1", port))
+        with trust.wrap_socket(plain, server_hostname=SERVER_NAME) as connection:
+            return ssl.cert_time_to_seconds(connection.getpeercert()["notAfter"])
+
+    async def check():
+        async with served(tmp_path, PageOptions("0.0.0.0:0")) as field:
+            page = int(field.server.monitor.page.rpartition(":")[2])
+            later = authority._now() + timedelta(days=400)
+            monkeypatch.setattr(authority, "_now", lambda: later)
+            for listener in ((page, "http/1.1"), (field.server.port, "h2")):
+                assert await asyncio.to_thread(expiry, field, *listener) > later.timestamp()
 
     asyncio.run(check())
 

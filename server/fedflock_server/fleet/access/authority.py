@@ -30,8 +30,9 @@ class CertificateAuthority:
     def __init__(self, path: Path) -> None:
         if not path.exists():  # One file holds key and certificate, so both are saved or none.
             key = ec.generate_private_key(ec.SECP256R1())
-            builder = _builder("fedflock authority", key, AUTHORITY_LIFE)
+            builder = _builder("fedflock authority", key, key, AUTHORITY_LIFE)
             builder = builder.add_extension(x509.BasicConstraints(True, 0), critical=True)
+            builder = builder.add_extension(_key_usage(signs_certificates=True), critical=True)
             certificate = builder.sign(key, hashes.SHA256())
             write_secret(path, _pem(key) + certificate.public_bytes(Encoding.PEM))
         try:
@@ -43,32 +44,46 @@ class CertificateAuthority:
             advice = "restore it, or delete it and invite every device again"
             raise InputError(f"{path} is damaged; {advice}") from None
         self._key = stored
-        self._issued: datetime | None = None
 
     @property
     def certificate(self) -> bytes:
         return self._certificate.public_bytes(Encoding.DER)
 
-    def renewal_due(self) -> bool:
-        """Whether a new certificate is needed. It also is if the clock has been set far back."""
-        return self._issued is None or abs(_now() - self._issued) > RENEW_AFTER
-
     def issue(self) -> tuple[bytes, bytes]:
         """Return a new key and certificate for the server, in PEM. They are never stored."""
         key = ec.generate_private_key(ec.SECP256R1())
         certificate = (
-            _builder(SERVER_NAME, key, CERTIFICATE_LIFE)
+            _builder(SERVER_NAME, key, self._key, CERTIFICATE_LIFE)
+            .add_extension(x509.BasicConstraints(False, None), critical=True)
+            .add_extension(_key_usage(signs_certificates=False), critical=True)
             .add_extension(x509.SubjectAlternativeName([x509.DNSName(SERVER_NAME)]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
             .sign(self._key, hashes.SHA256())
         )
-        self._issued = _now()
         return _pem(key), certificate.public_bytes(Encoding.PEM)
 
 
+class ServerCertificate:
+    """Tells one listener, the gRPC port or the page, when to replace its certificate."""
+
+    def __init__(self, authority: CertificateAuthority) -> None:
+        self._authority = authority
+        self._issued: datetime | None = None
+
+    def renewal_due(self) -> bool:
+        """Whether a new certificate is needed. It also is if the clock has been set far back."""
+        return self._issued is None or abs(_now() - self._issued) > RENEW_AFTER
+
+    def renew(self) -> tuple[bytes, bytes]:
+        self._issued = _now()
+        return self._authority.issue()
+
+
 def _builder(
-    name: str, key: ec.EllipticCurvePrivateKey, life: timedelta
+    name: str, key: ec.EllipticCurvePrivateKey, issuer: ec.EllipticCurvePrivateKey, life: timedelta
 ) -> x509.CertificateBuilder:
+    """Strict verifiers, such as Python's from 3.13, need both key identifiers (RFC 5280)."""
+    issuer_id = x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer.public_key())
     return (
         x509.CertificateBuilder(
             issuer_name=x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "fedflock authority")]),
@@ -78,6 +93,22 @@ def _builder(
         )
         .not_valid_before(_now() - BACKDATED)
         .not_valid_after(_now() + life)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(issuer_id, critical=False)
+    )
+
+
+def _key_usage(signs_certificates: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=signs_certificates,
+        crl_sign=signs_certificates,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
     )
 
 
