@@ -78,7 +78,7 @@ def synthetic_run(out, rounds, devices):
         store._db.executemany("INSERT INTO rounds VALUES (?, ?, ?)", rows)  # in one transaction
         store._write_changes([((), to_json(state))])
         store._db.commit()
-        store._checkpoint_paths("digits", rounds)[0].write_bytes(model)
+        store._checkpoints.paths("digits", rounds)[0].write_bytes(model)
     return workflow
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import typer
 
 from fedflock.cli import (
+    backup,
     client,
     compare,
     doctor,
@@ -38,7 +39,7 @@ _COMMANDS: dict[str, list[Callable[..., object]]] = {
         validate.validate,
         validate.schema,
     ],
-    "About a run": [watching.status, watching.report],
+    "About a run": [watching.status, watching.report, backup.backup],
     "On a fleet": [
         running.server,
         operator.invite,

@@ -24,8 +24,8 @@ from fedflock.cli.output import (
     task_status,
 )
 from fedflock_common.io.text import count, printable
+from fedflock_server.jobs.checkpoints import BEST_MODELS
 from fedflock_server.jobs.run import Watcher
-from fedflock_server.jobs.store import BEST_MODELS
 from fedflock_server.state.records import Summary
 from fedflock_server.web.document import REPORT
 

@@ -19,6 +19,7 @@ from fedflock_common.data.own_data import Layout
 from fedflock_common.data.own_data.source import first_error
 from fedflock_common.errors import InputError, PeerError
 from fedflock_common.models.builtin import build_model, set_weights, weight_shapes
+from fedflock_common.tensors.integrity import check_model_file
 from fedflock_common.tensors.weights import Weights, check_like
 
 _BATCH_SIZE = 128
@@ -164,6 +165,7 @@ def _read_model(path: Path) -> tuple[Weights, str, Layout]:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        check_model_file(path)
         if metadata.get("format") != "1" or not {"model", "layout"} <= metadata.keys():
             raise InputError(f"{path} was not written by this version of fedflock")
         return weights, metadata["model"], Layout.model_validate_json(metadata["layout"])

@@ -20,9 +20,9 @@ from fedflock_common.models.evaluation import Objective, evaluate
 from fedflock_common.models.score import Score
 from fedflock_common.tensors.weights import MAX_MODEL_BYTES, Weights, check_like, decode
 from fedflock_server.aggregation.clipping import clip
+from fedflock_server.jobs.checkpoints import Checkpoint
 from fedflock_server.jobs.model_version import EncodedModel, ModelVersion, QuantizedHistory
 from fedflock_server.jobs.starting_weights import StartingWeights, read_weights
-from fedflock_server.jobs.store import Checkpoint
 from fedflock_server.selection.base import Selector
 from fedflock_server.selection.validation import selector_errors
 from fedflock_server.state.commands import Aggregate

@@ -307,7 +307,9 @@ class Run:
 
     def _build(self, name: str, data: ServerData) -> None:
         workflow, task = self.workflow, self.coordinator.tasks[name]
-        checkpoint = self.store.checkpoint(name, task.progress.rounds)
+        checkpoint = self.store.checkpoint(name, task.progress.rounds, task.progress.best_round)
+        if checkpoint and checkpoint.damage:
+            self._warnings[name].set("damaged_checkpoint", checkpoint.damage)
         if ":" in task.spec.model:
             self._fingerprint_model(name, data.layout, resumed=checkpoint is not None)
         model = GlobalModel(

@@ -16,6 +16,7 @@ from fedflock_common.data.own_data import Layout
 from fedflock_common.data.own_data.names import listing, name_key
 from fedflock_common.errors import InputError
 from fedflock_common.io.text import count
+from fedflock_common.tensors.integrity import check_model_file
 from fedflock_common.tensors.weights import Weights
 from fedflock_server.jobs.reordering import Side, find_axes, rearranged
 
@@ -90,6 +91,8 @@ def read_weights(file: str, folder: Path) -> StartingWeights:
             f"weights: {path} is neither safetensors nor a plain state dict; "
             "write it with torch.save(model.state_dict(), FILE)"
         ) from error
+    if path.suffix.lower() == ".safetensors":
+        check_model_file(path)
     state = loaded.get("state_dict", loaded) if isinstance(loaded, Mapping) else {}
     tensors = {
         name: (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()

@@ -5,44 +5,42 @@ before that, and the files outside `state/` afterwards and whenever the folder i
 """
 
 import json
+import logging
+import re
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from fedflock_common.errors import FedflockError, InputError, PeerError
+from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.io.database import connect, format_of
 from fedflock_common.io.files import try_lock, write_atomically
-from fedflock_common.tensors.weights import Weights, decode, encode
+from fedflock_server.jobs.checkpoints import (
+    BEST_MODELS,
+    CHECKPOINTS,
+    LAST_MODELS,
+    Checkpoint,
+    Checkpoints,
+    digest,
+)
+from fedflock_server.jobs.database import (
+    DATABASE,
+    FORMAT,
+    MIGRATIONS,
+    read_digests,
+    read_round_log,
+    read_state,
+)
+from fedflock_server.jobs.folder_check import check_folder, damaged_database, exported_rounds
 from fedflock_server.state.commands import Commit
 from fedflock_server.state.records import Summary, TaskSummary
-from fedflock_server.state.run_state import RunState, StateChange, restore_state
+from fedflock_server.state.run_state import RunState, StateChange
 
-FORMAT = 2
-LAST_MODELS, BEST_MODELS = "models", "best-models"
-"""The folders that hold each ended task's last model, and the model of its best round."""
+log = logging.getLogger("fedflock")
 
-_MIGRATIONS = [
-    """CREATE TABLE run (key TEXT PRIMARY KEY, value BLOB NOT NULL);
-    CREATE TABLE rounds (task TEXT, round INTEGER, record TEXT NOT NULL, UNIQUE (task, round));""",
-    # Each row sets the value at one path of the state, and rows apply in order. Format 1 held the
-    # whole state as one value, which becomes the row for the root.
-    """CREATE TABLE state (path TEXT PRIMARY KEY, value BLOB NOT NULL);
-    INSERT INTO state SELECT '', value FROM run WHERE key = 'state';
-    DELETE FROM run WHERE key = 'state';""",
-]
-"""Item N takes a database from format N to N + 1."""
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """What is stored of a task's model after a round: its weights and the optimizer's state."""
-
-    version: int
-    model: bytes
-    optimizer_state: Weights = field(default_factory=dict)
+_CHECKPOINT_NAME = re.compile(r"\S+\.safetensors")
 
 
 class Store:
@@ -51,7 +49,6 @@ class Store:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.state_folder = folder / "state"
-        self._checkpoints = self.state_folder / "checkpoints"
         self._exported: dict[str, int] = {}
         self._failure: Exception | None = None
         self._lock = threading.Lock()  # a `put` from another thread would commit half a round
@@ -67,23 +64,16 @@ class Store:
         if lock is None:
             raise InputError(f"another fedflock is running in {self.folder}; choose another --out")
         opened.enter_context(closing(lock))
-        self._checkpoints.mkdir(exist_ok=True)
-        database = sqlite3.connect(self.state_folder / "run.db", check_same_thread=False)
-        self._db = opened.enter_context(closing(database))
-        version = self._db.execute("PRAGMA user_version").fetchone()[0]
-        if version > FORMAT:
-            raise InputError(
-                f"{self.folder} has format {version}, and this fedflock reads up to {FORMAT}; "
-                "upgrade fedflock"
-            )
-        self._db.execute("PRAGMA journal_mode = WAL")
-        self._db.execute("PRAGMA synchronous = FULL")
-        self._format: int = version
-        if version == 0:  # an older format waits for the first commit, in case the run is refused
+        check_folder(self.folder)
+        (self.folder / CHECKPOINTS).mkdir(exist_ok=True)
+        self._db = opened.enter_context(closing(connect(self.folder / DATABASE)))
+        self._format, self._digests = format_of(self._db), read_digests(self._db)
+        self._checkpoints = Checkpoints(self.folder, self._digests, exported_rounds(self.folder))
+        if not self._format:  # an older format waits for the first commit: the run may be refused
             self._migrate()
 
     def _migrate(self) -> None:
-        for script in _MIGRATIONS[self._format :]:
+        for script in MIGRATIONS[self._format :]:
             self._format += 1
             self._db.executescript(f"BEGIN; {script} PRAGMA user_version = {self._format}; COMMIT;")
 
@@ -101,7 +91,7 @@ class Store:
         try:
             return read_state(self._db) if self.settings() else RunState()
         except (sqlite3.DatabaseError, ValueError) as error:
-            raise self._damaged(str(error).splitlines()[0]) from error
+            raise damaged_database(self.folder, error) from error
 
     def get(self, key: str) -> bytes | None:
         value: bytes | None = self._first("SELECT value FROM run WHERE key = ?", key)
@@ -112,25 +102,24 @@ class Store:
             with self._lock:
                 row = self._db.execute(query, values).fetchone()
         except sqlite3.DatabaseError as error:
-            raise self._damaged(str(error)) from error
+            raise damaged_database(self.folder, error) from error
         return row[0] if row else None
-
-    def _damaged(self, cause: str) -> InputError:
-        return InputError(
-            f"{self.state_folder / 'run.db'} is damaged ({cause}); choose another --out"
-        )
 
     def put(self, key: str, value: bytes) -> None:
         with self._writing(), self._db:
             self._db.execute("REPLACE INTO run VALUES (?, ?)", (key, value))
+            if self._format == FORMAT:
+                self._write_digests({key: digest(value)})
 
-    def checkpoint(self, task: str, version: int) -> Checkpoint | None:
+    def checkpoint(self, task: str, version: int, best: int | None = None) -> Checkpoint | None:
+        """If a file is damaged, an earlier one takes its place and `Checkpoint.damage` says so."""
         if version == 0:
             return None
-        model_path, optimizer_path = self._checkpoint_paths(task, version)
-        has_optimizer = self.get(f"optimizer state of {task}")
-        state = decode(_read_tensors(optimizer_path)) if has_optimizer else {}
-        return Checkpoint(version, _read_tensors(model_path), state)
+        has_optimizer = bool(self.get(f"optimizer state of {task}"))
+        try:
+            return self._checkpoints.load(task, version, best, has_optimizer)
+        except OSError as error:
+            raise InputError(f"cannot resume: {error.filename}: {_cause(error)}") from error
 
     def commit(self, commit: Commit, checkpoint: Checkpoint | None) -> None:
         """`checkpoint` is the one that `commit.round` produced."""
@@ -140,22 +129,27 @@ class Store:
             self._migrate()
             with self._db:
                 if record and checkpoint:
-                    self._write_checkpoint(record.task, checkpoint)
+                    self._write_checkpoint(record.task, checkpoint, commit.summary)
                     row = (record.task, record.round, line)
                     self._db.execute("INSERT INTO rounds VALUES (?, ?, ?)", row)
                 self._write_changes(commit.changes)
             if record:
-                with (self.folder / "rounds.jsonl").open("a", encoding="utf-8") as log:
-                    log.write(line + "\n")
+                with (self.folder / "rounds.jsonl").open("a", encoding="utf-8") as lines:
+                    lines.write(line + "\n")
             self._publish(commit.summary)
 
-    def _write_checkpoint(self, task: str, checkpoint: Checkpoint) -> None:
-        model_path, optimizer_path = self._checkpoint_paths(task, checkpoint.version)
-        write_atomically(model_path, checkpoint.model)
-        if checkpoint.optimizer_state:
-            write_atomically(optimizer_path, encode(checkpoint.optimizer_state))
+    def _write_checkpoint(self, task: str, checkpoint: Checkpoint, summary: Summary) -> None:
+        self._write_digests(self._checkpoints.write(task, checkpoint))
         row = (f"optimizer state of {task}", b"saved" if checkpoint.optimizer_state else b"")
         self._db.execute("REPLACE INTO run VALUES (?, ?)", row)
+        files = {name for name in self._digests if _CHECKPOINT_NAME.fullmatch(name)}
+        for stale in files - {path.name for path in self._checkpoints.needed(summary)}:
+            self._db.execute("DELETE FROM digests WHERE name = ?", (stale,))
+            del self._digests[stale]
+
+    def _write_digests(self, digests: dict[str, str]) -> None:
+        self._db.executemany("REPLACE INTO digests VALUES (?, ?)", digests.items())
+        self._digests.update(digests)
 
     def _write_changes(self, changes: Sequence[StateChange]) -> None:
         rows = [("".join(f"{json.dumps(key)}," for key in path), value) for path, value in changes]
@@ -168,36 +162,33 @@ class Store:
     def republish(self, summary: Summary) -> None:
         """Rewrite the user's files from the database, in case a crash left them behind it."""
         with self._writing():
-            rows = self._db.execute("SELECT record FROM rounds ORDER BY rowid")
-            log = "".join(f"{record}\n" for (record,) in rows).encode()
-            write_atomically(self.folder / "rounds.jsonl", log, durable=False)
+            write_atomically(self.folder / "rounds.jsonl", read_round_log(self._db), durable=False)
             self._publish(summary)
 
     def _publish(self, summary: Summary) -> None:
-        current: set[Path] = set()
         for name, task in summary.tasks.items():
-            current.update(self._checkpoint_paths(name, task.rounds))
-            current.add(self._checkpoint_paths(name, task.best_round or task.rounds)[0])
             if task.finished_s is not None and task.rounds != self._exported.get(name, 0):
                 self._export(name, task)
                 self._exported[name] = task.rounds
         text = summary.model_dump_json(indent=2) + "\n"
         write_atomically(self.folder / "summary.json", text.encode(), durable=False)
-        for stale in set(self._checkpoints.iterdir()) - current:
+        stored = (self.folder / CHECKPOINTS).glob("*.safetensors*")  # drafts too
+        for stale in set(stored) - self._checkpoints.needed(summary):
             stale.unlink()
 
     def _export(self, name: str, task: TaskSummary) -> None:
-        for folder, version in ((LAST_MODELS, task.rounds), (BEST_MODELS, task.best_round)):
-            source = self._checkpoint_paths(name, version or 0)[0]
-            if folder == LAST_MODELS or source.exists():  # a run can go on without its best model
-                (self.folder / folder).mkdir(exist_ok=True)
-                write_atomically(self.folder / folder / f"{name}.safetensors", source.read_bytes())
+        found, model = self._checkpoints.newest_model(name, task.rounds, task.best_round)
+        if found != task.rounds:
+            log.warning("%s: %s/ gets the model of round %d", name, LAST_MODELS, found)
+        self._write_model(LAST_MODELS, name, model)
+        if task.best_round and (best := self._checkpoints.model(name, task.best_round)):
+            self._write_model(BEST_MODELS, name, best)
+        elif task.best_round:  # a run can go on without it
+            log.warning("%s: the best model is lost, so %s/ is not updated", name, BEST_MODELS)
 
-    def _checkpoint_paths(self, task: str, version: int) -> tuple[Path, Path]:
-        """Those of the model and of the optimizer's state."""
-        # In hex, since file systems differ on which names are the same.
-        model = self._checkpoints / f"{task.encode().hex()}-{version}.safetensors"
-        return model, model.with_suffix(".optimizer.safetensors")
+    def _write_model(self, folder: str, task: str, model: bytes) -> None:
+        (self.folder / folder).mkdir(exist_ok=True)
+        write_atomically(self.folder / folder / f"{task}.safetensors", model)
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -206,32 +197,14 @@ class Store:
                 raise write_failure(self.folder, self._failure)
             try:
                 yield
-            except (OSError, sqlite3.OperationalError) as error:
+            except (OSError, sqlite3.Error) as error:
                 self._failure = error
                 raise write_failure(self.folder, error) from error
 
 
-def read_state(database: sqlite3.Connection) -> RunState:
-    """From a database of any known format. Raises ValueError if the state is damaged."""
-    query = "SELECT path, value FROM state ORDER BY rowid"
-    if database.execute("PRAGMA user_version").fetchone()[0] == 1:
-        query = "SELECT '', value FROM run WHERE key = 'state'"
-    try:
-        rows = database.execute(query)
-        return restore_state((json.loads(f"[{path[:-1]}]"), value) for path, value in rows)
-    except (LookupError, TypeError) as error:
-        raise ValueError("a part of its state is missing") from error
-
-
-def _read_tensors(path: Path) -> bytes:
-    try:
-        decode(data := path.read_bytes())
-    except (OSError, PeerError) as error:
-        raise InputError(f"cannot resume without {path}: {_cause(error)}") from error
-    return data
-
-
 def write_failure(folder: Path, error: Exception) -> FedflockError:
+    if type(error) is sqlite3.DatabaseError:  # its subclasses are for causes other than damage
+        return damaged_database(folder, error)
     return FedflockError(
         f"cannot write to {folder}: {_cause(error)}. Every committed round is safe: "
         "make room, and repeat the command to go on"

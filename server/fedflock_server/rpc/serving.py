@@ -99,6 +99,11 @@ async def serving(run: Run, endpoint: ListenOptions) -> AsyncIterator[RunningSer
         transport = GrpcTransport(run)
         stack.enter_context(reporting(transport.runtime))
         keys = stack.enter_context(open_keys(endpoint.keys or run.store.state_folder / "keys"))
+        if run.coordinator.state.devices and run.unfinished and not keys.registry.members:
+            log.warning(
+                "the keys know none of this run's devices, so each needs a new invite. "
+                "To keep them, restore state/keys or give the run's earlier --keys"
+            )
         network = grpc.aio.server(
             interceptors=[PieceInterceptor()], options=server_options(endpoint.keepalive_s)
         )

@@ -3,11 +3,11 @@
 import json
 import os
 import sqlite3
-from contextlib import closing
 from pathlib import Path
 
 from fedflock_common.errors import InputError
-from fedflock_server.jobs import store
+from fedflock_common.io.database import reading
+from fedflock_server.jobs.database import DATABASE, checked_format, read_state
 from fedflock_server.state.records import Summary
 from fedflock_server.web import snapshot
 from fedflock_server.web.history import RoundHistory
@@ -40,23 +40,21 @@ class RunFolder:
             raise InputError(f"{path} is damaged; repeat the run's command to rewrite it") from None
 
     def _snapshot(self) -> snapshot.FleetSnapshot:
-        path = self.path / "state" / "run.db"
+        path = self.path / DATABASE
         if not os.access(path, os.R_OK):  # results are often shared without `state/`
             return snapshot.FleetSnapshot()
-        # With no WAL file nobody is writing, and SQLite must not create one: it may lack the right.
-        mode = "mode=ro" if path.with_name(f"{path.name}-wal").exists() else "immutable=1"
         try:
-            with closing(sqlite3.connect(f"{path.resolve().as_uri()}?{mode}", uri=True)) as db:
-                _check_format(path, db.execute("PRAGMA user_version").fetchone()[0], store.FORMAT)
+            with reading(path) as db:
+                checked_format(db, path)
                 query = "SELECT key, value FROM run WHERE key IN ('settings', ?)"
                 stored = dict(db.execute(query, (snapshot.SNAPSHOT_KEY,)))
                 if not (last := stored.get(snapshot.SNAPSHOT_KEY)):
                     settings = json.loads(stored["settings"])
-                    return snapshot.snapshot_of(settings, store.read_state(db), {})
+                    return snapshot.snapshot_of(settings, read_state(db), {})
             keys = json.loads(last)
             _check_format(path, keys["format"], snapshot.FORMAT)
             return snapshot.FleetSnapshot.model_validate(keys)
-        except (sqlite3.Error, ValueError, KeyError) as error:
+        except (sqlite3.Error, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{path} is damaged: {str(error).splitlines()[0]}") from None
 
 

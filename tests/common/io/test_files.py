@@ -91,3 +91,12 @@ def test_another_process_is_excluded_until_the_lock_is_closed(tmp_path, version)
             assert outcome == "database is locked"
     with other_process(version, tmp_path) as outcome:
         assert outcome == "held"
+
+
+def test_on_macos_a_durable_write_also_flushes_the_drives_cache(tmp_path, monkeypatch):
+    fcntl, calls = pytest.importorskip("fcntl"), []
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda _, command: calls.append(command))
+    write_atomically(tmp_path / "file", b"new")
+    assert calls == [51, 51]  # the file and its folder

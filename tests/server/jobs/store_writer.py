@@ -16,13 +16,15 @@ import numpy as np
 from fedflock_common.errors import FedflockError
 from fedflock_common.io import files
 from fedflock_common.models.score import Score
+from fedflock_common.tensors.integrity import with_digest
 from fedflock_common.tensors.weights import encode
 from fedflock_server.jobs import store as store_module
-from fedflock_server.jobs.store import Checkpoint, Store
+from fedflock_server.jobs.checkpoints import Checkpoint
+from fedflock_server.jobs.store import Store
 from tests.server.coordinator.world import World, workflow
 
 ROUNDS = 2
-_READERS = {"_first", "get", "settings", "state", "read_state", "_checkpoint_paths", "_writing"}
+_READERS = {"_first", "get", "settings", "state", "_writing", "_sync", "sync_folder"}
 """These change no file, so a kill in them is like one just before."""
 
 
@@ -35,7 +37,8 @@ def commits(rounds=ROUNDS):
 
 
 def model(round):
-    return encode({"weight": np.full(5000, round, np.float32)})
+    """As it is stored, with its digest."""
+    return b"".join(with_digest(encode({"weight": np.full(5000, round, np.float32)})))
 
 
 def checkpoint(round):
@@ -61,7 +64,7 @@ def _die_at(step):
     def trace(frame, event, argument):
         if frame.f_code.co_filename not in (store_module.__file__, files.__file__):
             return None
-        if frame.f_code.co_name in _READERS:
+        if frame.f_code.co_name in _READERS or frame.f_code.co_name.startswith("<"):
             return None
         if event == "line" and next(steps) == step:
             os.kill(os.getpid(), signal.SIGKILL)

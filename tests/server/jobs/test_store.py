@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 
 from fedflock_common.errors import FedflockError, InputError
-from fedflock_server.jobs.store import FORMAT, Store
+from fedflock_server.jobs.database import FORMAT
+from fedflock_server.jobs.store import Store
 from fedflock_server.state.run_state import RunState, TaskProgress
 from tests.server.jobs.store_writer import ROUNDS, checkpoint, commits, model, write
 
@@ -37,11 +38,11 @@ def assert_complete(folder, rounds=ROUNDS):
     assert json.loads((folder / "summary.json").read_text())["status"] == "completed"
     assert (folder / "models" / "a.safetensors").read_bytes() == model(rounds)
     assert (folder / "best-models" / "a.safetensors").read_bytes() == model(rounds - 1)
-    assert len(list((folder / "state" / "checkpoints").iterdir())) == 3  # last, optimizer and best
+    assert len(list((folder / "state" / "checkpoints").iterdir())) == 4  # two, with optimizers
     assert list(folder.rglob("*.draft")) == []
 
 
-def test_a_run_leaves_its_log_summary_and_model_and_only_its_last_and_best_checkpoints(tmp_path):
+def test_a_run_leaves_its_log_summary_and_model_and_only_its_last_two_checkpoints(tmp_path):
     write(tmp_path, 5)
     assert_complete(tmp_path, 5)
     assert rounds_held(tmp_path) == 5
@@ -61,6 +62,9 @@ def test_a_run_opens_without_its_best_checkpoint(tmp_path):
     write(tmp_path)
     next(tmp_path.glob("state/checkpoints/*-1.safetensors")).unlink()
     shutil.rmtree(tmp_path / "models")
+    shutil.rmtree(tmp_path / "best-models")
+    with closing(Store(tmp_path)) as store:
+        assert "the best model, of round 1, is lost" in store.checkpoint("a", 2, 1).damage
     write(tmp_path)
     assert (tmp_path / "models" / "a.safetensors").read_bytes() == model(ROUNDS)
 
@@ -101,7 +105,7 @@ def test_format_1_is_migrated_by_a_commit_and_not_by_opening_it(tmp_path):
     with closing(sqlite3.connect(tmp_path / "state" / "run.db")) as db:
         db.executescript(
             "INSERT INTO run SELECT 'state', value FROM state; DROP TABLE state; "
-            "PRAGMA user_version = 1"
+            "DROP TABLE digests; PRAGMA user_version = 1"
         )
     assert (rounds_held(tmp_path), version()) == (1, 1)
     write(tmp_path)
@@ -137,6 +141,16 @@ def _lose_the_root_of_the_state(state):
         db.execute("DELETE FROM state WHERE path = ''")
 
 
+def _change_a_value(state):
+    with closing(sqlite3.connect(state / "run.db")) as db, db:
+        db.execute("UPDATE run SET value = ? WHERE key = 'settings'", (b'{"seed": 1}',))
+
+
+def _lose_a_round(state):
+    with closing(sqlite3.connect(state / "run.db")) as db, db:
+        db.execute("DELETE FROM rounds WHERE round = 1")
+
+
 def _garble_tables(state):
     whole = (state / "run.db").read_bytes()
     (state / "run.db").write_bytes(whole[:4096].ljust(len(whole), b"x"))
@@ -149,12 +163,8 @@ def _garble_tables(state):
         (_garble_state, r"run\.db is damaged"),
         (_garble_tables, r"run\.db is damaged"),
         (_lose_the_root_of_the_state, r"run\.db is damaged"),
-        (lambda state: next(state.glob("*/*2.safetensors")).unlink(), "cannot resume without"),
-        (
-            lambda state: next(state.glob("*/*2.safetensors")).write_text("x"),
-            "cannot resume without",
-        ),
-        (lambda state: next(state.glob("*/*.optimizer.*")).unlink(), "without .*optimizer"),
+        (_change_a_value, "`settings` does not match its digest"),
+        (_lose_a_round, "its state and its rounds disagree"),
     ],
 )
 def test_damage_is_named(tmp_path, damage, message):
@@ -208,7 +218,7 @@ def assert_stopped_safely(output, folder):
 @pytest.mark.slow
 def test_a_limit_on_file_size_stops_the_run_and_loses_nothing(tmp_path):
     def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
 
     assert_stopped_safely(execute(*WRITER, "fill", tmp_path, preexec_fn=limit).stdout, tmp_path)
 
@@ -216,7 +226,7 @@ def test_a_limit_on_file_size_stops_the_run_and_loses_nothing(tmp_path):
 @pytest.mark.slow
 def test_a_full_disk_stops_the_run_and_loses_nothing(tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    mount = 'mount -t tmpfs -o size=256k small "$0"'
+    mount = 'mount -t tmpfs -o size=192k small "$0"'
     in_private = ["unshare", "--map-root-user", "--mount", "sh", "-c"]
     try:
         execute(*in_private, mount, disk)

@@ -3,7 +3,7 @@
 import os
 import signal
 
-from fedflock_server.jobs import store
+from fedflock_server.jobs import checkpoints
 from fedflock_server.jobs.store import Store
 from fedflock_server.runtime.runtime import Runtime
 
@@ -27,14 +27,14 @@ def die_in_mid_round():
 
 
 def die_between_checkpoint_and_row():
-    write = store.write_atomically
+    write = checkpoints.write_atomically
 
     def write_and_die(path, *arguments, **options):
         write(path, *arguments, **options)
         if path.name.endswith(f"-{ROUND}.safetensors"):
             _die()
 
-    store.write_atomically = write_and_die
+    checkpoints.write_atomically = write_and_die
 
 
 def die_between_row_and_summary():

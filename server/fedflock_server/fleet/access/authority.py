@@ -41,7 +41,7 @@ class CertificateAuthority:
             if not isinstance(stored, ec.EllipticCurvePrivateKey):
                 raise ValueError
         except ValueError:
-            advice = "restore it, or delete it and invite every device again"
+            advice = f"restore it, or delete {path.parent} and invite every device again"
             raise InputError(f"{path} is damaged; {advice}") from None
         self._key = stored
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedflock_common.errors import InputError
+from fedflock_common.io.database import check_integrity, connect, format_of, has_content, reading
 from fedflock_common.io.files import try_lock, write_secret
 from fedflock_server.fleet.access.authority import CertificateAuthority
 from fedflock_server.fleet.access.registry import FORMAT, SCHEMA, DeviceRegistry
@@ -37,17 +38,35 @@ def _open(folder: Path, stack: ExitStack) -> FleetKeys:
     if lock is None:
         raise InputError(f"another fedflock server is using the keys in {folder}")
     stack.enter_context(closing(lock))
-    (path := folder / "registry.db").touch(mode=0o600)
-    database = stack.enter_context(closing(sqlite3.connect(path, check_same_thread=False)))
-    version = database.execute("PRAGMA user_version").fetchone()[0]
-    if version > FORMAT:
-        raise InputError(f"{path} is from a newer fedflock (format {version}); upgrade this one")
-    if version == 0:
+    path, authority = folder / "registry.db", folder / "authority.pem"
+    _check_registry(path, authority)
+    path.touch(mode=0o600)
+    database = stack.enter_context(closing(connect(path)))
+    if not format_of(database):
         database.executescript(f"BEGIN; {SCHEMA} PRAGMA user_version = {FORMAT}; COMMIT;")
     if not (secret := folder / "operator.secret").exists():
         write_secret(secret, secrets.token_bytes(32))
     if len(value := secret.read_bytes()) < 16:  # an empty one would let anyone be the operator
         raise InputError(f"{secret} is cut short; delete it, and a new one will be made")
-    return FleetKeys(
-        CertificateAuthority(folder / "authority.pem"), DeviceRegistry(database), value
-    )
+    if bytes(8) in value:
+        raise InputError(f"{secret} is damaged; delete it, and a new one will be made")
+    return FleetKeys(CertificateAuthority(authority), DeviceRegistry(database), value)
+
+
+def _check_registry(path: Path, authority: Path) -> None:
+    """The registry is made first. So if only one of the two is there, the other was lost."""
+    advice = f"restore it from a backup, or delete {path.parent} and invite every device again"
+    if not (has_content(path) or authority.exists()):
+        return
+    try:
+        with reading(path) as database:
+            if (version := format_of(database)) > FORMAT:
+                raise InputError(
+                    f"{path} is from a newer fedflock (format {version}); upgrade this one"
+                )
+            check_integrity(database)
+            has_devices = version and database.execute("SELECT 1 FROM devices").fetchall()
+    except sqlite3.Error as error:
+        raise InputError(f"{path} is unusable ({error}); {advice}") from error
+    if has_devices and not authority.exists():
+        raise InputError(f"{authority} is missing; {advice}")

@@ -1,0 +1,143 @@
+"""The files in `state/checkpoints/`, and what takes the place of one that is damaged."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from xxhash import xxh3_128
+
+from fedflock_common.errors import InputError
+from fedflock_common.io.files import write_atomically
+from fedflock_common.tensors.integrity import find_damage, with_digest
+from fedflock_common.tensors.weights import Bytes, Weights, decode, encode
+from fedflock_server.state.records import Summary
+
+log = logging.getLogger("fedflock")
+
+CHECKPOINTS = Path("state", "checkpoints")
+LAST_MODELS, BEST_MODELS = "models", "best-models"
+"""The folders that hold each ended task's last model, and the model of its best round."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What is stored of a task's model after a round: its weights and the optimizer's state."""
+
+    version: int
+    model: bytes
+    optimizer_state: Weights = field(default_factory=dict)
+    damage: str = ""
+    """If a stored file was lost, this tells the user which, and what has taken its place."""
+
+
+class Checkpoints:
+    """Writes a run's checkpoints, and reads them back only if they match their digests."""
+
+    def __init__(self, run: Path, digests: Mapping[str, str], exported: Mapping[str, int]) -> None:
+        """`digests` are by file name. `exported` has the round of each model in `models/`."""
+        self._run, self._digests, self._exported = run, digests, exported
+
+    def write(self, task: str, checkpoint: Checkpoint) -> dict[str, str]:
+        """Returns the new files' digests."""
+        model, optimizer = self.paths(task, checkpoint.version)
+        files = {model: checkpoint.model}
+        if checkpoint.optimizer_state:
+            files[optimizer] = encode(checkpoint.optimizer_state)
+        parts = {path: with_digest(data) for path, data in files.items()}
+        for path in parts:
+            write_atomically(path, parts[path])
+        return {path.name: digest(*parts[path]) for path in parts}
+
+    def load(self, task: str, version: int, best: int | None, has_optimizer: bool) -> Checkpoint:
+        """Raises InputError if no model of the task is intact."""
+        found, model = self.newest_model(task, version, best)
+        damage, state = [], None
+        if found != version:
+            damage.append(
+                f"{self._fault(self.paths(task, version)[0])}, so the model of round {found} takes "
+                f"its place. The scores of round {version} are those of the lost model"
+            )
+        if has_optimizer and not (state := self._read(path := self.paths(task, found)[1])):
+            state = self._read(self.paths(task, found - 1)[1])
+            instead = f"goes on from its state of round {found - 1}" if state else "starts anew"
+            damage.append(f"{self._fault(path)}, so the server optimizer {instead}")
+        if best and best not in (version, found) and not self.model(task, best):
+            damage.append(
+                f"{self._fault(self.paths(task, best)[0])}, so the best model, of round {best}, "
+                "is lost"
+            )
+        return Checkpoint(version, model, decode(state) if state else {}, ". ".join(damage))
+
+    def newest_model(self, task: str, version: int, best: int | None) -> tuple[int, bytes]:
+        """The round and the content of the last intact model up to round `version`."""
+        for earlier in (version, version - 1, best):
+            if earlier and (model := self.model(task, earlier)):
+                return earlier, model
+        raise InputError(
+            f"cannot resume: {self._fault(self.paths(task, version)[0])}, and no earlier "
+            "checkpoint is intact. Restore the folder from a backup, or choose another --out"
+        )
+
+    def model(self, task: str, version: int) -> bytes | None:
+        """If the checkpoint is damaged and an exported copy is not, this restores it."""
+        path = self.paths(task, version)[0]
+        if model := self._read(path):
+            return model
+        if path.name in self._digests:
+            folders = [LAST_MODELS, BEST_MODELS]
+        else:
+            folders = [LAST_MODELS] if self._exported.get(task) == version else []
+        for copy in (self._run / folder / f"{task}.safetensors" for folder in folders):
+            if model := self._read(copy, path.name):
+                log.warning("%s, and is restored from its copy %s", self._fault(path), copy)
+                write_atomically(path, model)
+                return model
+        return None
+
+    def needed(self, summary: Summary) -> set[Path]:
+        """Each task's last two checkpoints, and its best model."""
+        paths: set[Path] = set()
+        for name, task in summary.tasks.items():
+            paths.update(self.paths(name, task.rounds), self.paths(name, task.rounds - 1))
+            paths.add(self.paths(name, task.best_round or task.rounds)[0])
+        return paths
+
+    def paths(self, task: str, version: int) -> tuple[Path, Path]:
+        """Those of the model and of the optimizer's state."""
+        # In hex, since file systems differ on which names are the same.
+        model = self._run / CHECKPOINTS / f"{task.encode().hex()}-{version}.safetensors"
+        return model, model.with_suffix(".optimizer.safetensors")
+
+    def _read(self, path: Path, name: str | None = None) -> bytes | None:
+        """None if it is missing or damaged. It must have the digest of the checkpoint `name`."""
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            return None
+        if expected := self._digests.get(name or path.name):
+            return data if digest(data) == expected else None
+        return None if find_damage(data) else data
+
+    @staticmethod
+    def _fault(path: Path) -> str:
+        return f"{path} is {'damaged' if path.exists() else 'missing'}"
+
+
+def stored_models(run: Path) -> list[tuple[str, int, Path]]:
+    """The task, round and path of each model among the checkpoints, the newest first."""
+    found = []
+    for path in (run / CHECKPOINTS).glob("*-*.safetensors"):
+        task, _, version = path.stem.partition("-")
+        try:
+            found.append((bytes.fromhex(task).decode(), int(version), path))
+        except ValueError:  # an optimizer's state
+            continue
+    return sorted(found, key=lambda each: -each[1])
+
+
+def digest(*parts: Bytes) -> str:
+    hasher = xxh3_128()
+    for part in parts:
+        hasher.update(part)
+    return hasher.hexdigest()
