@@ -1,11 +1,12 @@
-# `make demo` and `make test` set up .venv on first use.
+# `make demo` and `make test` set up .venv on first use. Without an NVIDIA GPU they take a CPU build
+# of PyTorch: see docs/installing.md.
 PYTHON ?= python3
 BIN := .venv/bin
 # An old generator, since it sets the floor of protobuf.
 PROTOC := .venv/protoc
 STUBS := common/fedflock_common/wire/v1
 
-.PHONY: demo test test-quick test-compose test-boards test-arm lint stubs
+.PHONY: demo test test-quick test-compose test-boards test-arm test-netem lint stubs
 
 demo: .venv/has-server
 	$(BIN)/fedflock demo
@@ -28,6 +29,10 @@ test-boards: .venv/has-dev
 # A device on an emulated Raspberry Pi 4. TORCH="2.9.1 2.3.1" names the versions to try.
 test-arm: .venv/has-dev
 	$(BIN)/pytest tests/boards/test_arm.py
+
+# The shaper's delays, on Debian's user-mode-linux, whose kernel has netem.
+test-netem: .venv/has-dev
+	$(BIN)/pytest -s tests/netem
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -53,10 +58,12 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/has-server: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python deploy/install_torch.py -c constraints.txt
 	$(BIN)/pip install -c constraints.txt -e '.[server]'
 	touch $@
 
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python deploy/install_torch.py -c constraints.txt
 	$(BIN)/pip install -c constraints.txt -e '.[dev]'
 	$(BIN)/pip install --no-deps --upgrade --target $(PROTOC) grpcio-tools==1.66.2
 	touch $@ .venv/has-server

@@ -11,10 +11,11 @@ Usage: sudo install.sh [OPTION]... [-- OPTIONS OF fedflock client]
   --base              leave out the readers of CSV files, images and public datasets
   --torch WHAT        a version, or a wheel's path or URL; `keep` trusts the installed one untried
   --wheels FOLDER     install from these wheels alone, without a network
+  --proxy URL         an HTTP proxy for the installer and the device; or a file that holds it; or off
   --user NAME         run as this user, who can read the data; by default a new one, fedflock
   --no-service        install the command alone
 
-Run it again to upgrade. The invite, the user and the client's options stay until you give others.
+Run it again to upgrade. The invite, user, proxy and client's options stay until you give others.
 Exit status: 0 done, 1 failed, 2 bad usage, 3 installed, but `fedflock doctor` found a fault.
 END
 }
@@ -24,9 +25,10 @@ PREFIX=/opt/fedflock CONFIG=/etc/fedflock STATE=/var/lib/fedflock
 UNIT=/etc/systemd/system/fedflock.service
 # Each is tried on the board in turn. A bare `pip install torch` would bring gigabytes of CUDA.
 ARM_TORCH=(2.9.1 cpu 2.3.1)
-CPU_INDEX=https://download.pytorch.org/whl/cpu
+CPU_INDEX=${TORCH_INDEX:-https://download.pytorch.org/whl/cpu}
 
 source=$(dirname "$HERE") extra='[datasets]' torch='' user='' invite='' service=yes changed=''
+proxy=''
 unset client
 
 say() { printf '%s\n' "$*"; }
@@ -40,7 +42,7 @@ read_arguments() {
         --base) extra='' ;;
         --no-service) service='' ;;
         --*=*) set -- "$1" "${1%%=*}" "${1#*=}" "${@:2}" ;;
-        --invite-file | --from | --torch | --wheels | --user)
+        --invite-file | --from | --proxy | --torch | --wheels | --user)
             [[ -n ${2:-} ]] || fail "$1 needs a value" 2
             read_option "$1" "$2" && shift
             ;;
@@ -60,6 +62,11 @@ read_option() {
         [[ $invite == *ff1-* ]] || fail "--invite-file holds no invite: one starts with ff1-" 2
         ;;
     --from) source=$2 ;;
+    --proxy)
+        if [[ -f $2 ]]; then proxy=$(tr -d '[:space:]' <"$2"); else proxy=$2; fi
+        [[ $proxy == http://?* || $proxy == off ]] ||
+            fail "--proxy must be http://HOST:PORT, a file that holds that, or off" 2
+        ;;
     --torch) torch=$2 ;;
     --wheels)
         [[ -d $2 ]] || fail "--wheels: there is no folder $2" 2
@@ -95,6 +102,9 @@ read_client_options() {
 }
 
 check_machine() {
+    if [[ $(uname -s) != Linux || ! $(uname -m) =~ ^(x86_64|aarch64|arm.*)$ ]]; then
+        fail "this script is for Linux on x86-64 or ARM; see docs/installing.md for other systems"
+    fi
     ((EUID == 0)) || fail "run this with sudo"
     # Not uname: a 32-bit Raspberry Pi OS runs on a 64-bit kernel.
     [[ $(getconf LONG_BIT) == 64 ]] || fail "torch needs a 64-bit system; install the 64-bit OS"
@@ -121,17 +131,26 @@ python() { "$PREFIX/bin/python" -I "$@"; }
 pip() { python -m pip --disable-pip-version-check --no-cache-dir --quiet "$@"; }
 installed() { python -c "import importlib.metadata as m; print(m.version('$1'))" 2>/dev/null; }
 
+use_proxy() {
+    [[ -n $proxy || ! -f $CONFIG/proxy ]] || proxy=$(<"$CONFIG/proxy")
+    [[ -z $proxy || $proxy == off ]] || export http_proxy=$proxy https_proxy=$proxy
+}
+
 make_environment() {
-    local missing=()
+    local missing=() floor=23.3
     python3 -I -c 'import pip' 2>/dev/null || missing+=(python3-pip)
     [[ $source != git+* ]] || command -v git >/dev/null || missing+=(git)
     if ((${#missing[@]})); then
+        command -v apt-get >/dev/null || fail "install these first: ${missing[*]}"
         apt-get update -q
         DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
     fi
     # It sees the system's packages, since NVIDIA's torch is among them.
     python3 -m venv --system-site-packages --without-pip "$PREFIX"
-    pip install 'pip>=23' # JetPack's own lets old system packages into a build
+    # Before 23.3, as on Bookworm, pip rejects typing_extensions from PyTorch's index.
+    # Before 23, as on JetPack, it lets old system packages into a build.
+    [[ -z ${PIP_NO_INDEX:-} ]] || floor=23
+    pip install "pip>=$floor"
 }
 
 # It trains, since some builds import well and then die of an illegal instruction.
@@ -149,11 +168,15 @@ END
     ) 2>&1 | tail -n 1
 }
 
-# Takes a version, `cpu` for the newest, or a wheel.
+# Takes a version, a wheel, `cpu` for the newest CPU build, or `cuda` for pip's usual build.
 install_torch() {
     say "Installing torch: $1"
     if [[ $1 == cpu ]]; then
-        pip install --upgrade --index-url "$CPU_INDEX" torch
+        [[ $CPU_INDEX != off ]] && pip install --upgrade --index-url "$CPU_INDEX" torch
+    elif [[ $1 == cuda ]]; then
+        has_gpu || say "notice: this build brings 4 GB of CUDA, though there is no NVIDIA GPU. To \
+avoid that, set TORCH_INDEX to a mirror of PyTorch's CPU builds."
+        pip install --upgrade torch
     elif [[ $1 != [0-9]* || $1 == *.whl ]]; then
         pip install "$1"
     elif [[ $(uname -m) == aarch64 && $1 =~ ^2\.([0-9]|10)(\.|$) ]]; then
@@ -164,9 +187,11 @@ install_torch() {
 }
 
 is_jetson() { [[ -e /etc/nv_tegra_release ]]; }
+has_gpu() { [[ $(nvidia-smi -L 2>/dev/null) == *GPU* ]]; }
 
 choose_torch() {
-    local choices=(cpu) choice before
+    local choices=(cpu cuda) choice before
+    ! has_gpu || choices=(cuda)
     [[ $(uname -m) != aarch64 ]] || choices=("${ARM_TORCH[@]}")
     case $torch in
     keep)
@@ -246,13 +271,15 @@ install_service() {
     [[ -n $user ]] || user=$(stat -c %U "$STATE" 2>/dev/null) || user=fedflock
     id -u "$user" &>/dev/null ||
         useradd --system --user-group --home-dir "$STATE" --shell /usr/sbin/nologin "$user"
-    for group in video render; do # a Jetson's GPU
+    for group in video render; do # a Jetson's GPU, and a Pi's vcgencmd
         ! getent group "$group" >/dev/null || groups+=" $group"
     done
     install -d -m 700 "$STATE"
     install -d -m 755 "$CONFIG"
     [[ -z $invite ]] || put 600 "$CONFIG/invite" < <(say "$invite")
     [[ ! -e $CONFIG/invite ]] || chown "$user:" "$CONFIG/invite"
+    [[ -z $proxy ]] || put 600 "$CONFIG/proxy" < <(say "$proxy") # it may hold a password
+    [[ ! -e $CONFIG/proxy ]] || chown "$user:" "$CONFIG/proxy"
     chown -R "$user:" "$STATE"
     if declare -p client &>/dev/null || [[ ! -e $CONFIG/options ]]; then
         put 644 "$CONFIG/options" < <(printf '%s\n' "${client[@]}")
@@ -281,6 +308,7 @@ main() {
     umask 022
     TMPDIR=$(mktemp -d -p /var/tmp) && export TMPDIR # /tmp may be in memory, and small
     trap 'rm -rf "$TMPDIR"' EXIT
+    use_proxy
     make_environment
     choose_torch
     choose_torchvision

@@ -1,5 +1,6 @@
 # Runs install.sh on every board of an inventory. See inventory.yml and docs/boards.md.
-#   ansible-playbook -i inventory.yml deploy/playbook.yml -e fedflock_invite_file=$PWD/invite
+#   ansible-playbook -K -i inventory.yml deploy/playbook.yml -e fedflock_invite_file=$PWD/invite
+# -K asks for the password that sudo needs on the boards.
 - name: Make each board a fedflock device
   hosts: boards
   become: true

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fedflock_common.errors import require_server
+from fedflock_common.errors import require_server, require_supported_system
 
 if TYPE_CHECKING:
     from fedflock_server.state.records import RoundRecord, RunWarning, Summary
@@ -93,6 +93,7 @@ def join(
     from fedflock_client.device import run_device
     from fedflock_client.options import DeviceOptions
 
+    require_supported_system()
     options = DeviceOptions(
         join=invite,
         data={task: str(Path(path).expanduser()) for task, path in (data or {}).items()},
@@ -106,6 +107,7 @@ def join(
 def _load_workflow(
     workflow: PathLike | Mapping[str, Any], seed: int | None, overrides: Mapping[str, Any] | None
 ) -> "Workflow":
+    require_supported_system()
     require_server()
     from fedflock_server.workflow.reading import check_workflow, load_workflow
 

@@ -2,6 +2,8 @@
 
 from importlib.util import find_spec
 
+from fedflock_common.systems import unsupported_reason
+
 
 class FedflockError(Exception):
     """Base class of errors that stop a run. The command exits with status 1."""
@@ -15,11 +17,18 @@ class PeerError(FedflockError):
     """The server or device at the other end sent data that cannot be used."""
 
 
+def require_supported_system() -> None:
+    if reason := unsupported_reason():
+        raise FedflockError(reason)
+
+
 def require_extra(extra: str, *modules: str) -> None:
     """Fail with the install command unless every one of `modules` can be imported."""
     for module in modules:
         if find_spec(module) is None:
-            raise InputError(f"this needs {module}: run pip install 'fedflock[{extra}]'")
+            raise InputError(
+                f"this needs {module}: in your clone of fedflock, run pip install '.[{extra}]'"
+            )
 
 
 def require_server() -> None:

@@ -20,7 +20,7 @@ from fedflock.cli import (
     watching,
 )
 from fedflock.cli.output import configure_logging, report_error
-from fedflock_common.errors import FedflockError, InputError
+from fedflock_common.errors import FedflockError, InputError, require_supported_system
 
 app = typer.Typer(
     help="Federated learning on real edge devices. Start with `fedflock demo`.",
@@ -54,6 +54,13 @@ _COMMANDS: dict[str, list[Callable[..., object]]] = {
 for _panel, _commands in _COMMANDS.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)
+
+
+@app.callback()
+def _check_system(context: typer.Context) -> None:
+    # `doctor` reports the system itself, and the others only read and write text files.
+    if context.invoked_subcommand not in ("doctor", "schema", "testbed", "validate"):
+        require_supported_system()
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ BOARD = """
 CPU_INDEX=cpu-index
 uname() {{ echo {machine}; }}
 is_jetson() {{ {jetson}; }}
+has_gpu() {{ {gpu}; }}
 have={have}
 installed() {{ [[ -n $have ]] && echo "$have"; }}
 pip() {{ echo "pip $*"; have=${{*: -1}}; }}
@@ -23,9 +24,9 @@ def bash(commands, *arguments, cwd=None):
     return subprocess.run(command, capture_output=True, text=True, cwd=cwd, input="")
 
 
-def choose(*arguments, machine="aarch64", jetson=False, have="", dies="none"):
+def choose(*arguments, machine="aarch64", jetson=False, have="", dies="none", gpu="false"):
     """The exit status, and what pip was told to install."""
-    board = BOARD.format(machine=machine, jetson=str(jetson).lower(), have=have, dies=dies)
+    board = BOARD.format(machine=machine, jetson=str(jetson).lower(), have=have, dies=dies, gpu=gpu)
     result = bash(f'{board}\nread_arguments "$@"\nchoose_torch', *arguments)
     lines = result.stdout.splitlines()
     return result.returncode, [line[12:] for line in lines if line.startswith("pip install ")]
@@ -41,6 +42,39 @@ def test_a_pi_tries_cpu_builds_until_one_runs():
     assert choose() == (0, [first])
     assert choose(have="2.6.0", dies="2.6.0|torch==2.9.1") == (0, [first, newest])
     assert choose(dies=".*") == (1, [first, newest, last])
+
+
+def test_a_pc_gets_cuda_only_with_a_gpu_or_if_the_cpu_build_fails():
+    cpu, cuda = f"--upgrade {CPU_INDEX} torch", "--upgrade torch"
+    assert choose(machine="x86_64") == (0, [cpu])
+    assert choose(machine="x86_64", gpu="true") == (0, [cuda])
+    board = BOARD.format(machine="x86_64", jetson="false", have="", dies="none", gpu="false")
+    result = bash(f"{board}\nCPU_INDEX=off; choose_torch")
+    assert "notice: this build brings 4 GB of CUDA" in result.stdout
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, f"pip install {cuda}")
+
+
+@pytest.mark.parametrize("arguments, floor", [((), "23.3"), (("--wheels", "."), "23")])
+def test_pip_is_made_new_enough_for_pytorchs_index(arguments, floor):
+    script = 'python3() { :; }; pip() { echo "$*"; }; read_arguments "$@"; make_environment'
+    assert bash(f"unset PIP_NO_INDEX; {script}", *arguments).stdout == f"install pip>={floor}\n"
+
+
+def test_a_proxy_is_used_for_the_install_and_again_for_an_upgrade(tmp_path):
+    script = 'unset https_proxy; CONFIG=.; read_arguments "$@"; use_proxy; printenv https_proxy'
+    (tmp_path / "proxy").write_text("http://saved:1\n")
+    (tmp_path / "login").write_text("http://pi:secret@new:1\r\n")
+    for arguments, expected in {
+        (): "http://saved:1\n",
+        ("--proxy", "login"): "http://pi:secret@new:1\n",
+        ("--proxy=off",): "",
+    }.items():
+        assert bash(script, *arguments, cwd=tmp_path).stdout == expected
+
+
+def test_another_system_is_refused():
+    result = bash("uname() { echo Darwin; }; check_machine")
+    assert result.returncode == 1 and "this script is for Linux" in result.stderr
 
 
 def test_a_jetson_gets_no_cpu_build_unasked():
@@ -129,6 +163,7 @@ def test_the_clients_paths_are_made_absolute(tmp_path):
         (["--invite-file", "-"], "holds no invite"),
         (["--", "--join=ff1-secret"], "the service sets --join itself"),
         (["--data", "t=log.csv"], "those of fedflock client go after --"),
+        (["--proxy", "socks5://pi:secret@web"], "--proxy must be http://"),
         (["--torch"], "--torch needs a value"),
         (["--user", "no-such-user"], "there is no user"),
     ],

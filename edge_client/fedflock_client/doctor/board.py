@@ -1,9 +1,12 @@
 """Checks the board's clock, temperature, power supply and memory."""
 
+import os
+import re
 import ssl
 import subprocess
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from fedflock_client.doctor.finding import Finding
 from fedflock_client.resource_limits import ResourceLimits
@@ -17,12 +20,35 @@ _COOL = "add a heat sink or a fan, or give fewer --threads"
 
 def clock_is_synchronised() -> bool | None:
     """Ask systemd whether NTP has set the clock. Return None if systemd is not available."""
-    command = ["timedatectl", "show", "--property=NTPSynchronized", "--value"]
+    output = _output_of("timedatectl", "show", "--property=NTPSynchronized", "--value")
+    return {"yes": True, "no": False}.get(output)
+
+
+def firmware_throttling() -> int | None:
+    """Ask a Raspberry Pi's firmware for its flags. Those in sysfs cover only the last seconds."""
+    found = re.fullmatch("throttled=0x([0-9a-fA-F]+)", _output_of("vcgencmd", "get_throttled"))
+    return int(found[1], 16) if found else None
+
+
+def _output_of(*command: str) -> str:
     try:
-        output = subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout.strip()
     except (OSError, subprocess.TimeoutExpired):
-        return None
-    return {"yes": True, "no": False}.get(output.strip())
+        return ""
+
+
+def check_gpu_access(dev: Path = Path("/dev")) -> Iterator[Finding]:
+    """On a Jetson, name the groups that this user lacks to open the GPU."""
+    if not (dev / "nvmap").exists():
+        return
+    files = [dev / "nvmap", *sorted(dev.glob("dri/renderD*"))]
+    if closed := [file for file in files if not os.access(file, os.R_OK)]:
+        groups = [str(group) for group in sorted({file.stat().st_gid for file in closed})]
+        remedy = (
+            f"sudo usermod -aG {','.join(groups)} USER, or for a container: "
+            f"docker run --group-add {' --group-add '.join(groups)}"
+        )
+        yield Finding("warn", "gpu", f"this user cannot open {', '.join(map(str, closed))}", remedy)
 
 
 def check_clock(now: float, join_token: JoinToken | None, synchronised: bool | None) -> Finding:
@@ -42,10 +68,15 @@ def check_clock(now: float, join_token: JoinToken | None, synchronised: bool | N
     return Finding("ok", "clock", shown)
 
 
-def check_readings(readings: Readings, limits: ResourceLimits) -> Iterator[Finding]:
+def check_readings(
+    readings: Readings, limits: ResourceLimits, firmware_flags: int | None = None
+) -> Iterator[Finding]:
     yield _check_heat(readings.temperature_c, limits.max_temperature_c)
-    if readings.throttled is not None:
-        yield _check_throttling(readings.throttled)
+    if firmware_flags is not None:
+        yield _check_throttling(firmware_flags, "none since boot")
+    elif readings.throttled is not None:
+        unknown = "none now; earlier events need vcgencmd, and a user in the group `video`"
+        yield _check_throttling(readings.throttled, unknown)
     if (percent := readings.battery_percent) is not None:
         if percent < limits.min_battery_percent and not readings.charging:
             text = f"{percent:.0f}%, so the device declines work"
@@ -72,10 +103,10 @@ def _check_heat(celsius: float | None, limit: float) -> Finding:
     return Finding("ok", "temperature", f"{celsius:.0f} C")
 
 
-def _check_throttling(bits: int) -> Finding:
+def _check_throttling(bits: int, if_none: str) -> Finding:
     now, earlier = throttling(bits), throttling(bits >> 16)
     if not (causes := now or earlier):
-        return Finding("ok", "throttling", "none since boot")
+        return Finding("ok", "throttling", if_none)
     weak_supply = "under-voltage" in causes
     remedy = "use a stronger power supply, or a shorter cable" if weak_supply else _COOL
     text = f"{', '.join(causes)} {'now' if now else 'earlier'}"

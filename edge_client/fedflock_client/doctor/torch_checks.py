@@ -35,7 +35,7 @@ _REINSTALL_TORCH = (
 )
 _SIGNALS: dict[int, str] = {
     signal.SIGILL: "an illegal instruction: it was built for a newer processor",
-    signal.SIGKILL: "SIGKILL, probably because memory ran out",
+    9: "SIGKILL, probably because memory ran out",  # by number, as Windows lacks the name
 }
 # Data errors that the workflow's settings may resolve. Only a device that has joined gets those.
 _FIXABLE_IN_WORKFLOW = ("in the workflow", "has no array of labels")
@@ -110,7 +110,7 @@ def _check_torch() -> Iterator[Finding]:
     place = torch.cuda.get_device_name() if where.type == "cuda" else cores
     text = f"{torch.__version__} trains on {place}, with Python {platform.python_version()}"
     if where.type == "cpu" and _JETSON_RELEASE.exists():
-        remedy = "install NVIDIA's torch for your JetPack, and put this user in the group `video`"
+        remedy = "install NVIDIA's torch for your JetPack, and join the groups `video` and `render`"
         yield Finding("warn", "torch", f"{text}; this Jetson's GPU is idle", remedy)
     else:
         yield Finding("ok", "torch", text)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 
+from fedflock_client.doctor import board
 from fedflock_client.doctor.board import check_clock, check_readings
 from fedflock_client.doctor.server import check_server
 from fedflock_client.options import DeviceOptions
@@ -100,3 +101,32 @@ def test_a_board_in_trouble_is_told_what_to_do(change, level, cause, remedy):
     assert finding.level == level and cause in finding.text and remedy in finding.remedy
     # It fails exactly when the client would decline work.
     assert (level == "fail") == bool(ResourceLimits().decline_reason(readings, model_bytes=0))
+
+
+@pytest.mark.parametrize(
+    "vcgencmd, text",
+    [
+        ("throttled=0x50000", "under-voltage, throttled earlier"),
+        ("throttled=0x0", "none since boot"),
+        ("Can't open device file: /dev/vcio", "none now; earlier events need vcgencmd"),
+        (None, "none now; earlier events need vcgencmd"),
+    ],
+)
+def test_only_the_firmware_knows_of_throttling_since_boot(vcgencmd, text, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    if vcgencmd:
+        (tmp_path / "vcgencmd").write_text(f'#!/bin/sh\necho "{vcgencmd}"\n')
+        (tmp_path / "vcgencmd").chmod(0o755)
+    findings = check_readings(HEALTHY, ResourceLimits(), board.firmware_throttling())
+    assert next(each for each in findings if each.subject == "throttling").text.startswith(text)
+
+
+def test_a_jetsons_user_is_told_which_group_opens_the_gpu(tmp_path, monkeypatch):
+    (tmp_path / "dri").mkdir()
+    (render := tmp_path / "dri/renderD128").touch()
+    monkeypatch.setattr(board.os, "access", lambda path, _: path != render)  # root may open all
+    assert not list(board.check_gpu_access(tmp_path))  # it is no Jetson
+    (tmp_path / "nvmap").touch()
+    (finding,) = board.check_gpu_access(tmp_path)
+    assert finding.text == f"this user cannot open {render}"
+    assert finding.remedy.endswith(f"--group-add {render.stat().st_gid}")

@@ -36,7 +36,7 @@ def test_a_missing_extra_gets_one_line_with_the_install_command(tmp_path):
     result = without(SERVER_ONLY, "demo", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (2, "")
     (line,) = result.stderr.splitlines()
-    assert "pip install 'fedflock[server]'" in line
+    assert "pip install '.[server]'" in line
 
 
 @pytest.mark.slow

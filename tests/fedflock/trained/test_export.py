@@ -67,7 +67,7 @@ def test_an_export_never_replaces_the_runs_model(run, tmp_path):
 
 def test_the_format_follows_the_files_name_and_a_missing_extra_is_named(run, terminals):
     arguments = ("export", run, "faults", "--to", "m.ONNX")
-    assert "pip install 'fedflock[onnx]'" in terminals.run(*arguments, status=2, before=hide_onnx)
+    assert "pip install '.[onnx]'" in terminals.run(*arguments, status=2, before=hide_onnx)
 
 
 def hide_onnx():
