@@ -70,3 +70,8 @@ def main() -> None:
     except FedflockError as error:
         report_error(error)
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except MemoryError:
+        report_error(
+            FedflockError("memory ran out; free some, or use less data or a smaller model")
+        )
+        sys.exit(1)

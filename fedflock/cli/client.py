@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedflock.cli.options import Join, JoinFile, JsonLogs, Keepalive, Proxy, Server
+from fedflock.cli.options import Device, Join, JoinFile, JsonLogs, Keepalive, Proxy, Server
 from fedflock.cli.stopping import until_stopped
 from fedflock_common.errors import InputError
 
@@ -70,6 +70,7 @@ def _device_options(
     threads: Annotated[
         int | None, typer.Option(min=1, max=1024, help="Training threads. By default one per core.")
     ] = None,
+    device: Device = None,
     max_temperature: Annotated[float, typer.Option(help="Decline work above this, in C.")] = 80,
     min_battery: Annotated[float, typer.Option(help="Decline work below this, in percent.")] = 20,
     min_memory: Annotated[

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedflock.cli.output import set_json_logs
+from fedflock_common.config.compute import choose_device
 from fedflock_common.errors import require_server
 
 if TYPE_CHECKING:
@@ -49,6 +50,14 @@ PageAddress = Annotated[
     typer.Option(
         metavar="HOST:PORT|off",
         help="The address of the live page and metrics. By default 127.0.0.1:7462, or a free port.",
+    ),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(
+        metavar="cpu|cuda|auto",
+        callback=choose_device,
+        help="Where models run. By default FEDFLOCK_DEVICE, or else auto: a GPU if one works.",
     ),
 ]
 JsonLogs = Annotated[

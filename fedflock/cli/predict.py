@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from fedflock.cli.options import Device
 from fedflock_common.io.spreadsheet import Cell, to_csv
 from fedflock_common.io.text import printable
 
@@ -35,6 +36,7 @@ def predict(
     ] = False,
     model: Model = None,
     best: Best = False,
+    device: Device = None,
 ) -> None:
     """Predict with a trained model, and print CSV."""
     from fedflock.trained.inputs import read_input

@@ -26,7 +26,10 @@ _INVITE_VALID_S = 24 * 3600
 
 
 def demo(
-    out: options.Out = None, page: options.PageAddress = None, json_logs: options.JsonLogs = False
+    out: options.Out = None,
+    page: options.PageAddress = None,
+    device: options.Device = None,
+    json_logs: options.JsonLogs = False,
 ) -> None:
     """Train four small tasks on six local devices. It downloads nothing."""
     run(DEMO, out, page=page)
@@ -39,6 +42,7 @@ def run(
     seed: options.Seed = None,
     set: options.Set = None,
     page: options.PageAddress = None,
+    device: options.Device = None,
     json_logs: options.JsonLogs = False,
 ) -> None:
     """Run a workflow with a server and a process for each device, on this machine."""
@@ -61,6 +65,7 @@ def simulate(
     data: options.Data = None,
     seed: options.Seed = None,
     set: options.Set = None,
+    device: options.Device = None,
     json_logs: options.JsonLogs = False,
 ) -> None:
     """Run a workflow with real training on a virtual clock."""
@@ -107,6 +112,7 @@ def server(
             "the port only on the host's loopback.",
         ),
     ] = False,
+    device: options.Device = None,
     json_logs: options.JsonLogs = False,
 ) -> None:
     """Serve a workflow to real devices."""

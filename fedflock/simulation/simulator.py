@@ -177,7 +177,8 @@ class SimulatedTransport:
             return
         try:
             base = dispatch.version.weights
-            check_update(update := read_update(current.update, dispatch.order.codec, base), base)
+            update = read_update(current.update, dispatch.order.codec, base)
+            check_update(update, base, dispatch.version.buffers)
         except PeerError as error:
             self._report(dispatch, rejected(report, error))
         else:

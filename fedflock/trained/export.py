@@ -19,6 +19,7 @@ from fedflock.trained.model import InferencePipeline, TrainedModel
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.errors import FedflockError, InputError, require_extra
 from fedflock_common.io.files import write_atomically
+from fedflock_common.models.state import is_dense
 
 Format = Literal["torch", "onnx"]
 
@@ -69,7 +70,10 @@ def _metadata(model: TrainedModel, format: Format) -> dict[str, object]:
 def _as_state_dict(model: TrainedModel) -> bytes:
     content = io.BytesIO()
     state = model.module.state_dict()
-    torch.save({name: tensor.cpu().contiguous() for name, tensor in state.items()}, content)
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor):
+            state[name] = value.cpu().contiguous() if is_dense(value) else value.cpu()
+    torch.save(state, content)  # with the layers' versions, without which observers load wrongly
     return content.getvalue()
 
 
@@ -80,6 +84,8 @@ def _as_onnx(model: TrainedModel, metadata: str) -> bytes:
     layout = model.layout
     noise = derive_rng(0, "export").standard_normal((3, *layout.shape), np.float32)
     examples = noise * layout.scaling.deviation + layout.scaling.mean
+    integers = list(layout.integer_inputs)
+    examples[:, integers] = noise[:, integers] > 0
     output = "probabilities" if layout.classes else "prediction"
     pipeline = InferencePipeline(copy.deepcopy(model.module), layout).cpu().eval()
     with tempfile.TemporaryDirectory() as scratch, _silence_exporter():

@@ -18,7 +18,10 @@ from fedflock_common.data.datasets.samples import LazyInputs
 from fedflock_common.data.own_data import Layout
 from fedflock_common.data.own_data.source import first_error
 from fedflock_common.errors import InputError, PeerError
-from fedflock_common.models.builtin import build_model, set_weights, weight_shapes
+from fedflock_common.models.builtin import build_model
+from fedflock_common.models.failures import explaining_failures
+from fedflock_common.models.forward import run_model
+from fedflock_common.models.state import leaving_no_trace, set_weights, weight_shapes
 from fedflock_common.tensors.integrity import check_model_file
 from fedflock_common.tensors.weights import Weights, check_like
 
@@ -54,7 +57,7 @@ class InferencePipeline(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         scaled = (inputs - self.mean) / self.deviation
         scaled = torch.where(torch.isnan(scaled), torch.zeros_like(scaled), scaled)
-        outputs: Tensor = self.module(scaled).reshape(-1, self.layout.outputs)
+        outputs = run_model(self.module, scaled)[0].reshape(-1, self.layout.outputs)
         if self.layout.classes:
             return outputs.softmax(1)
         return outputs * self.layout.label_deviation + self.layout.label_mean
@@ -92,20 +95,31 @@ class TrainedModel:
         """Convert `input` to the unscaled array that `outputs` and ONNX exports take."""
         return _load(read_input(input, self.layout), None)
 
-    @torch.inference_mode()
     def outputs(self, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
         """Return a row of probabilities, or of one value, for each sample from `prepare`."""
-        device = next(self.module.parameters()).device
-        pipeline = InferencePipeline(self.module, self.layout).to(device).eval()
+        with leaving_no_trace(self.module):
+            return _outputs(self, inputs)
+
+
+@torch.no_grad()
+def _outputs(model: TrainedModel, inputs: NDArray[np.float32]) -> NDArray[np.float32]:
+    device = next(model.module.parameters()).device
+    pipeline = InferencePipeline(model.module, model.layout).to(device).eval()
+    with explaining_failures("predicting"):
         outputs: Tensor = pipeline(torch.tensor(inputs, device=device))
         return outputs.cpu().numpy()
 
 
 def predict_each(model: TrainedModel, samples: UnlabelledSamples) -> Iterator[Prediction]:
+    with leaving_no_trace(model.module):
+        yield from _predictions(model, samples)
+
+
+def _predictions(model: TrainedModel, samples: UnlabelledSamples) -> Iterator[Prediction]:
     size = min(_BATCH_SIZE, _BATCH_VALUES // prod(model.layout.shape) + 1)
     for start in range(0, len(samples.items), size):
         items = samples.items[start : start + size]
-        outputs = model.outputs(_load(samples, np.arange(start, start + len(items))))
+        outputs = _outputs(model, _load(samples, np.arange(start, start + len(items))))
         for item, row in zip(items, outputs, strict=True):
             if model.classes:
                 probabilities = dict(zip(model.classes, row.tolist(), strict=True))
@@ -138,7 +152,9 @@ def load_model(
             )
         name = f"{Path(file).resolve()}:{function}"
     try:
-        module = build_model(name, layout.shape, layout.outputs, 0)
+        module = build_model(
+            name, layout.shape, layout.outputs, 0, strided_stem=layout.strided_stem
+        )
         check_like(weights, weight_shapes(module))
     except (ValueError, PeerError) as error:
         raise InputError(f"{path} does not fit the model {name}: {error}") from error

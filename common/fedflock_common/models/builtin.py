@@ -1,8 +1,9 @@
-"""The built-in models, and moving weights into and out of a model."""
+"""The built-in models, and building a model by its name."""
 
 import math
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -12,8 +13,24 @@ from torch.nn.functional import relu
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.errors import InputError
 from fedflock_common.models.custom import build_own_model
+from fedflock_common.models.devices import compute_device, with_fallback
+from fedflock_common.models.failures import explaining_memory
 from fedflock_common.models.names import check_fit
-from fedflock_common.tensors.weights import Weights
+from fedflock_common.models.state import get_weights, set_weights, view_weights, weight_shapes
+
+__all__ = [
+    "LARGE_IMAGE_SIDE",
+    "LeNet",
+    "build_model",
+    "compute_device",
+    "get_weights",
+    "set_weights",
+    "view_weights",
+    "weight_shapes",
+]
+
+LARGE_IMAGE_SIDE = 96
+"""ResNet's stem is strided for images of this height and width, or more."""
 
 
 def _mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
@@ -94,39 +111,67 @@ class _ResidualBlock(nn.Module):
 
 
 class ResNet18(nn.Module):
-    """ResNet-18 (He et al. 2016), with the 3x3 stem that is usual for small images."""
+    """ResNet-18 (He et al. 2016), with the paper's strided stem or a 3x3 one for small images."""
 
-    def __init__(self, shape: tuple[int, ...], classes: int) -> None:
+    def __init__(self, shape: tuple[int, ...], classes: int, strided_stem: bool = False) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+        size, stride = (7, 2) if strided_stem else (3, 1)
+        self.conv = nn.Conv2d(shape[0], 64, size, stride, padding=size // 2, bias=False)
         self.norm = nn.BatchNorm2d(64)
+        self.pool = nn.MaxPool2d(3, 2, padding=1) if strided_stem else nn.Identity()
         widths = (64, 64, 64, 128, 128, 256, 256, 512, 512)
         self.blocks = nn.Sequential(*map(_ResidualBlock, widths, widths[1:]))
         self.output = nn.Linear(512, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.blocks(relu(self.norm(self.conv(x))))
+        x = self.blocks(self.pool(relu(self.norm(self.conv(x)))))
         logits: Tensor = self.output(x.mean((2, 3)))
         return logits
 
 
-def build_model(name: str, shape: tuple[int, ...], classes: int, seed: int) -> nn.Module:
-    """Build a model on `compute_device()`. Its initial weights depend only on the arguments."""
+def build_model(
+    name: str,
+    shape: tuple[int, ...],
+    classes: int,
+    seed: int,
+    *,
+    device: torch.device | None = None,
+    strided_stem: bool | None = None,
+) -> nn.Module:
+    """Build a model whose initial weights depend only on its name, its sizes and `seed`.
+
+    By default it is on the device that `--device` chooses, and ResNet's stem suits `shape`.
+    """
+    if device is None:
+        build_on = partial(build_model, name, shape, classes, seed, strided_stem=strided_stem)
+        return with_fallback(lambda device: build_on(device=device))
     if ":" in name:
-        return build_own_model(name, shape, classes, seed).to(compute_device())
+        return build_own_model(name, shape, classes, seed, device)
     try:
         check_fit(name, shape)
     except ValueError as error:
         raise InputError(str(error)) from None
-    build = {"mlp": _mlp, "lenet": LeNet, "cnn1d": Cnn1d, "resnet18": ResNet18}[name]
+    if strided_stem is None:
+        strided_stem = min(shape[1:], default=0) >= LARGE_IMAGE_SIDE
+    builders: dict[str, Callable[[tuple[int, ...], int], nn.Module]] = {
+        "mlp": _mlp,
+        "lenet": LeNet,
+        "cnn1d": Cnn1d,
+        "resnet18": partial(ResNet18, strided_stem=strided_stem),
+    }
     # On the meta device, layers do not draw initial weights from torch's global generator.
     with torch.device("meta"):
-        model = build(shape, classes)
-    model.to_empty(device=compute_device())
-    rng = derive_rng(seed, "model")
-    for layer in model.modules():
-        _initialise(layer, rng)
-    return model.to(memory_format=torch.channels_last)
+        model = builders[name](shape, classes)
+    with explaining_memory(f"building {name}", "use smaller samples, or another model"):
+        model.to_empty(device=device)
+        rng = derive_rng(seed, "model")
+        for layer in model.modules():
+            _initialise(layer, rng)
+        model.to(memory_format=torch.channels_last)
+        if device.type != "cpu":  # torch may see a GPU for which it has no kernels
+            with torch.no_grad():
+                model.eval()(torch.zeros(2, *shape, device=device)).cpu()
+    return model.train()
 
 
 @torch.no_grad()
@@ -138,35 +183,3 @@ def _initialise(layer: nn.Module, rng: np.random.Generator) -> None:
         bound = 1 / math.sqrt(layer.weight[0].numel())
         for parameter in layer.parameters():
             parameter.copy_(torch.from_numpy(rng.uniform(-bound, bound, parameter.shape)))
-
-
-def compute_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def view_weights(model: nn.Module, skip: Collection[str] = ()) -> Weights:
-    """Return the parameters and buffers. On a CPU the arrays share the model's memory."""
-    state = model.state_dict()
-    return {name: value.cpu().numpy() for name, value in state.items() if name not in skip}
-
-
-def get_weights(model: nn.Module, skip: Collection[str] = ()) -> Weights:
-    """Return copies of the parameters and buffers, always in C order."""
-    return {name: value.copy() for name, value in view_weights(model, skip).items()}
-
-
-def weight_shapes(model: nn.Module, skip: Collection[str] = ()) -> Weights:
-    """Return placeholders that have the shapes and dtypes of `get_weights` and use no memory."""
-    return {
-        name: np.broadcast_to(torch.zeros((), dtype=value.dtype).numpy(), value.shape)
-        for name, value in model.state_dict().items()
-        if name not in skip
-    }
-
-
-def set_weights(model: nn.Module, weights: Weights) -> None:
-    """Copy `weights` into the model. Tensors that are not in `weights` keep their values."""
-    state = model.state_dict()
-    for name, value in weights.items():
-        # from_numpy warns of a read-only array, although we only read it.
-        state[name].copy_(torch.from_numpy(np.require(value, requirements=["W", "A"])))

@@ -1,19 +1,37 @@
 """Builds a user's own model from `file.py:build`, and freezes layers of any model."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fedflock_common.config.settings import unknown
 from fedflock_common.config.user_code import load_object
 from fedflock_common.errors import InputError
+from fedflock_common.models.devices import CPU, seeded
+from fedflock_common.models.failures import explaining_memory, is_out_of_memory
+from fedflock_common.models.state import (
+    exchanged_tensors,
+    is_dense,
+    preserving_buffers,
+    set_buffer,
+    to_array,
+)
+from fedflock_common.models.traits import Traits, set_traits, traits_of
+from fedflock_common.models.trial import Trial
+
+_Builder = Callable[..., object]
 
 
-def build_own_model(reference: str, shape: tuple[int, ...], outputs: int, seed: int) -> nn.Module:
-    """Build the model on the CPU and run it once, so that an unsuitable model fails early."""
+def build_own_model(
+    reference: str, shape: tuple[int, ...], outputs: int, seed: int, device: torch.device = CPU
+) -> nn.Module:
+    """Build the model on `device`. Another copy runs there first, so an unsuitable one fails."""
     try:
         build = load_object(reference, Path())
     except ValueError as error:
@@ -21,70 +39,76 @@ def build_own_model(reference: str, shape: tuple[int, ...], outputs: int, seed: 
     name = Path(reference).name
     if not callable(build) or isinstance(build, nn.Module):
         raise InputError(f"{name} must be a function or class that makes the model")
+    with explaining_memory(f"building {name} and running it on 2 samples", "use a smaller model"):
+        traits = _trial(name, build, shape, outputs, device)
+        with seeded(seed):  # on the CPU, so that the initial weights are the same on any device
+            model = _call(name, build, shape, outputs)
+            if traits.is_lazy:
+                with torch.no_grad(), preserving_buffers(model):
+                    model.eval()(torch.zeros(2, *shape, dtype=traits.input_type))
+        set_traits(model, _settle_buffers(model, traits))
+        return model.train().to(device)
+
+
+@lru_cache(maxsize=16)
+def _trial(
+    name: str, build: _Builder, shape: tuple[int, ...], outputs: int, device: torch.device
+) -> Traits:
+    with seeded(0, device):
+        model = _call(name, build, shape, outputs).to(device)
+        with preserving_buffers(model):  # `build` may return the same object each time
+            return Trial(name, model, shape, outputs, device).run()
+
+
+def _call(name: str, build: _Builder, shape: tuple[int, ...], outputs: int) -> nn.Module:
     arguments = (shape, outputs) if inspect.signature(build).parameters else ()
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        try:
-            model = build(*arguments)
-        except Exception as error:
-            raise InputError(
-                f"{name} raised {type(error).__name__}: {error}. It takes no arguments, or "
-                f"(shape, outputs), which are {shape} and {outputs} here"
-            ) from error
-        if not isinstance(model, nn.Module):
-            raise InputError(f"{name} returned {type(model).__name__}, not a torch.nn.Module")
-        _check_forward(name, model.cpu(), shape, outputs)  # this also initialises lazy layers
-        _check_backward(name, model, shape)
-    return model
-
-
-@torch.no_grad()
-def _check_forward(name: str, model: nn.Module, shape: tuple[int, ...], outputs: int) -> None:
     try:
-        result = model.eval()(torch.zeros(2, *shape))
+        model = build(*arguments)
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
-            f"{name} cannot take a float32 batch of samples of shape {shape}: {error}"
+            f"{name} raised {type(error).__name__}: {error}. It takes no arguments, or "
+            f"(shape, outputs), which are {shape} and {outputs} here"
         ) from error
-    allowed = [(2, outputs), (2,)] if outputs == 1 else [(2, outputs)]
-    if not isinstance(result, Tensor) or tuple(result.shape) not in allowed:
-        got = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
-        raise InputError(f"{name} gives {got} for 2 samples, and the data needs {allowed[0]}")
-    for key, value in model.state_dict().items():
-        if not isinstance(value, Tensor) or value.dtype == torch.bfloat16 or value.is_complex():
-            raise InputError(f"{name}: {key} cannot be exchanged; make it a float32 tensor")
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{name} returned {type(model).__name__}, not a torch.nn.Module")
+    return model.cpu()
 
 
-def _check_backward(name: str, model: nn.Module, shape: tuple[int, ...]) -> None:
-    saved_buffers = [buffer.clone() for buffer in model.buffers()]
-    try:
-        with torch.enable_grad():
-            total = model.train()(torch.zeros(2, *shape)).sum()
-            if parameters := [each for each in model.parameters() if each.requires_grad]:
-                torch.autograd.grad(total, parameters, allow_unused=True)
-    except Exception as error:
-        raise InputError(f"{name} runs, but cannot be trained: {error}") from error
-    with torch.no_grad():
-        for buffer, value in zip(model.buffers(), saved_buffers, strict=False):
-            buffer.copy_(value)
+def _settle_buffers(model: nn.Module, traits: Traits) -> Traits:
+    """Give buffers the form in which they are exchanged, where that keeps their meaning."""
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if is_dense(buffer) and 0 in buffer.stride():  # an expanded tensor cannot be written to
+            set_buffer(model, name, buffer.contiguous())
+    late = dict(traits.late_buffers)
+    for name, form in traits.late_buffers.items():
+        if (value := form.initial) is not None and (
+            value.numel() == 1 or value.shape == form.shape
+        ):
+            value = value.reshape(()) if value.numel() == 1 else value
+            set_buffer(model, name, value.to(form.dtype).expand(form.shape).clone())
+            del late[name]
+    return replace(traits, late_buffers=late)
 
 
 def freeze(model: nn.Module, layers: Sequence[str]) -> frozenset[str]:
     """Exclude `layers` from training, and return the names of all tensors that never change."""
-    state = model.state_dict(keep_vars=True)
+    state, traits = exchanged_tensors(model, keep_vars=True), traits_of(model)
     frozen: set[str] = set()
     for layer in layers:
-        if not (matching := {name for name in state if f"{name}.".startswith(f"{layer}.")}):
+        names = [*state, *traits.late_buffers]
+        if not (matching := {name for name in names if f"{name}.".startswith(f"{layer}.")}):
             known = (name for name, _ in model.named_modules() if name)
             raise InputError(f"freeze: {unknown('layer', layer, known)}")
         frozen |= matching
-    for name in frozen:
+    for name in frozen & state.keys():
         state[name].requires_grad_(False)
     for name, tensor in state.items():
         if isinstance(tensor, nn.Parameter):
             fixed = not tensor.requires_grad
-        else:  # an attention mask contains infinities, which are rejected in an update
-            fixed = not bool(tensor.isfinite().all())
+        else:  # an attention mask contains infinities, which cannot be averaged
+            fixed = name not in traits.statistics and not np.isfinite(to_array(tensor)).all()
         if fixed:
             frozen.add(name)
     if not any(parameter.requires_grad for parameter in model.parameters()):

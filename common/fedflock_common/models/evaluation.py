@@ -1,7 +1,8 @@
 """Loss functions and model evaluation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from math import prod
 
 import numpy as np
 import torch
@@ -10,9 +11,18 @@ from torch.nn import functional
 
 from fedflock_common.data.datasets.samples import Indices, Samples
 from fedflock_common.errors import InputError
+from fedflock_common.models.failures import explaining_failures
+from fedflock_common.models.forward import run_model
 from fedflock_common.models.score import MAX_CONFUSION_CLASSES, REGRESSION_LOSSES, Loss, Score
+from fedflock_common.models.state import leaving_no_trace
+from fedflock_common.models.training import Training
 
-_BATCH_SIZE = 128
+LARGEST_BATCH = 128
+_SMALL_SAMPLE = 1 << 14
+"""In values. A colour image of 64 x 64 is small."""
+_SMALL_MODELS = ("mlp", "lenet", "cnn1d")
+_AUXILIARY_WEIGHT = 0.3
+"""As in GoogLeNet (Szegedy et al. 2015)."""
 _REGRESSION: dict[str, Callable[..., Tensor]] = {
     "mse": functional.mse_loss,
     "mae": functional.l1_loss,
@@ -37,6 +47,11 @@ class Objective:
             return (1 - torch.exp(-entropy)).square() * entropy
         return entropy
 
+    def auxiliary_loss(self, outputs: Sequence[Tensor], labels: Tensor) -> Tensor:
+        """The term that a model's auxiliary predictions add to the loss of a training batch."""
+        losses = [self.losses(each, labels).mean() for each in outputs]
+        return _AUXILIARY_WEIGHT * torch.stack(losses).sum()
+
 
 CLASSIFICATION = Objective()
 
@@ -48,23 +63,45 @@ def batch_tensors(
     return torch.from_numpy(inputs).to(device), torch.from_numpy(labels).to(device)
 
 
+def scoring_batch_size(model: str, shape: tuple[int, ...], settings: Sequence[Training]) -> int:
+    """The task's batch size, or more for small samples, since scoring keeps no activations."""
+    size = min(each.batch_size for each in settings)
+    if prod(shape) <= _SMALL_SAMPLE and (4 * size >= LARGEST_BATCH or model in _SMALL_MODELS):
+        return LARGEST_BATCH
+    return min(size, LARGEST_BATCH)
+
+
+def _outputs(model: nn.Module, samples: Samples, size: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Outputs and labels in groups of one size, so that `size` does not change a sum's rounding."""
+    device = next(model.parameters()).device
+    for start in range(0, len(samples), LARGEST_BATCH):
+        group, outputs, labels = np.arange(start, min(start + LARGEST_BATCH, len(samples))), [], []
+        for first in range(0, len(group), size):
+            inputs, truth = batch_tensors(samples, group[first : first + size], device)
+            outputs.append(run_model(model, inputs)[0])
+            labels.append(truth)
+        yield torch.cat(outputs), torch.cat(labels)
+
+
 @torch.no_grad()
-def evaluate(model: nn.Module, samples: Samples, objective: Objective = CLASSIFICATION) -> Score:
+def evaluate(
+    model: nn.Module,
+    samples: Samples,
+    objective: Objective = CLASSIFICATION,
+    batch_size: int = LARGEST_BATCH,
+) -> Score:
     """Score `model` on all of `samples`. Its weights and buffers do not change."""
     if not len(samples):
         raise InputError("there are no samples to evaluate the model on")
     model.eval()
-    device = next(model.parameters()).device
     regression = objective.loss in REGRESSION_LOSSES
     loss_sum, predictions = 0.0, []
-    for start in range(0, len(samples), _BATCH_SIZE):
-        indices = np.arange(start, min(start + _BATCH_SIZE, len(samples)))
-        inputs, labels = batch_tensors(samples, indices, device)
-        outputs = model(inputs)
-        loss_sum += float(objective.losses(outputs, labels).sum())
-        predictions.append(outputs.flatten() if regression else outputs.argmax(1))
+    with explaining_failures(f"scoring batches of {batch_size}"), leaving_no_trace(model):
+        for outputs, labels in _outputs(model, samples, batch_size):
+            loss_sum += float(objective.losses(outputs, labels).sum())
+            predictions.append(outputs.flatten() if regression else outputs.argmax(1))
     if len(readable := samples.readable()) < len(samples):  # others took the lost files' places
-        return evaluate(model, readable, objective)
+        return evaluate(model, readable, objective, batch_size)
     predicted, truth = torch.cat(predictions).cpu().numpy(), samples.labels
     if regression:
         errors = (predicted.astype(np.float64) - truth) * objective.label_deviation

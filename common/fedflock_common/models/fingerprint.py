@@ -3,15 +3,21 @@
 Outputs are compared, and not the source, so comments and other functions in a file may differ.
 """
 
+from collections.abc import Sequence
 from math import prod, sqrt
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.nn.modules.dropout import _DropoutNd
 from xxhash import xxh3_64_digest
 
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.models.custom import build_own_model
+from fedflock_common.models.failures import explaining_memory, is_out_of_memory
+from fedflock_common.models.forward import run_model
+from fedflock_common.models.state import exchanged_tensors
+from fedflock_common.models.traits import traits_of
 from fedflock_common.wire.v1.fleet_pb2 import ModelFingerprint
 
 _MOST_OUTPUTS = 64
@@ -25,20 +31,32 @@ def fingerprint(
 ) -> ModelFingerprint:
     """Build the model on the CPU, and run it with fixed weights on fixed inputs."""
     model = build_own_model(reference, shape, outputs, seed).eval()
-    state = sorted(model.state_dict().items())
+    _outputs(model, np.zeros((2, *shape), np.float32))  # this gives observers their first values
+    state = sorted(exchanged_tensors(model).items())
     for name, tensor in state:
-        if tensor.is_floating_point() and tensor.numel() and tensor.isfinite().all():
+        if tensor.is_floating_point() and tensor.numel() and tensor.float().isfinite().all():
             tensor.copy_(_fixed_values(name, tuple(tensor.shape)))
     inputs = derive_rng("fingerprint").random((4, *shape), np.float32) * 6 - 3
-    try:
-        results = model(torch.from_numpy(inputs)).flatten()[:_MOST_OUTPUTS].tolist()
-    except Exception:  # it may accept only inputs like those that it is trained on
-        results = []
+    results, integer_results = _outputs(model, inputs), []
+    if integers := list(traits_of(model).integer_inputs):
+        inputs[:, integers] = inputs[:, integers] > 0
+        integer_results = _outputs(model, inputs)
     return ModelFingerprint(
         tensors=xxh3_64_digest(repr([(name, tuple(t.shape)) for name, t in state]).encode()),
         outputs=results,
+        integer_outputs=integer_results,
         dropout=sorted(m.p for m in model.modules() if isinstance(m, _DropoutNd) and m.p),
     )
+
+
+def _outputs(model: torch.nn.Module, inputs: NDArray[np.float32]) -> list[float]:
+    with explaining_memory(f"running the model on {len(inputs)} samples", "use a smaller model"):
+        try:
+            return run_model(model, torch.tensor(inputs))[0].flatten()[:_MOST_OUTPUTS].tolist()
+        except Exception as error:  # it may accept only inputs like those that it is trained on
+            if is_out_of_memory(error):
+                raise
+            return []
 
 
 def _fixed_values(name: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -53,8 +71,9 @@ def _fixed_values(name: str, shape: tuple[int, ...]) -> torch.Tensor:
 def reference_fingerprint(reference: str, shape: tuple[int, ...], outputs: int) -> ModelFingerprint:
     """The server's. It has no outputs if they differ from one build of the model to the next."""
     first, second = (fingerprint(reference, shape, outputs, seed) for seed in (0, 1))
-    if not np.isfinite(first.outputs).all() or difference(first, second):
-        del first.outputs[:]
+    is_finite = np.isfinite([*first.outputs, *first.integer_outputs]).all()
+    if not is_finite or difference(first, second):
+        del first.outputs[:], first.integer_outputs[:]
     return first
 
 
@@ -64,9 +83,15 @@ def difference(reference: ModelFingerprint, other: ModelFingerprint) -> str | No
         return "has other tensors"
     if other.dropout != reference.dropout:
         return "has other dropout rates"
-    ours, theirs = np.array(reference.outputs), np.array(other.outputs)
-    if len(ours) and not (
-        ours.shape == theirs.shape and abs(ours - theirs).max() <= _TOLERANCE * abs(ours).max()
+    if not _agree(reference.outputs, other.outputs) or (
+        other.integer_outputs and not _agree(reference.integer_outputs, other.integer_outputs)
     ):
         return "gives other outputs for the same weights and inputs"
     return None
+
+
+def _agree(reference: Sequence[float], other: Sequence[float]) -> bool:
+    ours, theirs = np.array(reference), np.array(other)
+    return not len(ours) or (
+        ours.shape == theirs.shape and abs(ours - theirs).max() <= _TOLERANCE * abs(ours).max()
+    )

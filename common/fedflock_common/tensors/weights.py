@@ -6,7 +6,7 @@ most of a large round's memory. This module copies once to write and never to re
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -104,15 +104,23 @@ def check_like(weights: Weights, expected: Mapping[str, NDArray[Any]]) -> None:
             raise PeerError(f"tensor {name!r} has type {tensor.dtype}, not {wanted.dtype}")
 
 
-def check_update(update: Weights, base: Weights) -> None:
-    """Run `check_like`, and reject NaN, infinity and exploded values, which would ruin the mean."""
+def check_update(update: Weights, base: Weights, buffers: Collection[str] = ()) -> None:
+    """Run `check_like`, and reject NaN, infinity and exploded values, which would ruin the mean.
+
+    The `buffers` may stay at infinity, as an observer's do until it sees data. They may also grow
+    much faster than a parameter, as a histogram's counts do, unless they are BatchNorm's.
+    """
     check_like(update, base)
     for name, tensor in update.items():
         if tensor.dtype.kind != "f" or (peak := _max_abs(tensor)) <= MAX_GROWTH:
             continue
         if not math.isfinite(peak):
+            if name in buffers and (np.isfinite(tensor) | (tensor == base[name])).all():
+                continue
             raise PeerError(f"tensor {name!r} holds NaN or infinity")
         growth = MAX_GROWTH**2 if name.endswith("running_var") else MAX_GROWTH
+        if name in buffers and not name.endswith(("running_mean", "running_var")):
+            growth = MAX_GROWTH**4
         if peak > growth * (1 + _max_abs(base[name])):
             raise PeerError(
                 f"tensor {name!r} has blown up to {peak:.1e}; "

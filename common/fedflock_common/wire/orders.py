@@ -26,7 +26,9 @@ STABLE_SPLIT = "stable split"
 """The device holds samples back by their content, time or group."""
 GRADIENT_CLIPPING = "max_gradient_norm"
 """Required only if the workflow sets it. When a selector asks for it, a device may ignore it."""
-FEATURES = BASE_FEATURES | {SCORE_TRAINING_SAMPLES, STABLE_SPLIT, GRADIENT_CLIPPING}
+STRIDED_STEM = "strided stem"
+"""The device builds `resnet18` with the stem that the layout names."""
+FEATURES = BASE_FEATURES | {SCORE_TRAINING_SAMPLES, STABLE_SPLIT, GRADIENT_CLIPPING, STRIDED_STEM}
 """What this release's devices can do. An older device ignores fields that it does not know, so a
 new kind of work needs a name here and in `Task.required_features`."""
 

@@ -15,6 +15,7 @@ from fedflock_client import device
 from fedflock_client.doctor.finding import Finding
 from fedflock_client.options import DeviceOptions
 from fedflock_client.telemetry import usable_cores
+from fedflock_common.config.compute import device_choice
 from fedflock_common.config.settings import unknown
 from fedflock_common.config.user_code import load_object
 from fedflock_common.data.own_data import OwnData, Source, open_source
@@ -95,7 +96,8 @@ def _check_torch() -> Iterator[Finding]:
     if torch.__version__ < "2.2.0a0":
         yield Finding("fail", "torch", f"{torch.__version__} is older than 2.2", _REINSTALL_TORCH)
         return
-    from fedflock_common.models.builtin import build_model, compute_device
+    from fedflock_common.models.builtin import build_model
+    from fedflock_common.models.devices import with_fallback
 
     try:
         torch.ones(1).numpy()
@@ -103,13 +105,27 @@ def _check_torch() -> Iterator[Finding]:
         text = f"{torch.__version__} cannot use the installed numpy"
         yield Finding("fail", "torch", text, "pip install 'numpy<2'")
         return
-    where = compute_device()
-    model = build_model("lenet", (1, 28, 28), 10, seed=0)
-    model(torch.ones(32, 1, 28, 28, device=where)).sum().backward()
+
+    def train_on(where: torch.device) -> torch.device:
+        model = build_model("lenet", (1, 28, 28), 10, seed=0, device=where)
+        model(torch.ones(32, 1, 28, 28, device=where)).sum().cpu().backward()
+        return where
+
+    log, captured = logging.getLogger("fedflock"), BufferingHandler(capacity=1000)
+    log.addHandler(captured)
+    where = with_fallback(train_on)
+    log.removeHandler(captured)
+    for record in captured.buffer:
+        yield Finding(
+            "warn",
+            "torch",
+            record.getMessage(),
+            "install a torch that suits this GPU, or use --device cpu",
+        )
     cores = f"{count(usable_cores(), 'core')} ({platform.machine()})"
     place = torch.cuda.get_device_name() if where.type == "cuda" else cores
     text = f"{torch.__version__} trains on {place}, with Python {platform.python_version()}"
-    if where.type == "cpu" and _JETSON_RELEASE.exists():
+    if where.type == "cpu" and device_choice() != "cpu" and _JETSON_RELEASE.exists():
         remedy = "install NVIDIA's torch for your JetPack, and join the groups `video` and `render`"
         yield Finding("warn", "torch", f"{text}; this Jetson's GPU is idle", remedy)
     else:

@@ -23,6 +23,8 @@ class Optimizer:
         self._values = values = [parameter.detach() for parameter in parameters]
         self._global_values = [value.clone() for value in values] if training.proximal_mu else []
         self._momenta = [torch.zeros_like(value) for value in values]
+        adjusts_gradients = training.proximal_mu or training.max_gradient_norm
+        self._takes_sparse = training.optimizer == "sgd" and not adjusts_gradients
         if training.optimizer != "sgd":
             self._second_moments = [torch.zeros_like(value) for value in values]
             self._step_counts = [torch.tensor(0.0) for _ in values]
@@ -31,6 +33,8 @@ class Optimizer:
         # An unused parameter gets a zero gradient, so momentum and weight decay still move it.
         gradients: Sequence[Tensor]
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        if not self._takes_sparse:
+            gradients = [each.to_dense() if each.is_sparse else each for each in gradients]
         if mu := self._training.proximal_mu:
             tensors = zip(gradients, self._values, self._global_values, strict=True)
             gradients = [grad.add(value - start, alpha=mu) for grad, value, start in tensors]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 
 from fedflock_client.learners.trainer import Trainer
 from fedflock_common.config.seeds import derive_rng
@@ -21,10 +22,11 @@ from fedflock_common.data.own_data.holdout import (
 from fedflock_common.data.own_data.source import NoKnownClassError
 from fedflock_common.data.own_data.spec import Split
 from fedflock_common.data.own_data.wire import read_layout, read_rules
-from fedflock_common.models.builtin import build_model, get_weights, set_weights
+from fedflock_common.models.builtin import build_model
 from fedflock_common.models.custom import freeze
-from fedflock_common.models.evaluation import Objective, evaluate
+from fedflock_common.models.evaluation import LARGEST_BATCH, Objective, evaluate, scoring_batch_size
 from fedflock_common.models.score import Score
+from fedflock_common.models.state import get_weights, set_weights
 from fedflock_common.models.training import Training, WorkMetrics
 from fedflock_common.tensors.weights import Weights
 from fedflock_common.wire.messages import read_loss, read_training
@@ -45,6 +47,7 @@ class Shard:
     plain: Samples | None = None
     """The training samples without a Dataset's augmentation."""
     holdout_findings: Mapping[str, str] = field(default_factory=dict)
+    scoring_batch_size: int = LARGEST_BATCH
 
     def __len__(self) -> int:
         return len(self.trainer.samples)
@@ -81,7 +84,9 @@ class Shard:
         if order.work == "check link":
             return get_weights(trainer.model, skip=trainer.frozen), WorkMetrics()
         validation, test = [
-            evaluate(trainer.model, samples, trainer.objective) if samples else Score()
+            evaluate(trainer.model, samples, trainer.objective, self.scoring_batch_size)
+            if samples
+            else Score()
             for samples in self.held_out or (self._training_subset(order), None)
         ]
         elapsed = time.perf_counter() - started
@@ -106,7 +111,14 @@ class ShardBuilder:
     The shards of one builder share one model, so they must take turns.
     """
 
-    def __init__(self, task: pb.Task, model: str, seed: int, partitioned: bool) -> None:
+    def __init__(
+        self,
+        task: pb.Task,
+        model: str,
+        seed: int,
+        partitioned: bool,
+        device: torch.device | None = None,
+    ) -> None:
         """If the data is `partitioned` over a fleet, a part may lack all of the task's classes."""
         self._seed, self._partitioned = seed, partitioned
         self._split: Split | None = None
@@ -120,7 +132,15 @@ class ShardBuilder:
             self._layout = read_layout(task.layout)
             deviation = self._layout.label_deviation
         self._objective = Objective(read_loss(task.loss), deviation)
-        self._model = build_model(model, shape, self._classes or 1, seed=0)
+        self._model = build_model(
+            model,
+            shape,
+            self._classes or 1,
+            0,
+            device=device,
+            strided_stem=task.layout.strided_stem,
+        )
+        self._scoring_batch_size = scoring_batch_size(model, shape, self._settings)
         self._frozen = freeze(self._model, task.freeze)
 
     def build(
@@ -148,7 +168,13 @@ class ShardBuilder:
             return None
         trainer = Trainer(self._model, sets.train, speed, self._objective, self._frozen)
         return Shard(
-            trainer, self._classes, self._settings, sets.held_out, sets.plain, self._findings
+            trainer,
+            self._classes,
+            self._settings,
+            sets.held_out,
+            sets.plain,
+            self._findings,
+            self._scoring_batch_size,
         )
 
     def _inspect(self, source: Source) -> None:

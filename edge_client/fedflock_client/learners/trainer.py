@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +16,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedflock_client.learners.optimizers import Optimizer
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.data.datasets.samples import Indices, Samples
-from fedflock_common.models.builtin import get_weights, set_weights
+from fedflock_common.models.devices import seeded
 from fedflock_common.models.evaluation import CLASSIFICATION, Objective, batch_tensors
+from fedflock_common.models.failures import explaining_failures
+from fedflock_common.models.forward import run_model
+from fedflock_common.models.state import get_weights, leaving_no_trace, set_weights
 from fedflock_common.models.training import SCORING_SPEEDUP, Training, WorkMetrics
 from fedflock_common.tensors.weights import Weights
 
@@ -69,8 +73,7 @@ class Trainer:
         if score_first:
             before = self._score(BATCHES_SCORED_FIRST, training.batch_size, seed, stop)
         batches = self._batches(training, samples, derive_rng(seed, "train"))
-        with torch.random.fork_rng(devices=[]):  # dropout draws from the global generator
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed, self._device), _explained(training):
             metrics = self._run_steps(_paced(batches, self._min_sample_s, stop), training)
         trained = get_weights(self.model, skip=self.frozen)
         elapsed, loss_before = time.perf_counter() - started, (before or metrics).loss_before
@@ -84,21 +87,23 @@ class Trainer:
         return replace(metrics, compute_s=time.perf_counter() - started)
 
     def calibrate(self, training: Training) -> float:
-        """Time a few steps and return the seconds per sample, leaving the weights unchanged.
+        """Time a few steps and return the seconds per sample, leaving the model unchanged.
 
         The steps are not throttled, because the speed limit can be applied to the result.
         """
         if not len(self.samples):
             return self._min_sample_s
-        saved_weights = get_weights(self.model, skip=self.frozen)
         batch = np.arange(min(training.batch_size, len(self.samples)))
-        self._run_steps([batch], training)  # the first step also prepares kernels and memory
         steps_s: list[float] = []
-        while len(steps_s) < _CALIBRATION_STEPS and sum(steps_s) < _CALIBRATION_S:
-            started = time.perf_counter()
-            self._run_steps([batch], training)
-            steps_s.append(time.perf_counter() - started)
-        set_weights(self.model, saved_weights)
+        with _explained(training):
+            saved_weights = get_weights(self.model, skip=self.frozen)
+            with leaving_no_trace(self.model):
+                self._run_steps([batch], training)  # this also prepares kernels and memory
+                while len(steps_s) < _CALIBRATION_STEPS and sum(steps_s) < _CALIBRATION_S:
+                    started = time.perf_counter()
+                    self._run_steps([batch], training)
+                    steps_s.append(time.perf_counter() - started)
+            set_weights(self.model, saved_weights)
         return max(float(np.median(steps_s)) / len(batch), self._min_sample_s)
 
     def _batches(
@@ -118,9 +123,10 @@ class Trainer:
         chosen = derive_rng(seed, "score").permutation(len(self.samples))[: batches * size]
         split = (chosen[start : start + size] for start in range(0, len(chosen), size))
         seen, total = 0, 0.0
-        for indices in _paced(split, self._min_sample_s / SCORING_SPEEDUP, stop):
-            seen += len(indices)
-            total += float(self._losses(indices).sum())
+        with explaining_failures(f"scoring batches of {size}"), leaving_no_trace(self.model):
+            for indices in _paced(split, self._min_sample_s / SCORING_SPEEDUP, stop):
+                seen += len(indices)
+                total += float(self._losses(indices)[0].sum())
         return WorkMetrics(samples_seen=seen, loss_before=total / seen if seen else None)
 
     def _run_steps(self, batches: Iterable[Indices], training: Training) -> WorkMetrics:
@@ -135,8 +141,8 @@ class Trainer:
         for indices in batches:
             for norm, trainable in norms.items():
                 norm.training = trainable and len(indices) > 1  # BatchNorm needs two samples
-            losses = self._losses(indices)
-            optimizer.step(losses.mean())
+            losses, total = self._losses(indices)
+            optimizer.step(total)
             seen.append(losses.detach())
         if not seen:
             return WorkMetrics()
@@ -148,9 +154,18 @@ class Trainer:
             loss_before=float(seen[0].mean()),
         )
 
-    def _losses(self, indices: Indices) -> Tensor:
+    def _losses(self, indices: Indices) -> tuple[Tensor, Tensor]:
+        """Each sample's loss, and the number that training minimises."""
         inputs, labels = batch_tensors(self.samples, indices, self._device)
-        return self.objective.losses(self.model(inputs), labels)
+        outputs, *auxiliary = run_model(self.model, inputs)
+        losses = self.objective.losses(outputs, labels)
+        if auxiliary:
+            return losses, losses.mean() + self.objective.auxiliary_loss(auxiliary, labels)
+        return losses, losses.mean()
+
+
+def _explained(training: Training) -> AbstractContextManager[None]:
+    return explaining_failures(f"training on batches of {training.batch_size}")
 
 
 def _paced(batches: Iterable[Indices], sample_s: float, stop: threading.Event) -> Iterator[Indices]:

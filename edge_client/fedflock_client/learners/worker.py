@@ -24,10 +24,12 @@ from fedflock_common.data.own_data.conversion import Conversion
 from fedflock_common.data.own_data.wire import read_rules, write_description
 from fedflock_common.errors import InputError, PeerError
 from fedflock_common.io.text import printable
-from fedflock_common.models.builtin import compute_device, set_weights, weight_shapes
+from fedflock_common.models.devices import CPU, compute_device, with_fallback
+from fedflock_common.models.failures import explaining_memory
 from fedflock_common.models.fingerprint import fingerprint
 from fedflock_common.models.names import MODELS
 from fedflock_common.models.score import REGRESSION_LOSSES
+from fedflock_common.models.state import set_weights, weight_shapes
 from fedflock_common.models.training import WorkMetrics
 from fedflock_common.tensors.weights import Weights, check_like
 from fedflock_common.wire.messages import read_loss
@@ -63,11 +65,16 @@ class TorchWorker:
         return pb.Capabilities(
             machine=platform.machine(),
             cores=usable_cores(),
-            compute=compute_device().type,
+            compute=self._compute(),
             fedflock_version=version("fedflock"),
             torch_version=torch.__version__,
             features=sorted(FEATURES - withheld),
         )
+
+    def _compute(self) -> str:
+        """`cuda` if any task trains there. Before any is prepared, the device to be tried."""
+        used = {next(shard.trainer.model.parameters()).device for shard in self._shards.values()}
+        return next(iter((used or {compute_device()}) - {CPU}), CPU).type
 
     def describe(self, tasks: pb.GetTasksResponse) -> pb.DescribeRequest:
         own = [task for task in self._served(tasks) if task.HasField("rules")]
@@ -84,8 +91,8 @@ class TorchWorker:
         torch.set_num_threads(self._threads)
         self._shards.clear()
         shards = self._each(self._served(tasks), lambda task: self._shard(task, tasks.share))
-        self._shards = {task: shard for task, shard in shards.items() if shard}
-        return {task: self._shard_summary(shard) for task, shard in self._shards.items()}
+        self._shards = {task: each[0] for task, each in shards.items() if each}
+        return {task: each[1] for task, each in shards.items() if each}
 
     def findings(self) -> dict[str, dict[str, str]]:
         """By task and kind of warning, what is wrong with the data as far as it has been read."""
@@ -137,7 +144,7 @@ class TorchWorker:
         summary = shard.summary([shard.trainer.calibrate(each) for each in shard.settings])
         return replace(summary, labels=()) if self._options.withhold_labels else summary
 
-    def _shard(self, task: pb.Task, share: pb.Share) -> Shard | None:
+    def _shard(self, task: pb.Task, share: pb.Share) -> tuple[Shard, ShardSummary] | None:
         model_name, whole = self.model_name(task), None
         self._files[task.name] = [self._options.data.get(task.name, ""), model_name]
         data: Samples | Source
@@ -155,8 +162,15 @@ class TorchWorker:
             self._checks.tasks[task.name].model.CopyFrom(
                 fingerprint(model_name, shape, classes or 1)
             )
-        builder = ShardBuilder(task, model_name, share.seed, self._options.shard is not None)
-        return builder.build(data, self._options.speed, whole, self.conversions.get(task.name))
+
+        def prepare_on(device: torch.device) -> tuple[Shard, ShardSummary] | None:
+            """Timing the training steps also proves that the device can take a whole batch."""
+            partitioned = self._options.shard is not None
+            builder = ShardBuilder(task, model_name, share.seed, partitioned, device)
+            shard = builder.build(data, self._options.speed, whole, self.conversions.get(task.name))
+            return (shard, self._shard_summary(shard)) if shard else None
+
+        return with_fallback(prepare_on)
 
     def _source(self, task: pb.Task, share: pb.Share) -> tuple[Source, Source]:
         """Open and describe the data. Return all of it, and the part that this device uses."""
@@ -208,7 +222,7 @@ class TorchWorker:
             findings = self._checks.tasks[task.name].findings
             findings.clear()
             try:
-                with _READING:
+                with _READING, explaining_memory("reading the data", "use less of it here"):
                     made[task.name] = make(task)
             except (InputError, PeerError, ValueError) as error:
                 problems.append(f"{task.name}: {error}")

@@ -1,8 +1,10 @@
 """The weighted mean of models (FedCSGA Eq. 8, A-CoDa Eqs. 15 and 16)."""
 
 import math
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedflock_common.tensors.weights import Weights
 from fedflock_server.aggregation.base import AggregationRule
@@ -42,4 +44,11 @@ class RunningMean:
                 total /= self._total_weight
             if self._base[name].dtype.kind != "f":
                 np.rint(total, out=total)
-        return {name: np.asarray(self._sums[name], like.dtype) for name, like in self._base.items()}
+        return {name: _like(self._sums[name], like) for name, like in self._base.items()}
+
+
+def _like(mean: NDArray[Any], base: NDArray[Any]) -> NDArray[Any]:
+    """An integer too large to average exactly, such as a hash's seed, stays as it is."""
+    if base.dtype.kind in "iu" and (is_huge := np.abs(base, dtype=np.float64) > 2.0**44).any():
+        return np.where(is_huge, base, np.where(is_huge, 0, mean).astype(base.dtype))
+    return np.asarray(mean, base.dtype)

@@ -159,7 +159,9 @@ def _judge_one(size: UpdateSize, peers: _Peers, id: str) -> Verdict:
     more_work = np.maximum(size.workload.steps / peers.steps, 1)
     growth = 0.0
     if size.growth and others.any():
-        usual = max(_high_median((peers.growths * more_work**0.25)[others]), 1)
+        # A buffer of another kind may be a count, whose square grows with that of the work.
+        power = 0.25 if size.buffer.endswith(("running_mean", "running_var")) else 2
+        usual = max(_high_median((peers.growths * more_work**power)[others]), 1)
         if (growth := size.growth / usual) > DROP_BUFFERS_FACTOR:
             return Verdict(size, f"its {size.buffer} is far larger than on the other devices")
     ignore_buffers = growth > IGNORE_BUFFERS_FACTOR

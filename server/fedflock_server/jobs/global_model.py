@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from fedflock_common.config.seeds import derive_rng, derive_seed
@@ -14,10 +15,19 @@ from fedflock_common.config.user_code import absolute_reference
 from fedflock_common.data.datasets import Samples
 from fedflock_common.data.own_data import Layout
 from fedflock_common.errors import InputError, PeerError
-from fedflock_common.models.builtin import build_model, set_weights, view_weights
+from fedflock_common.models.builtin import build_model
 from fedflock_common.models.custom import freeze
-from fedflock_common.models.evaluation import Objective, evaluate
+from fedflock_common.models.evaluation import Objective, evaluate, scoring_batch_size
+from fedflock_common.models.forward import run_model
 from fedflock_common.models.score import Score
+from fedflock_common.models.state import (
+    get_weights,
+    leaving_no_trace,
+    set_weights,
+    unset_buffers,
+    view_weights,
+)
+from fedflock_common.models.traits import traits_of
 from fedflock_common.tensors.weights import MAX_MODEL_BYTES, Weights, check_like, decode
 from fedflock_server.aggregation.clipping import clip
 from fedflock_server.jobs.checkpoints import Checkpoint
@@ -77,7 +87,16 @@ class GlobalModel:
             absolute_reference(spec.model, folder),
         )
         self._objective = Objective(spec.loss, layout.label_deviation)
-        self._network = build_model(model, layout.shape, layout.outputs, derive_seed(seed, name))
+        self._network = build_model(
+            model,
+            layout.shape,
+            layout.outputs,
+            derive_seed(seed, name),
+            strided_stem=layout.strided_stem,
+        )
+        if not (traits_of(self._network).input_type.is_floating_point or layout.integer_inputs):
+            raise InputError(f"{spec.model} takes only integers, and this task's inputs are scaled")
+        self._scoring_batch_size = scoring_batch_size(model, layout.shape, spec.training)
         self._frozen_names = freeze(self._network, spec.freeze)
         parameters = self._network.named_parameters(remove_duplicate=False)
         self.parameter_names = [name for name, _ in parameters if name not in self._frozen_names]
@@ -92,6 +111,7 @@ class GlobalModel:
         state = view_weights(self._network)
         if sum(tensor.nbytes for tensor in state.values()) > MAX_MODEL_BYTES:
             raise InputError(f"the model is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
+        self._buffer_names = frozenset(state.keys() - self._frozen_names - {*self.parameter_names})
         self._load(state)
         if checkpoint:
             self._resume(decode(checkpoint.model))
@@ -105,6 +125,17 @@ class GlobalModel:
 
     def start_from(self, start: StartingWeights) -> None:
         self._load(start.applied_to(self._name, self._network, self.state, self.data.layout))
+
+    @torch.no_grad()
+    def fill_unset_buffers(self) -> None:
+        """Give them values from a batch of zeros. Devices of release 0.1.0 take no placeholder."""
+        network = self._network
+        if unset := unset_buffers(network).keys():
+            device = next(network.parameters()).device
+            with leaving_no_trace(network):
+                run_model(network.eval(), torch.zeros(2, *self.data.layout.shape, device=device))
+                filled = get_weights(network, skip=self.state.keys() - unset)
+            self._load(self.state | filled)
 
     def aggregate(self, command: Aggregate, updates: Mapping[str, ReadUpdate]) -> None:
         """Combine the updates, which are by device, and take the server optimizer's step."""
@@ -148,7 +179,7 @@ class GlobalModel:
         self.samples_scored += len(samples)
         if weights:
             set_weights(self._network, weights)
-        return evaluate(self._network, samples, self._objective)
+        return evaluate(self._network, samples, self._objective, self._scoring_batch_size)
 
     def _resume(self, saved: Weights) -> None:
         try:
@@ -169,7 +200,12 @@ class GlobalModel:
     def _add_version(self, number: int) -> None:
         weights = view_weights(self._network, skip=self._frozen)
         self.versions[number] = ModelVersion(
-            weights, self._frozen, self._frozen_digest, self._metadata, self._history
+            weights,
+            self._frozen,
+            self._frozen_digest,
+            self._metadata,
+            self._history,
+            self._buffer_names,
         )
 
 
@@ -180,7 +216,8 @@ class RoundUpdates:
         self, model: GlobalModel, command: Aggregate, updates: Mapping[str, ReadUpdate]
     ) -> None:
         self._model, self._updates = model, updates
-        self._base = model.versions[command.base].weights
+        self._version = model.versions[command.base]
+        self._base = self._version.weights
         self._weights = {part.device: part.weight for part in command.contributions}
 
     @property
@@ -200,7 +237,7 @@ class RoundUpdates:
         return self._model.score(self._sample, self.aggregate(devices)).loss
 
     def delta(self, device: str) -> NDArray[np.float32]:
-        update, base = self._read(device), self._base
+        update, base = self._read(device), self._version.comparable(self._base)
         floats = sorted(name for name in base if base[name].dtype.kind == "f")
         return np.concatenate([np.ravel(update[n] - base[n]) for n in floats], dtype=np.float32)
 
@@ -213,4 +250,6 @@ class RoundUpdates:
 
     def _read(self, device: str) -> Weights:
         update, limit = self._updates[device](), self._model.spec.clip_norm
-        return clip(update, self._base, limit) if limit else update
+        return (
+            update | clip(self._version.comparable(update), self._base, limit) if limit else update
+        )

@@ -5,6 +5,8 @@ import threading
 from collections import OrderedDict
 from dataclasses import dataclass
 
+import numpy as np
+
 from fedflock_common.tensors import codecs
 from fedflock_common.tensors.codecs import Codec, QuantizedWeights
 from fedflock_common.tensors.weights import Weights, decode, encode
@@ -63,6 +65,7 @@ class ModelVersion:
         frozen_digest: bytes,
         metadata: dict[str, str],
         history: QuantizedHistory,
+        buffers: frozenset[str] = frozenset(),
     ) -> None:
         self.frozen_digest = frozen_digest
         self._frozen, self._history = frozen, history
@@ -76,6 +79,14 @@ class ModelVersion:
         views = decode(self.whole.data)
         self.weights = {name: views[name] for name in weights}
         """Those that are not frozen. An update has the same names."""
+        self.buffers = buffers
+        """The names of the tensors that are not parameters."""
+        self.unset = {n for n in buffers & weights.keys() if not np.isfinite(views[n]).all()}
+        """The buffers that hold infinity, as an observer's do until it has seen data."""
+
+    def comparable(self, weights: Weights) -> Weights:
+        """Leave out the tensors whose difference from this version is not a finite number."""
+        return {name: tensor for name, tensor in weights.items() if name not in self.unset}
 
     def encode_for(self, codec: Codec, cached: CachedModelIds) -> EncodedModel:
         """With a codec, the first call for each kind of device is slow."""
@@ -85,7 +96,11 @@ class ModelVersion:
         tag, models = self._tag + codecs.code_type(codec).char.encode(), self._history.models
         with self._history.lock:
             if tag not in models:
-                large = {name: t for name, t in self.weights.items() if codecs.is_packed(t)}
+                large = {
+                    name: t
+                    for name, t in self.comparable(self.weights).items()
+                    if codecs.is_packed(t)
+                }
                 self._history.add(tag, {n: codecs.quantize(t, codec) for n, t in large.items()})
             reference = cached.model_tag if cached.model_tag in models else b""
             if (key := (tag, reference, has_frozen)) not in self._packed:

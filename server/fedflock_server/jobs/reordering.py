@@ -13,6 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from fedflock_common.data.own_data.names import name_key, positions
+from fedflock_common.models.forward import predictions
+from fedflock_common.models.state import exchanged_tensors, leaving_no_trace
+from fedflock_common.models.traits import traits_of
 from fedflock_common.tensors.weights import Weights
 
 Side = Literal["classes", "columns"]
@@ -27,17 +30,24 @@ def find_axes(network: nn.Module, shape: tuple[int, ...], size: int, side: Side)
     """None if no layers were found that treat the `size` classes or columns one by one."""
     generator, device = torch.Generator().manual_seed(0), next(network.parameters()).device
     inputs = torch.randn((4, *shape), generator=generator).to(device)
+    traits = traits_of(network)
+    if integers := list(traits.integer_inputs):
+        if side == "columns":  # a number must not move to where an index is read
+            return None
+        inputs[:, integers] = (inputs[:, integers] > 0).float()
 
     def run(state: dict[str, Tensor], inputs: Tensor) -> Tensor:
-        outputs: Tensor = torch.func.functional_call(
-            network.eval(), state, inputs, tie_weights=False
-        )
-        return outputs
+        copies = {name: tensor.clone() for name, tensor in state.items()}  # observers write to them
+        with leaving_no_trace(network):
+            result: Tensor = torch.func.functional_call(
+                network.eval(), copies, inputs.to(traits.input_type), tie_weights=False
+            )
+        return predictions(result, len(inputs), traits.outputs)[0] if traits.outputs else result
 
     layers, state = _layers(network, size, side), network.state_dict()
     # Noise is added, since a layer of zeros or ones would look the same in any order.
     trial = {
-        name: state[name] + 0.5 * torch.rand(state[name].shape, generator=generator).to(device)
+        name: state[name] + 0.5 * torch.rand(state[name].shape, generator=generator).to(state[name])
         for layer in layers
         for name in layer
     }
@@ -57,7 +67,7 @@ def find_axes(network: nn.Module, shape: tuple[int, ...], size: int, side: Side)
 def _layers(network: nn.Module, size: int, side: Side) -> list[Axes]:
     """The layers that have tensors of the right size, starting from the end that is searched."""
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for name, tensor in network.state_dict().items():
+    for name, tensor in exchanged_tensors(network).items():
         if tensor.is_floating_point() and tensor.ndim:
             layers[name.rpartition(".")[0]][name] = tensor
     found = []

@@ -30,12 +30,13 @@ from fedflock_common.io.text import count
 from fedflock_common.models.fingerprint import difference, reference_fingerprint
 from fedflock_common.tensors.weights import decode, encode
 from fedflock_common.wire.messages import write_training
-from fedflock_common.wire.orders import STABLE_SPLIT
+from fedflock_common.wire.orders import STABLE_SPLIT, STRIDED_STEM
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_server.coordinator import Coordinator
 from fedflock_server.jobs import splits
 from fedflock_server.jobs.data_checks import DataChecks
 from fedflock_server.jobs.global_model import GlobalModel, ServerData
+from fedflock_server.jobs.model_inputs import with_integer_inputs, with_stem
 from fedflock_server.jobs.model_version import ModelVersion
 from fedflock_server.jobs.resuming import differences
 from fedflock_server.jobs.starting_weights import StartingWeights, matching, read_weights
@@ -151,11 +152,16 @@ class Run:
         with naming_task(name):
             described = checks.server_data
             layout = negotiate_layout(spec.own_data, spec.regression, descriptions, described)
+            folder = self.workflow.folder
+            layout = with_integer_inputs(name, spec, folder, layout, descriptions.values())
+            layout = with_stem(name, spec, folder, layout, has_older_devices)
             if sound := checks.screen(layout, descriptions):
                 layout = with_scaling_of(layout, spec.own_data, sound)
             checks.note_scaling(descriptions)
             self._splits[name] = splits.choose_split(spec, has_older_devices)
             self._build_own(name, layout)  # first: a layout that fails must not be kept
+            if has_older_devices:
+                self.models[name].fill_unset_buffers()
         self._layouts[name] = layout
         self.store.put("splits", _SPLITS.dump_json(self._splits))
         self.store.put("layouts", _LAYOUTS.dump_json(self._layouts))
@@ -193,8 +199,17 @@ class Run:
                 before = known.shards.get(name, shard) if known else shard
                 if split == "random" and before.samples != shard.samples:
                     warnings.set("trained_samples_scored", splits.changed_data_warning(id), id)
-        shards = {n: shard for n, shard in joined.shards.items() if self.checks[n].admits(id)}
+        shards = {n: shard for n, shard in joined.shards.items() if self._admits(n, joined)}
         return replace(joined, shards=shards)
+
+    def _admits(self, name: str, joined: Joined) -> bool:
+        id, layout = joined.device, self._layouts.get(name)
+        if layout and layout.strided_stem and STRIDED_STEM not in joined.features:
+            text = f"{id} gets no work: it lacks resnet18's stem for large images. Upgrade it"
+            self._warnings[name].set("older_model", text, id)
+            return False
+        self._warnings[name].set("older_model", None, id)
+        return self.checks[name].admits(id)
 
     def model_version(self, name: str, version: int) -> ModelVersion:
         """A task with `init_from` takes its parent's weights when it is first asked for them."""

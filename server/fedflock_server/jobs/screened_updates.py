@@ -27,18 +27,21 @@ def screen(
     """Reads every update, one at a time, so it is slow."""
     if not command.guarded:
         return ScreenedUpdates(command, updates, {})
-    base = model.versions[command.base].weights
+    version = model.versions[command.base]
+    base = version.weights
     parameters = base.keys() & model.parameter_names
     sizes = {
-        part.device: measure(updates[part.device](), base, parameters, part.workload)
+        part.device: measure(
+            version.comparable(updates[part.device]()), base, parameters, part.workload
+        )
         for part in command.contributions
     }
     verdicts = judge(sizes, command.earlier_sizes)
     if passed := [part for part in command.contributions if not verdicts[part.device].fault]:
         review = RoundReview(
-            base=base,
+            base=version.comparable(base),
             parameters=parameters,
-            read=lambda device: updates[device](),
+            read=lambda device: version.comparable(updates[device]()),
             verdicts={part.device: verdicts[part.device] for part in passed},
             weights={part.device: part.weight for part in passed},
             reputations={part.device: part.reputation for part in passed if part.reputation},

@@ -1,13 +1,12 @@
 """Weights to start from: a user's file, or a parent task's model."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import safetensors.torch
+import safetensors
 import torch
 from pydantic import ValidationError
 from safetensors import safe_open
@@ -16,9 +15,11 @@ from fedflock_common.data.own_data import Layout
 from fedflock_common.data.own_data.names import listing, name_key
 from fedflock_common.errors import InputError
 from fedflock_common.io.text import count
+from fedflock_common.models.state import exchanged_tensors, set_weights, view_weights
 from fedflock_common.tensors.integrity import check_model_file
 from fedflock_common.tensors.weights import Weights
 from fedflock_server.jobs.reordering import Side, find_axes, rearranged
+from fedflock_server.jobs.weight_files import read_tensors, renamed
 
 log = logging.getLogger("fedflock")
 
@@ -35,8 +36,12 @@ class StartingWeights:
     def applied_to(
         self, task: str, network: torch.nn.Module, own: Weights, layout: Layout
     ) -> Weights:
-        """Return `own`, the state of `network`, with every tensor replaced that has a match."""
-        offered = dict(self.tensors)
+        """Load `own` into `network`, then every tensor that has a match. Return views of all."""
+        offered, source = dict(self.tensors), self.source
+        if self.layout is None:
+            found, prefix = renamed(offered, own, source)
+            offered = found or offered
+            source += f" (under {prefix.removesuffix('.')!r})" if prefix else ""
         for side, old, new in self._changed_names(layout):
             if axes := find_axes(network, layout.shape, len(new), side):
                 offered |= rearranged(offered, own, axes, old, new)
@@ -47,11 +52,16 @@ class StartingWeights:
                     "they can be rearranged. To keep what it has learnt, list `%s` as %s",
                     *(task, side, self.source, side, listing(old)),
                 )
-        taken = matching(own, offered, self.source)
-        fresh = ", ".join(sorted(own.keys() - taken.keys()))[:300]
+        taken = matching(own, offered, source)
+        set_weights(network, own)
+        set_weights(network, taken)  # last, since a file may hold a tied tensor under one name
+        memory = {n: t.untyped_storage().data_ptr() for n, t in exchanged_tensors(network).items()}
+        loaded = {memory[name] for name in taken.keys() & memory.keys()} - {0}
+        anew = (name for name in own.keys() - taken.keys() if memory.get(name) not in loaded)
+        fresh = ", ".join(sorted(anew))[:300]
         rest = f"; these start anew: {fresh}" if fresh else ""
-        log.info("%s: %s start from %s%s", task, count(len(taken), "tensor"), self.source, rest)
-        return own | taken
+        log.info("%s: %s start from %s%s", task, count(len(taken), "tensor"), source, rest)
+        return view_weights(network)
 
     def _changed_names(self, layout: Layout) -> Iterator[tuple[Side, Sequence[str], Sequence[str]]]:
         """The classes and columns, before and now, if they differ but have names in common."""
@@ -76,30 +86,19 @@ def read_origin(file: str, folder: Path) -> tuple[Layout | None, str | None]:
 
 
 def read_weights(file: str, folder: Path) -> StartingWeights:
-    """A safetensors file, or a state dict from `torch.save`. Neither can run code."""
+    """A safetensors file, or a checkpoint from `torch.save`. Neither can run code."""
     path = folder / Path(file).expanduser()
     if not path.is_file():
         raise InputError(f"weights: there is no file {path}")
-    loaded: Any
-    try:
-        if path.suffix.lower() == ".safetensors":
-            loaded = safetensors.torch.load_file(path)
-        else:
-            loaded = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # torch raises half a dozen kinds
-        raise InputError(
-            f"weights: {path} is neither safetensors nor a plain state dict; "
-            "write it with torch.save(model.state_dict(), FILE)"
-        ) from error
+    tensors = read_tensors(path)
     if path.suffix.lower() == ".safetensors":
         check_model_file(path)
-    state = loaded.get("state_dict", loaded) if isinstance(loaded, Mapping) else {}
-    tensors = {
-        name: (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
-        for name, value in state.items()
-        if isinstance(value, torch.Tensor)
-    }
     return StartingWeights(tensors, file, read_origin(file, folder)[0])
+
+
+def _examples(tensors: Weights) -> str:
+    shown = ", ".join(f"{name[:80]!r} {tensors[name].shape}" for name in list(tensors)[:4])
+    return shown + (f" and {len(tensors) - 4} more" if len(tensors) > 4 else "")
 
 
 def matching(own: Weights, offered: Weights, source: str) -> Weights:
@@ -111,8 +110,8 @@ def matching(own: Weights, offered: Weights, source: str) -> Weights:
     }
     if not taken:
         raise InputError(
-            f"no tensor of {source} has the name and shape of one in the model, such as "
-            f"{min(own)!r} {own[min(own)].shape}"
+            f"no tensor of {source} has the name and shape of one in the model. It holds "
+            f"{_examples(offered)}; the model has {_examples(own)}"
         )
     for name, tensor in taken.items():
         if np.isfinite(own[name]).all() and not np.isfinite(tensor).all():

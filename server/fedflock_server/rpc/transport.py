@@ -59,7 +59,9 @@ class OrderExchange:
         if size > most + _HEADER_ALLOWANCE:
             raise PeerError(f"it has {size:,} bytes, and the model only {most:,}")
         if not (header.resume and self.buffer and self.buffer.announced == header.update):
-            self.buffer = UploadBuffer(header.update, self.files, order.codec, version.weights)
+            self.buffer = UploadBuffer(
+                header.update, self.files, order.codec, version.weights, version.buffers
+            )
         return self.buffer
 
     def end_upload(

@@ -50,8 +50,16 @@ class BufferFiles:
 class UploadBuffer:
     """Holds one device's update as its pieces arrive, in memory or on disk, and checks it."""
 
-    def __init__(self, announced: Blob, files: BufferFiles, codec: Codec, base: Weights) -> None:
-        """`base` is the model that the device was sent."""
+    def __init__(
+        self,
+        announced: Blob,
+        files: BufferFiles,
+        codec: Codec,
+        base: Weights,
+        buffers: frozenset[str] = frozenset(),
+    ) -> None:
+        """`base` is the model that the device was sent, and `buffers` names its buffers."""
+        self._buffers = buffers
         self._codec, self._base, self._files = codec, base, files
         self.announced, self.received = announced, 0
         # Not a SpooledTemporaryFile: on a full disk it would lose bytes as it rolls over.
@@ -89,7 +97,7 @@ class UploadBuffer:
     def check(self) -> None:
         if self._hash.digest() != self.announced.digest:
             raise PeerError("its digest is not the one announced")
-        check_update(self.read(), self._base)
+        check_update(self.read(), self._base, self._buffers)
 
     def read(self) -> Weights:
         """The result may be a view of the file, so it must not outlive the buffer."""

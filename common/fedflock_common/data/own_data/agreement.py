@@ -74,7 +74,8 @@ def with_scaling_of(layout: Layout, spec: OwnData, descriptions: list[Descriptio
     label_mean, label_deviation = _scale([] if layout.classes else [d.label for d in descriptions])
     mean, deviation = zip(*scales, strict=True)
     label = {"label_mean": label_mean, "label_deviation": label_deviation}
-    return layout.model_copy(update={"mean": mean, "deviation": deviation, **label})
+    rescaled = layout.model_copy(update={"mean": mean, "deviation": deviation, **label})
+    return rescaled.with_integer_inputs(layout.integer_inputs)
 
 
 def misfit(data: Description, layout: Layout) -> str | None:

@@ -24,6 +24,16 @@ def quantities(layout: Layout) -> list[str]:
     return names if layout.classes else [*names, layout.label or "label"]
 
 
+def integer_quantities(layout: Layout) -> list[int]:
+    """The positions among `quantities` of the inputs that are integers, and so have no units."""
+    is_integer = np.zeros(layout.shape if layout.kind == "table" else layout.shape[0], bool)
+    is_integer[list(layout.integer_inputs)] = True
+    if layout.kind == "table":
+        is_number = [not column.categories for column in layout.columns for _ in column.inputs]
+        is_integer = is_integer.ravel()[is_number]
+    return [int(position) for position in np.flatnonzero(is_integer)]
+
+
 class Conversion(ValidatedModel):
     """For each of the layout's `quantities`, the device's value is gain * the fleet's + offset."""
 
@@ -35,6 +45,7 @@ class Conversion(ValidatedModel):
         if not len(self.gains) == len(self.offsets) == len(quantities(layout)):
             raise PeerError("the server's conversion of units does not fit the task")
         maps, labels = np.array([self.gains, self.offsets]), samples.labels
+        maps[:, integer_quantities(layout)] = [[1.0], [0.0]]
         if not layout.classes:
             (gain, offset), maps = maps[:, -1], maps[:, :-1]
             shift = (layout.label_mean * (1 - gain) - offset) / layout.label_deviation

@@ -33,6 +33,7 @@ class Moments(ValidatedModel):
     count: int = Field(0, ge=0, le=limits.MAX_SAMPLES)
     mean: Number = 0.0
     deviation: float = Field(0.0, ge=0, le=2 * limits.MAX_MAGNITUDE)
+    has_fractions: bool = False
 
     @classmethod
     def of(cls, values: NDArray[Any], count: int | None = None) -> "Moments":
@@ -40,7 +41,12 @@ class Moments(ValidatedModel):
         known = values[~np.isnan(values)].astype(np.float64)
         if not known.size:
             return cls()
-        return cls(count=count or known.size, mean=known.mean(), deviation=known.std())
+        return cls(
+            count=count or known.size,
+            mean=known.mean(),
+            deviation=known.std(),
+            has_fractions=bool((known != np.rint(known)).any()),
+        )
 
 
 class ColumnSummary(ValidatedModel):

@@ -1,10 +1,16 @@
 """The input format that all devices of a task use. It is stored with the model."""
 
 from math import prod
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from fedflock_common.data.datasets.samples import Scaling
 from fedflock_common.data.own_data import limits
@@ -47,6 +53,10 @@ class Layout(ValidatedModel):
     label_deviation: _Deviation = 1.0
     """A regression's prediction is output * label_deviation + label_mean."""
     encoding: Encoding = "cp1252"
+    integer_inputs: tuple[NonNegativeInt, ...] = Field((), max_length=limits.MAX_COLUMNS)
+    """The entries of the first axis that the model reads as integers. They are not scaled."""
+    strided_stem: bool = False
+    """Whether `resnet18` has its stem for large images."""
 
     @property
     def outputs(self) -> int:
@@ -63,17 +73,32 @@ class Layout(ValidatedModel):
         mean, deviation = np.array([self.mean, self.deviation], np.float32)
         return Scaling(mean.reshape(shape), deviation.reshape(shape))
 
+    def with_integer_inputs(self, positions: tuple[int, ...]) -> "Layout":
+        mean, deviation = list(self.mean), list(self.deviation)
+        for position in positions:
+            mean[position], deviation[position] = 0.0, 1.0
+        scaling = {"mean": tuple(mean), "deviation": tuple(deviation)}
+        return self.model_copy(update={"integer_inputs": positions, **scaling})
+
     def require(self, origin: str, kind: Kind, shape: tuple[int, ...] | None = None) -> None:
         """Raise InputError unless the model takes data of this kind, and shape if one is given."""
         if kind != self.kind or shape not in (None, self.shape):
             held, wanted = kind_text(kind, shape), kind_text(self.kind, shape and self.shape)
             raise InputError(f"{origin} holds {held}, but the task takes {wanted}")
 
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Release 0.1.0 refuses these keys, so they are written only where they matter."""
+        optional = ("integer_inputs", "strided_stem")
+        return {key: v for key, v in serialize(self).items() if v or key not in optional}
+
     @model_validator(mode="after")
     def _check(self) -> "Layout":
         check_distinct(tuple(column.name for column in self.columns))
         if not len(self.mean) == len(self.deviation) == self.shape[0]:
             raise ValueError("each channel needs one mean and one deviation")
+        if max(self.integer_inputs, default=0) >= self.shape[0]:
+            raise ValueError("an integer input lies outside the shape")
         if len(self.inputs) != (prod(self.shape) if self.kind == "table" else 0):
             raise ValueError("the columns do not fill the shape")
         check_shape(self.kind, self.shape)

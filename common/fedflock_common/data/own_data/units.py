@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock_common.data.own_data.conversion import quantities
+from fedflock_common.data.own_data.conversion import integer_quantities, quantities
 from fedflock_common.data.own_data.description import Description
 from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.names import listing, name_key
@@ -60,9 +60,10 @@ class UnitProfile:
             name_key(each.name): np.array([each.counts, each.means, each.deviations])[:, places]
             for each in description.by_class
         }
-        return cls(
-            np.array(rows).T[:, places], by_class, frozenset(map(name_key, description.classes))
-        )
+        overall, integers = np.array(rows).T[:, places], integer_quantities(layout)
+        for each in (overall, *by_class.values()):
+            each[:, integers] = 0  # with no samples, they are not compared
+        return cls(overall, by_class, frozenset(map(name_key, description.classes)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -61,14 +61,16 @@ class DataRules(_message.Message):
     def __init__(self, label: _Optional[str] = ..., subject: _Optional[str] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[str]] = ..., ignore: _Optional[_Iterable[str]] = ..., categories: _Optional[_Iterable[str]] = ..., shape: _Optional[_Iterable[int]] = ..., image_size: _Optional[_Iterable[int]] = ..., channels: _Optional[int] = ..., encoding: _Optional[str] = ..., split: _Optional[str] = ..., split_by: _Optional[str] = ...) -> None: ...
 
 class Moments(_message.Message):
-    __slots__ = ("count", "mean", "deviation")
+    __slots__ = ("count", "mean", "deviation", "has_fractions")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     MEAN_FIELD_NUMBER: _ClassVar[int]
     DEVIATION_FIELD_NUMBER: _ClassVar[int]
+    HAS_FRACTIONS_FIELD_NUMBER: _ClassVar[int]
     count: int
     mean: float
     deviation: float
-    def __init__(self, count: _Optional[int] = ..., mean: _Optional[float] = ..., deviation: _Optional[float] = ...) -> None: ...
+    has_fractions: bool
+    def __init__(self, count: _Optional[int] = ..., mean: _Optional[float] = ..., deviation: _Optional[float] = ..., has_fractions: bool = ...) -> None: ...
 
 class ColumnSummary(_message.Message):
     __slots__ = ("name", "content", "moments", "categories")
@@ -131,7 +133,7 @@ class Feature(_message.Message):
     def __init__(self, name: _Optional[str] = ..., categories: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Layout(_message.Message):
-    __slots__ = ("kind", "shape", "classes", "columns", "mean", "deviation", "label", "label_mean", "label_deviation", "encoding")
+    __slots__ = ("kind", "shape", "classes", "columns", "mean", "deviation", "label", "label_mean", "label_deviation", "encoding", "integer_inputs", "strided_stem")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
@@ -142,6 +144,8 @@ class Layout(_message.Message):
     LABEL_MEAN_FIELD_NUMBER: _ClassVar[int]
     LABEL_DEVIATION_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
+    INTEGER_INPUTS_FIELD_NUMBER: _ClassVar[int]
+    STRIDED_STEM_FIELD_NUMBER: _ClassVar[int]
     kind: DataKind
     shape: _containers.RepeatedScalarFieldContainer[int]
     classes: _containers.RepeatedScalarFieldContainer[str]
@@ -152,4 +156,6 @@ class Layout(_message.Message):
     label_mean: float
     label_deviation: float
     encoding: str
-    def __init__(self, kind: _Optional[_Union[DataKind, str]] = ..., shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., mean: _Optional[_Iterable[float]] = ..., deviation: _Optional[_Iterable[float]] = ..., label: _Optional[str] = ..., label_mean: _Optional[float] = ..., label_deviation: _Optional[float] = ..., encoding: _Optional[str] = ...) -> None: ...
+    integer_inputs: _containers.RepeatedScalarFieldContainer[int]
+    strided_stem: bool
+    def __init__(self, kind: _Optional[_Union[DataKind, str]] = ..., shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., mean: _Optional[_Iterable[float]] = ..., deviation: _Optional[_Iterable[float]] = ..., label: _Optional[str] = ..., label_mean: _Optional[float] = ..., label_deviation: _Optional[float] = ..., encoding: _Optional[str] = ..., integer_inputs: _Optional[_Iterable[int]] = ..., strided_stem: bool = ...) -> None: ...

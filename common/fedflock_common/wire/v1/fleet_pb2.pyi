@@ -109,14 +109,16 @@ class TaskCheck(_message.Message):
     def __init__(self, description: _Optional[_Union[_data_pb2.Description, _Mapping]] = ..., model: _Optional[_Union[ModelFingerprint, _Mapping]] = ..., findings: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class ModelFingerprint(_message.Message):
-    __slots__ = ("tensors", "outputs", "dropout")
+    __slots__ = ("tensors", "outputs", "dropout", "integer_outputs")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     DROPOUT_FIELD_NUMBER: _ClassVar[int]
+    INTEGER_OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     tensors: bytes
     outputs: _containers.RepeatedScalarFieldContainer[float]
     dropout: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, tensors: _Optional[bytes] = ..., outputs: _Optional[_Iterable[float]] = ..., dropout: _Optional[_Iterable[float]] = ...) -> None: ...
+    integer_outputs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tensors: _Optional[bytes] = ..., outputs: _Optional[_Iterable[float]] = ..., dropout: _Optional[_Iterable[float]] = ..., integer_outputs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class CheckResponse(_message.Message):
     __slots__ = ("faults", "conversions")
