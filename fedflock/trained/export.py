@@ -27,6 +27,7 @@ _IMAGES = (
     "turn upright by EXIF, lay transparency on white, convert to RGB (or grey, for 1 channel), "
     "resize bilinearly without cropping; pixels from 0 to 255, channels first"
 )
+_DEEP_IMAGES = "; 16-bit values are divided by 257 and floats multiplied by 255, without rounding"
 _TABLES = "`inputs` in order; name=value is 1 where the column has that value, else 0"
 _TOLERANCE = 1e-3  # of a probability, or of the label's deviation
 
@@ -56,10 +57,11 @@ def _metadata(model: TrainedModel, format: Format) -> dict[str, object]:
         scaling = "(input - mean) / deviation along a sample's first axis; a missing value is 0"
         scaled = "(label - label_mean) / label_deviation"
         output = "logits of `classes`" if layout.classes else scaled
+    images = _IMAGES + _DEEP_IMAGES * layout.full_depth
     return {
         "task": model.task,
         "model": Path(model.name).name,
-        "preparation": {"images": _IMAGES, "table": _TABLES, "array": "none"}[layout.kind],
+        "preparation": {"images": images, "table": _TABLES, "array": "none"}[layout.kind],
         "scaling": scaling,
         "output": output,
         "inputs": layout.inputs,

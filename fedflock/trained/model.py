@@ -182,9 +182,11 @@ def _read_model(path: Path) -> tuple[Weights, str, Layout]:
             metadata = file.metadata() or {}
             weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         check_model_file(path)
-        if metadata.get("format") != "1" or not {"model", "layout"} <= metadata.keys():
-            raise InputError(f"{path} was not written by this version of fedflock")
-        return weights, metadata["model"], Layout.model_validate_json(metadata["layout"])
+        if metadata.get("format") in ("1", "2") and {"model", "layout"} <= metadata.keys():
+            layout = Layout.model_validate_json(metadata["layout"])
+            if layout.model_format == metadata["format"]:
+                return weights, metadata["model"], layout
+        raise InputError(f"{path} was not written by this version of fedflock")
     except ValidationError as error:
         raise InputError(f"{path} has a damaged layout: {first_error(error)}") from None
     except (OSError, SafetensorError, TypeError) as error:  # TypeError: a type that numpy lacks

@@ -24,6 +24,10 @@ def check_fit(model_name: str, shape: tuple[int, ...]) -> None:
         )
 
 
+def takes_only_images(model_name: str) -> bool:
+    return _DIMENSIONS.get(model_name) == 3
+
+
 def _fits(model_name: str, shape: tuple[int, ...]) -> bool:
     if model_name == "mlp":
         return True

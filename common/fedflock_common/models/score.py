@@ -1,6 +1,6 @@
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
@@ -27,6 +27,14 @@ class Score:
     label_sum: float | None = None
     """In regression, of the standardised labels. An older device does not send it."""
     label_square_sum: float | None = None
+    unclassed_correct: int | None = None
+    """The right answers on devices that withhold their labels. `seen` leaves their samples out."""
+
+    def without_classes(self) -> "Score":
+        """Replace the counts by class with their total."""
+        if not self.seen:
+            return self
+        return replace(self, seen=(), correct=(), confusion=(), unclassed_correct=sum(self.correct))
 
     @property
     def loss(self) -> float:
@@ -34,6 +42,8 @@ class Score:
 
     @property
     def accuracy(self) -> float | None:
+        if self.unclassed_correct is not None and self.samples:
+            return (sum(self.correct) + self.unclassed_correct) / self.samples
         return sum(self.correct) / sum(self.seen) if any(self.seen) else None
 
     @property
@@ -43,9 +53,9 @@ class Score:
 
     @property
     def balanced_accuracy(self) -> float | None:
-        """The mean of the accuracies of the classes that have samples."""
+        """The mean of the accuracies of the classes that have samples, or else the accuracy."""
         known = [each for each in self.class_accuracies if each is not None]
-        return fmean(known) if known else None
+        return fmean(known) if known else self.accuracy
 
     @property
     def error(self) -> float | None:
@@ -61,6 +71,7 @@ def merge_scores(scores: Sequence[Score]) -> Score | None:
         return None
     errors = [each.squared_error_sum for each in scores if each.squared_error_sum is not None]
     confusions = [score.confusion for score in scores if score.confusion]
+    unclassed = [each.unclassed_correct for each in scores if each.unclassed_correct is not None]
     return Score(
         samples=sum(score.samples for score in scores),
         loss_sum=sum(score.loss_sum for score in scores),
@@ -70,6 +81,7 @@ def merge_scores(scores: Sequence[Score]) -> Score | None:
         confusion=tuple(map(sum, zip(*confusions, strict=True))),
         label_sum=_sum_if_known([score.label_sum for score in scores]),
         label_square_sum=_sum_if_known([score.label_square_sum for score in scores]),
+        unclassed_correct=sum(unclassed) if unclassed else None,
     )
 
 

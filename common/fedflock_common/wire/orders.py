@@ -28,7 +28,18 @@ GRADIENT_CLIPPING = "max_gradient_norm"
 """Required only if the workflow sets it. When a selector asks for it, a device may ignore it."""
 STRIDED_STEM = "strided stem"
 """The device builds `resnet18` with the stem that the layout names."""
-FEATURES = BASE_FEATURES | {SCORE_TRAINING_SAMPLES, STABLE_SPLIT, GRADIENT_CLIPPING, STRIDED_STEM}
+HEADER_AND_MISSING = "header and missing"
+"""The device follows the keys `header` and `missing` of a task's dataset."""
+FULL_DEPTH = "full depth"
+"""The device reads images of over 8 bits at their full depth."""
+FEATURES = BASE_FEATURES | {
+    SCORE_TRAINING_SAMPLES,
+    STABLE_SPLIT,
+    GRADIENT_CLIPPING,
+    STRIDED_STEM,
+    HEADER_AND_MISSING,
+    FULL_DEPTH,
+}
 """What this release's devices can do. An older device ignores fields that it does not know, so a
 new kind of work needs a name here and in `Task.required_features`."""
 

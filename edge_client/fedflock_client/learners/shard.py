@@ -21,6 +21,7 @@ from fedflock_common.data.own_data.holdout import (
 )
 from fedflock_common.data.own_data.source import NoKnownClassError
 from fedflock_common.data.own_data.spec import Split
+from fedflock_common.data.own_data.suspect_columns import column_findings
 from fedflock_common.data.own_data.wire import read_layout, read_rules
 from fedflock_common.models.builtin import build_model
 from fedflock_common.models.custom import freeze
@@ -180,4 +181,6 @@ class ShardBuilder:
     def _inspect(self, source: Source) -> None:
         if source is not self._inspected:
             self._inspected = source
-            self._findings = holdout_findings(source, self._layout, self._split)
+            self._findings = holdout_findings(source, self._layout, self._split) | column_findings(
+                source, self._layout
+            )

@@ -54,6 +54,8 @@ class TorchWorker:
         self._threads = options.threads or min(usable_cores(), torch.get_num_threads())
         self._shards: dict[str, Shard] = {}
         self._described: dict[str, tuple[Source, Source]] = {}
+        self._unclassed: set[str] = set()
+        """The tasks whose scores are sent without counts by class."""
         self._checks = pb.CheckRequest()
         self._files: dict[str, list[str]] = {}
         self.conversions: Mapping[str, Conversion] = {}
@@ -90,6 +92,8 @@ class TorchWorker:
     def prepare(self, tasks: pb.GetTasksResponse) -> Mapping[str, ShardSummary]:
         torch.set_num_threads(self._threads)
         self._shards.clear()
+        if self._options.withhold_labels:
+            self._unclassed = _tasks_with_unclassed_scores(self._served(tasks))
         shards = self._each(self._served(tasks), lambda task: self._shard(task, tasks.share))
         self._shards = {task: each[0] for task, each in shards.items() if each}
         return {task: each[1] for task, each in shards.items() if each}
@@ -124,6 +128,8 @@ class TorchWorker:
         large = sum(tensor.nbytes for tensor in weights.values()) > SMALL_MODEL_BYTES
         weights.clear()  # free this copy of the model before training, since memory is scarce
         result = shard.perform(order, {}, stop)
+        if order.task in self._unclassed:
+            result = result[0], _without_classes(result[1])
         if large:
             trim_heap()
         return result
@@ -232,6 +238,23 @@ class TorchWorker:
         for problem in problems:
             log.warning("this device sits out %s", problem)
         return made
+
+
+def _tasks_with_unclassed_scores(tasks: list[pb.Task]) -> set[str]:
+    for task in tasks:
+        is_classifier = read_loss(task.loss) not in REGRESSION_LOSSES
+        if is_classifier and task.hold_back and not task.takes_unclassed_scores:
+            log.warning(
+                "%s: despite --withhold-labels, scores count the held-back samples by class, "
+                "since the server has an older fedflock that needs this. Upgrade the server",
+                task.name,
+            )
+    return {task.name for task in tasks if task.takes_unclassed_scores}
+
+
+def _without_classes(metrics: WorkMetrics) -> WorkMetrics:
+    validation, test = metrics.validation.without_classes(), metrics.test.without_classes()
+    return replace(metrics, validation=validation, test=test)
 
 
 def _partition(share: pb.Share) -> Partition:

@@ -14,8 +14,20 @@ from fedflock_server.jobs.task_warnings import TaskWarnings
 from fedflock_server.jobs.unit_checks import SERVER, UnitChecks
 
 _DEVICE_FINDINGS = ("data_does_not_fit", "unreadable_samples")
-_TASK_FINDINGS = ("leaking_neighbours", "augmented_validation", "little_held_back")
+_TASK_FINDINGS = (
+    "leaking_neighbours",
+    "augmented_validation",
+    "little_held_back",
+    "identifier_column",
+    "missing_value_code",
+    "personal_names",
+)
 """These are faults of the workflow or of all the data, so they blame no device."""
+_REDUCED_DEPTH = (
+    "images of over 8 bits are reduced to 8, since this run began without any, or with an older "
+    "fedflock. Frames with a narrow range of values then look flat. Start a new run with every "
+    "device upgraded, or set `full_depth: false` in the task's `dataset`"
+)
 
 
 @dataclass(frozen=True)
@@ -54,6 +66,17 @@ class DataChecks:
         """A device in other units gets work only once it has been issued a conversion."""
         is_unconverted = id in self._units.faults and not self._issued.get(id)
         return not (is_unconverted or id in self._other_code)
+
+    def check_depth(self, id: str, reads_full_depth: bool) -> bool:
+        """Whether the device reads images as the layout says. If not, it is to get no work."""
+        fits = reads_full_depth or not (self.layout and self.layout.full_depth)
+        text = (
+            f"{id} has an older fedflock, which reduces images to 8 bits, so it gets no work. "
+            "Upgrade it, or start a new run with `full_depth: false` in the task's `dataset`"
+        )
+        if self.layout and self.layout.full_depth:
+            self._warnings.set("image_depth", None if fits else text, id)
+        return fits
 
     def issue_conversion(self, id: str) -> Conversion | None:
         """Return the conversion that the device is to use from now on, if it needs one."""
@@ -130,6 +153,8 @@ class DataChecks:
         assert self.layout
         cause, known = misfit(described, self.layout), positions(self.layout.classes)
         new = [name for name in described.classes if name_key(name) not in known]
+        if described.full_depth and not (cause or self.layout.full_depth):
+            self._warnings.set("image_depth", _REDUCED_DEPTH)
         text = None
         if new and not cause:
             text = (

@@ -39,7 +39,6 @@ from fedflock_server.state.commands import Aggregate
 from fedflock_server.state.events import Evaluated
 from fedflock_server.workflow import Task
 
-MODEL_FORMAT = 1
 APPRAISAL_SAMPLES = 1000
 """A selector may score hundreds of models a round, so it gets a sample of the validation data."""
 
@@ -102,7 +101,7 @@ class GlobalModel:
         self.parameter_names = [name for name, _ in parameters if name not in self._frozen_names]
         self._history = QuantizedHistory()
         self._metadata = {
-            "format": str(MODEL_FORMAT),
+            "format": layout.model_format,
             "task": name,
             "model": model,
             "layout": layout.model_dump_json(),

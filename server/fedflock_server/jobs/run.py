@@ -22,6 +22,7 @@ from fedflock_common.data.own_data import (
     open_source,
 )
 from fedflock_common.data.own_data.agreement import with_scaling_of
+from fedflock_common.data.own_data.array_names import Part
 from fedflock_common.data.own_data.holdout import augmentation_finding, unreadable_finding
 from fedflock_common.data.own_data.spec import Split
 from fedflock_common.data.own_data.wire import write_layout, write_rules
@@ -30,7 +31,7 @@ from fedflock_common.io.text import count
 from fedflock_common.models.fingerprint import difference, reference_fingerprint
 from fedflock_common.tensors.weights import decode, encode
 from fedflock_common.wire.messages import write_training
-from fedflock_common.wire.orders import STABLE_SPLIT, STRIDED_STEM
+from fedflock_common.wire.orders import FULL_DEPTH, STABLE_SPLIT, STRIDED_STEM
 from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_server.coordinator import Coordinator
 from fedflock_server.jobs import splits
@@ -86,6 +87,17 @@ def naming_task(task: str) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{task}: {error}") from error
+
+
+@contextmanager
+def _suggesting_shape(layout: Layout) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        if layout.kind != "array" or len(layout.shape) != 2 or "size" not in str(error):
+            raise
+        advice = f"If the samples are grey images, give the `dataset` `shape: {[1, *layout.shape]}`"
+        raise InputError(f"{error}. {advice}") from error
 
 
 class Run:
@@ -151,7 +163,9 @@ class Run:
         assert spec.own_data
         with naming_task(name):
             described = checks.server_data
-            layout = negotiate_layout(spec.own_data, spec.regression, descriptions, described)
+            layout = negotiate_layout(
+                spec.own_data, spec.regression, descriptions, described, not has_older_devices
+            )
             folder = self.workflow.folder
             layout = with_integer_inputs(name, spec, folder, layout, descriptions.values())
             layout = with_stem(name, spec, folder, layout, has_older_devices)
@@ -159,7 +173,8 @@ class Run:
                 layout = with_scaling_of(layout, spec.own_data, sound)
             checks.note_scaling(descriptions)
             self._splits[name] = splits.choose_split(spec, has_older_devices)
-            self._build_own(name, layout)  # first: a layout that fails must not be kept
+            with _suggesting_shape(layout):
+                self._build_own(name, layout)  # first: a layout that fails must not be kept
             if has_older_devices:
                 self.models[name].fill_unset_buffers()
         self._layouts[name] = layout
@@ -180,8 +195,8 @@ class Run:
         if isinstance(spec.dataset, str):
             message.dataset = spec.dataset
             return message
-        message.rules.CopyFrom(write_rules(spec.dataset))
-        message.hold_back = not spec.dataset.validation
+        message.rules.CopyFrom(write_rules(spec.own_data or spec.dataset))
+        message.hold_back = message.takes_unclassed_scores = not spec.dataset.validation
         if model:
             message.layout.CopyFrom(write_layout(model.data.layout))
             message.rules.split = self._split(name) or ""
@@ -209,7 +224,8 @@ class Run:
             self._warnings[name].set("older_model", text, id)
             return False
         self._warnings[name].set("older_model", None, id)
-        return self.checks[name].admits(id)
+        checks = self.checks[name]
+        return checks.check_depth(id, FULL_DEPTH in joined.features) and checks.admits(id)
 
     def model_version(self, name: str, version: int) -> ModelVersion:
         """A task with `init_from` takes its parent's weights when it is first asked for them."""
@@ -252,10 +268,12 @@ class Run:
             layout = builtin_layout(spec.dataset, dataset)
             self._build(name, ServerData(layout, dataset.validation, dataset.test, splits.BUILT_IN))
             return
-        unsplit = spec.dataset.model_copy(update={"split": None})  # so it needs no time or group
+        # The server's data needs no time or group.
+        parts: tuple[Part, ...] = ("validation", "test")
+        unsplit = (spec.own_data or spec.dataset).model_copy(update={"split": None})
         self._sources[name] = {
-            part: open_source(reference, folder, unsplit, spec.regression)
-            for part in ("validation", "test")
+            part: open_source(reference, folder, unsplit, spec.regression, part)
+            for part in parts
             if (reference := getattr(spec.dataset, part))
         }
         for source in self._sources[name].values():

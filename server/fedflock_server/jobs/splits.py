@@ -41,6 +41,8 @@ def warm_start_warning(task: Task, folder: Path, layout: Layout, record: str) ->
         cause = "with a random split, which changes with the data and the seed"
     elif record == "content" and _column_keys(old) != _column_keys(layout):
         cause = "on other columns, and the columns decide which rows are held back"
+    elif record == "content" and positions(old.missing).keys() != positions(layout.missing).keys():
+        cause = "with other `missing` values, and the values decide which rows are held back"
     else:
         return None
     return (

@@ -66,7 +66,7 @@ class ModelChecks:
         present, most = sum(map(bool, score.seen)), max(score.seen)
         if present < 2:
             return None
-        accuracy, majority = score.accuracy or 0, most / score.samples
+        accuracy, majority = score.accuracy or 0, most / sum(score.seen)
         beats_chance = _beats(score.balanced_accuracy or 0, 1 / present, _balanced_samples(score))
         if self.metric == "balanced_accuracy":
             learnt, majority = beats_chance, 1 / present
@@ -154,6 +154,7 @@ class ModelChecks:
             usual = others.accuracy or 0
             elsewhere = [usual if each is None else each for each in others.class_accuracies]
             expected = [seen * each for seen, each in zip(own.seen, elsewhere, strict=True)]
+            expected.append(usual * (own.samples - sum(own.seen)))
             if sum(expected) / own.samples - (own.accuracy or 0) < _DEVICE.accuracy:
                 if not self._worse(own, others, _DEVICE_WITH_WEAK_CLASSES):
                     return None
@@ -217,15 +218,16 @@ def _beats(accuracy: float, guess: float, samples: float) -> bool:
 def _balanced_samples(score: Score) -> float:
     """The sample size at which plain accuracy is as precise as this balanced accuracy."""
     counts = [each for each in score.seen if each]
-    return len(counts) ** 2 / sum(1 / each for each in counts)
+    return len(counts) ** 2 / sum(1 / each for each in counts) if counts else score.samples
 
 
 def _without(pooled: Score, part: Score) -> Score:
-    squared = pooled.squared_error_sum
+    squared, unclassed = pooled.squared_error_sum, pooled.unclassed_correct
     return Score(
         pooled.samples - part.samples,
         pooled.loss_sum - part.loss_sum,
         tuple(map(int.__sub__, pooled.seen, part.seen)),
         tuple(map(int.__sub__, pooled.correct, part.correct)),
         None if squared is None else max(0.0, squared - (part.squared_error_sum or 0)),
+        unclassed_correct=unclassed and unclassed - (part.unclassed_correct or 0),
     )

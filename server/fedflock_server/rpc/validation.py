@@ -37,6 +37,10 @@ def read_shard_summary(task: str, message: fleet_pb2.Holding, model: GlobalModel
 def read_score(message: work_pb2.Score, classes: int) -> Score:
     """`classes` is 0 in regression. An inconsistent score is read as empty."""
     samples, seen, correct = message.samples, tuple(message.seen), tuple(message.correct)
+    if classes and message.HasField("unclassed_correct"):
+        right, none = message.unclassed_correct, (0,) * classes
+        score = Score(samples, message.loss_sum, none, none, unclassed_correct=right)
+        return score if right <= samples and 0 < samples <= MAX_SAMPLES else Score()
     sound = len(seen) == len(correct) == classes and all(map(int.__le__, correct, seen))
     if not (sound and 0 < samples <= MAX_SAMPLES and (not classes or sum(seen) == samples)):
         return Score()

@@ -8,10 +8,11 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from fedflock_common.config.settings import Settings, invalid_key, unknown
 from fedflock_common.data.datasets import DATASETS
 from fedflock_common.data.own_data import OwnData
-from fedflock_common.models.names import MODELS, check_fit
+from fedflock_common.data.own_data.spec import ImageModelData
+from fedflock_common.models.names import MODELS, check_fit, takes_only_images
 from fedflock_common.models.score import REGRESSION_LOSSES, Loss, Score
 from fedflock_common.models.training import Training
-from fedflock_common.wire.orders import GRADIENT_CLIPPING, STABLE_SPLIT
+from fedflock_common.wire.orders import GRADIENT_CLIPPING, HEADER_AND_MISSING, STABLE_SPLIT
 from fedflock_server.aggregation import SERVER_OPTIMIZERS
 from fedflock_server.aggregation.base import ServerOptimizer
 from fedflock_server.aggregation.mean import Mean
@@ -152,7 +153,11 @@ class Task(Settings):
 
     @property
     def own_data(self) -> OwnData | None:
-        return None if isinstance(self.dataset, str) else self.dataset
+        if isinstance(self.dataset, str):
+            return None
+        if takes_only_images(self.model):
+            return ImageModelData.model_construct(**dict(self.dataset))
+        return self.dataset
 
     @property
     def regression(self) -> bool:
@@ -179,6 +184,8 @@ class Task(Settings):
             needed |= {"evaluate"} if self.codec == "none" else {"evaluate", "16bit"}
         if self.own_data and self.own_data.split not in (None, "random"):
             needed.add(STABLE_SPLIT)
+        if self.own_data and (self.own_data.missing or self.own_data.header is not True):
+            needed.add(HEADER_AND_MISSING)
         return frozenset(needed)
 
     def round_optimizer(self, momentum: float, learning_rate: float) -> ServerOptimizer:

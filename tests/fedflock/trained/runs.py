@@ -12,7 +12,8 @@ from tests.common.data.own_data.reading import read, written
 
 def store(run, task, name, layout, module):
     (run / "models").mkdir(parents=True, exist_ok=True)
-    metadata = {"format": "1", "task": task, "model": name, "layout": layout.model_dump_json()}
+    metadata = {"task": task, "model": name, "layout": layout.model_dump_json()}
+    metadata["format"] = layout.model_format
     (run / "models" / f"{task}.safetensors").write_bytes(encode(get_weights(module), metadata))
 
 

@@ -172,3 +172,33 @@ async def test_an_older_device_keeps_the_random_split_unless_another_is_named(fi
     assert field.run.task_message("task").rules.split == used
     assert trained(field) == ({"new"} if split else {"new", "old"})
     assert list(warned(field, "older_device")) == ([] if split else ["old"])
+
+
+async def test_an_older_device_neither_scales_nor_trains_a_task_with_missing_values(field):
+    await field.serve(workflow(2, dataset={"missing": [-200]}))
+    start(field, "new")
+    old = DeviceOptions(data=write(field, "old", offset=3), threads=1)
+    field.device("old", ReleasedWorker(old))
+
+    await field.finish()
+    assert trained(field) == {"new"}
+    assert field.run.task_message("task").layout.mean[0] == pytest.approx(22.5, abs=0.5)
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+async def test_an_older_device_and_a_newer_one_never_read_images_at_different_depths(
+    field, is_late
+):
+    for number in range(28):
+        (folder := field.folder / "frames" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.full((4, 4), 999 * number, np.uint16)).save(folder / f"{number}.png")
+    data = {"task": str(field.folder / "frames")}
+    await field.serve(workflow(1 if is_late else 2, **ENDLESS | {"dataset": {"image_size": 4}}))
+    field.device("new", real=True, data=data)
+    await until(lambda: field.rounds or not is_late)
+    field.device("old", ReleasedWorker(DeviceOptions(data=data, threads=1)))
+
+    await until(lambda: warned(field, "image_depth") and (is_late or "old" in trained(field)))
+    assert list(warned(field, "image_depth")) == ["old" if is_late else None]
+    assert field.run.task_message("task").layout.full_depth == is_late
+    assert bool(field.run.coordinator.state.devices["old"].shards) != is_late

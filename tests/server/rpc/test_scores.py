@@ -77,6 +77,23 @@ async def test_a_badly_served_device_is_named_whoever_has_the_validation_data(fi
     assert scores["odd"]["held_out"] == ("private" in scores) == held_out
     assert (summary["final_evaluation_bytes"] == 0) == held_out
     confusion = task["confusion"]
-    assert sum(sum(row.values()) for row in confusion.values()) == task["validation_samples"]
+    counted = sum(sum(row.values()) for row in confusion.values())
     correct = sum(confusion[name][name] for name in CLASSES)
-    assert correct / task["validation_samples"] == task["validation_accuracy"]
+    if held_out:  # the private device's samples count towards accuracy, but not by class
+        private = scores["private"]
+        assert private["accuracy"] > 0.8
+        counted += private["samples"]
+        correct += round(private["accuracy"] * private["samples"])
+    assert counted == task["validation_samples"]
+    assert correct / counted == task["validation_accuracy"]
+
+
+def test_a_score_without_classes_counts_towards_accuracy():
+    sent = Score(10, 1.0, (4, 6), (3, 6), confusion=(3, 1, 0, 6)).without_classes()
+    message = work_pb2.Score(**vars(sent))
+    assert not (message.seen or message.correct or message.confusion)
+    private, other = read_score(message, 2), read_score(work_pb2.Score(**COUNTS), 2)
+    assert (private.accuracy, private.balanced_accuracy) == (0.9, 0.9)
+    merged = merge_scores([private, other])
+    assert (merged.accuracy, merged.seen) == (0.8, (4, 6))
+    assert read_score(work_pb2.Score(samples=10, unclassed_correct=11), 2) == Score()

@@ -1,19 +1,18 @@
-"""Downloads datasets with pooch, from the addresses that torchvision and medmnist list.
+"""Downloads and unpacks datasets, from the addresses that torchvision and medmnist list.
 
 Their own downloader has no timeout, and leaves an interrupted file under its final name.
 """
 
-import io
 import shutil
-import sys
 import tarfile
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from filelock import FileLock
 
+from fedflock_common.data.datasets import http
 from fedflock_common.data.datasets.catalog import DATASETS
 from fedflock_common.data.datasets.readers import import_library, read_cifar, read_medmnist
 from fedflock_common.errors import InputError
@@ -23,6 +22,7 @@ _OTHER_URLS = {
     "har": "https://archive.ics.uci.edu/static/public/240/human+activity+recognition+using+smartphones.zip",
     "tiny-imagenet": "https://cs231n.stanford.edu/tiny-imagenet-200.zip",
 }
+_OTHER_MD5 = {"tiny-imagenet": "90528d7ca1a48142e341f4ef8d21d0de"}
 
 
 class Download(NamedTuple):
@@ -36,7 +36,7 @@ class Download(NamedTuple):
 def list_downloads(name: str) -> list[Download]:
     info = DATASETS[name]
     if name in _OTHER_URLS:
-        return [Download(_OTHER_URLS[name], Path(_OTHER_URLS[name]).name)]
+        return [Download(_OTHER_URLS[name], Path(_OTHER_URLS[name]).name, _OTHER_MD5.get(name))]
     if info.read is read_medmnist:
         entry = import_library("medmnist").INFO[f"{name}mnist"]
         return [Download(entry["url"], info.files[0], entry["MD5"])]
@@ -96,23 +96,11 @@ def _install(download: Download, root: Path, scratch: Path) -> None:
         (scratch / root.name).replace(root)
 
 
-class _LimitedFile(io.BufferedWriter):
-    """A file that refuses to grow past the size limit, since pooch has no limit of its own."""
-
-    def write(self, data: Any, /) -> int:
-        _check_size(self.tell() + len(data))
-        return super().write(data)
-
-
 def _download(download: Download, target: Path) -> Path:
-    pooch = import_library("pooch")
-    print(f"downloading {download.url}", file=sys.stderr)
-    downloader = pooch.HTTPDownloader(sys.stderr.isatty(), chunk_size=1 << 16, timeout=30)
-    with _LimitedFile(io.FileIO(target, "w")) as file:
-        downloader(download.url, file, None)
-    if download.md5 and (md5 := pooch.file_hash(target, "md5")) != download.md5:
-        raise OSError(f"{target.name} arrived with MD5 {md5}, not {download.md5}")
-    return target
+    # Only a checksum can show that bytes from an earlier process belong to the same file.
+    partial = target.parent.with_name(f".{download.md5}.download") if download.md5 else target
+    http.download(download.url, partial, download.md5, _MAX_BYTES)
+    return partial.replace(target)
 
 
 def _extract(archive: Path, folder: Path) -> None:

@@ -48,12 +48,14 @@ class Scaling:
 class LazyInputs:
     """Inputs, such as image files, that are loaded only when a batch needs them."""
 
-    load: Callable[[int], Inputs]
+    load: Callable[[Any], Inputs]
     """Returns the sample at a position."""
     positions: Indices
     sample_shape: tuple[int, ...]
     unreadable: dict[int, str] = field(default_factory=dict)
     """By position, why the last attempt to load a sample gave only NaN. `load` keeps it."""
+    in_batches: bool = False
+    """Whether `load` takes an array of positions instead, and returns a new float32 array."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -70,6 +72,8 @@ class LazyInputs:
         return ~np.isin(self.positions, list(self.unreadable))
 
     def read(self) -> NDArray[np.float32]:
+        if self.in_batches:
+            return np.asarray(self.load(self.positions), np.float32)
         samples = map(self.load, self.positions.tolist())
         return np.fromiter(samples, np.dtype((np.float32, self.sample_shape)), len(self))
 

@@ -13,10 +13,18 @@ from statistics import median
 from typing import Any, TypeVar
 
 from fedflock_common.data.own_data import description
+from fedflock_common.data.own_data.column_roles import names_people
 from fedflock_common.data.own_data.description import ColumnSummary, Description, Kind, Moments
 from fedflock_common.data.own_data.layout import MIN_DEVIATION, Feature, Layout
 from fedflock_common.data.own_data.limits import MAX_CATEGORIES, MAX_CLASSES, MAX_COLUMNS
-from fedflock_common.data.own_data.names import listing, merge, name_key, name_order, shape_text
+from fedflock_common.data.own_data.names import (
+    listing,
+    merge,
+    name_key,
+    name_order,
+    positions,
+    shape_text,
+)
 from fedflock_common.data.own_data.source import as_input_errors
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.errors import InputError
@@ -36,6 +44,7 @@ def negotiate_layout(
     regression: bool,
     descriptions: Mapping[str, Description],
     server: Description | None,
+    allow_full_depth: bool = True,
 ) -> Layout:
     """Raises InputError if no model can be trained on the data, such as for a single class."""
     devices = [d for d in descriptions.values() if d.samples]
@@ -45,6 +54,9 @@ def negotiate_layout(
     features, alike = _features(spec, alike, server) if shape is None else ([], alike)
     # The scaling is measured on the devices' data, unless none of it fits.
     measured = [d for d in alike if d is not server] or alike
+    full_depth = allow_full_depth and any(d.full_depth for d in alike)
+    measured = _at_depth(measured, full_depth)
+    header = _header(spec, measured) if kind == "table" else ()
     if shape is None:
         shape, scales = _table_scales(spec, features, measured)
     else:
@@ -58,15 +70,31 @@ def negotiate_layout(
             columns=tuple(features),
             mean=tuple(mean for mean, _ in scales),
             deviation=tuple(deviation for _, deviation in scales),
-            label=spec.label,
+            label=spec.header_label(header) if header else spec.label,
             label_mean=label_mean,
             label_deviation=label_deviation,
             encoding=spec.encoding,
+            header=header,
+            missing=spec.missing,
+            full_depth=full_depth,
         )
+
+
+def _at_depth(descriptions: list[Description], full_depth: bool) -> list[Description]:
+    """Leave out those that were measured at another depth than the images will be read at."""
+    return [d for d in descriptions if full_depth or not d.full_depth] or descriptions
+
+
+def _header(spec: OwnData, tables: list[Description]) -> tuple[str, ...]:
+    if not isinstance(spec.header, bool):
+        return spec.header
+    (width,) = _most_common(((table.width,), table.samples) for table in tables)
+    return tuple(str(place + 1) for place in range(width))
 
 
 def with_scaling_of(layout: Layout, spec: OwnData, descriptions: list[Description]) -> Layout:
     """Return the layout with the scaling pooled over these descriptions alone, which fit it."""
+    descriptions = _at_depth(descriptions, layout.full_depth)
     if layout.kind == "table":
         scales = _table_scales(spec, list(layout.columns), descriptions)[1]
     else:
@@ -109,8 +137,10 @@ def _kind_and_shape(
     def is_allowed(data: Description) -> bool:
         if spec.columns:
             return data.kind == "table"
-        if spec.image_size or spec.channels:
-            return (data.kind, data.shape) == ("images", spec.image_shape)
+        if spec.image_size:
+            return data.shape == spec.image_shape
+        if spec.channels:
+            return len(shape := data.shape or ()) == 3 and shape[0] == spec.channels
         return spec.shape is None or data.shape in (None, spec.shape)
 
     voters = [server] if server and is_allowed(server) else list(filter(is_allowed, devices))
@@ -154,7 +184,8 @@ def _features(
     keyed = [_keyed(table) for table in tables]
     if ids := Counter(c.name for t in tables for c in t.columns if c.content == "id or time"):
         log.info("left out the id and time columns %s", listing(merge(ids)))
-    contents, unusable = {}, []
+    contents, unusable, personal = {}, [], []
+    declared = positions([*spec.columns, *spec.categories])
     for key in _column_keys(spec, tables, server):
         held = [columns[key] for columns in keyed if key in columns]
         votes = Counter(column.content for column in held)
@@ -162,15 +193,13 @@ def _features(
         varies = len({name_key(name) for c in held for name in c.categories}) > 1
         if votes["numbers"] >= max(votes["categories"] + votes["text"], 1):
             contents[key] = "numbers"
+        elif key not in declared and any(_is_personal(column) for column in held):
+            personal.append(min(column.name for column in held))
         elif votes["categories"] >= max(votes["text"], 1) and (varies or spec.columns):
             contents[key] = "categories"
         else:
             unusable.append(min((column.name for column in held), default=key))
-    if unusable:
-        fault = f"{listing(unusable)} (no values, dates, or text that always or hardly repeats)"
-        if spec.columns:
-            raise InputError(f"cannot learn from the `columns` {fault}")
-        log.warning("left out the columns %s", fault)
+    _report_left_out(spec, personal, unusable)
     if not contents:
         raise InputError("the tables have no column of numbers or categories to learn from")
 
@@ -189,6 +218,25 @@ def _features(
         categories = _union((column.categories for column in held), MAX_CATEGORIES)
         features.append(Feature(name=name, categories=categories if content != "numbers" else ()))
     return features, [table for table, _ in fitting]
+
+
+def _report_left_out(spec: OwnData, personal: list[str], unusable: list[str]) -> None:
+    if personal:
+        log.warning(
+            "left out the columns %s, which may name people. To use one, and store its values in "
+            "the model's file, list it under `categories`",
+            listing(personal),
+        )
+    if unusable:
+        fault = f"{listing(unusable)} (no values, dates, or text that always or hardly repeats)"
+        if spec.columns:
+            raise InputError(f"cannot learn from the `columns` {fault}")
+        log.warning("left out the columns %s", fault)
+
+
+def _is_personal(column: ColumnSummary) -> bool:
+    """A device of release 0.1.0 describes such a column as categories."""
+    return column.content in ("text", "categories") and names_people(column.name, column.categories)
 
 
 def _union(lists: Iterable[Sequence[str]], most: int) -> tuple[str, ...]:

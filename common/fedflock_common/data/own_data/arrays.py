@@ -12,19 +12,24 @@ from numpy.typing import NDArray
 
 from fedflock_common.data.datasets.samples import Indices, Inputs, LazyInputs
 from fedflock_common.data.own_data import limits
-from fedflock_common.data.own_data.cells import Column, parse_column
+from fedflock_common.data.own_data.array_names import INPUT_NAMES, find_array
+from fedflock_common.data.own_data.cells import Column, missing_numbers, parse_column
 from fedflock_common.data.own_data.description import Description, Kind, Moments
 from fedflock_common.data.own_data.hashing import Hashes, hash_samples
 from fedflock_common.data.own_data.layout import Layout
-from fedflock_common.data.own_data.names import check_distinct, listing, name_key, shape_text, tidy
+from fedflock_common.data.own_data.names import (
+    check_distinct,
+    name_key,
+    positions,
+    shape_text,
+    tidy,
+)
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.data.own_data.table import Table
 from fedflock_common.errors import InputError
 
 Array = NDArray[Any]
 
-INPUT_NAMES = ("x", "inputs", "data", "features", "images", "signals")
-LABEL_NAMES = ("label", "labels", "y", "target", "targets", "class")
 CLASS_NAMES = ("classes", "class_names", "target_names")
 _COLUMN_NAMES = ("columns", "feature_names")
 
@@ -100,18 +105,15 @@ def load_arrays(path: Path) -> dict[str, Array]:
         raise InputError(f"cannot read {path} as numpy arrays: {error}") from error
 
 
-def find_array(arrays: Mapping[str, Array], names: Sequence[str]) -> str | None:
-    spelt = {name_key(name): name for name in arrays}
-    return next((spelt[key] for key in map(name_key, names) if key in spelt), None)
-
-
-def find_inputs(origin: str, arrays: Mapping[str, Array]) -> Array:
-    """Return the array with a conventional name, or else the only multidimensional one."""
-    wide = [name for name, array in arrays.items() if array.ndim > 1]
-    name = find_array(arrays, INPUT_NAMES) or (wide[0] if len(wide) == 1 else None)
-    if name is None:
-        raise InputError(f"{origin}: name the array of samples x; it has {listing(arrays)}")
-    return arrays[name]
+def without_codes(array: Array, missing: Sequence[str]) -> Array:
+    """Replace the codes for a missing value with NaN. Bytes are pixels, and are left alone."""
+    codes = missing_numbers(missing)
+    if not codes or array.dtype.kind not in "iuf" or array.dtype == np.uint8:
+        return array
+    with np.errstate(over="ignore"):
+        numbers = array.astype(np.float32)
+    numbers[np.isin(numbers, np.array(codes, np.float32))] = np.nan
+    return numbers
 
 
 def checked_numbers(origin: str, array: Array) -> Inputs:
@@ -148,7 +150,9 @@ def reshape_samples(origin: str, array: Array, shape: tuple[int, ...] | None) ->
     return array.reshape(-1, *shape)
 
 
-def named_table(origin: str, arrays: Mapping[str, Array], inputs: Array) -> Table | None:
+def named_table(
+    origin: str, arrays: Mapping[str, Array], inputs: Array, categories: Sequence[str]
+) -> Table | None:
     """Return the inputs as a table, if one of the arrays names their columns."""
     found = find_array(arrays, _COLUMN_NAMES)
     if found is None or inputs.ndim != 2:
@@ -161,12 +165,18 @@ def named_table(origin: str, arrays: Mapping[str, Array], inputs: Array) -> Tabl
     except ValueError as error:
         raise InputError(f"{origin}: in {found}, {error}") from None
     numbers = checked_numbers(origin, inputs)
-    columns = {name_key(c): Column(c, numbers[:, n].astype(float)) for n, c in enumerate(names)}
+    numbers, exact = numbers.astype(np.float32, copy=False), positions(categories)
+    columns = {
+        name_key(name): Column(name, values.astype(float) if name_key(name) in exact else values)
+        for name, values in zip(names, numbers.T, strict=True)
+    }
     return Table(origin, columns, np.arange(len(inputs)))
 
 
-def as_arrays(origin: str, array: Array, shape: tuple[int, ...] | None) -> Arrays:
-    inputs = reshape_samples(origin, checked_numbers(origin, array), shape)
+def as_arrays(origin: str, array: Array, spec: OwnData) -> Arrays:
+    inputs = reshape_samples(origin, checked_numbers(origin, array), spec.shape)
+    if inputs.ndim == 3 and not spec.shape and (spec.for_image_model or spec.channels == 1):
+        inputs = inputs[:, None]
     is_images = inputs.dtype == np.uint8 and limits.is_image_shape(inputs.shape[1:])
     return Arrays(origin, "images" if is_images else "array", inputs)
 

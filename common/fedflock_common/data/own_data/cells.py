@@ -6,7 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +16,13 @@ from fedflock_common.data.own_data.limits import MAX_MAGNITUDE, MAX_NAME
 from fedflock_common.data.own_data.names import format_number, merge, name_key, positions, tidy
 
 Mark = Literal[".", ","]
+Cells = Sequence[str] | NDArray[Any]
+"""Text, or an array of numbers."""
 
 # Among numbers these mean a missing value. Among words they are words: `none` is a valid class.
 _NO_VALUE = re.compile(r"n/?a|nan|null|none|nil|[-\u2013\u2014?.]+|#[\w/]+[!?]?", re.IGNORECASE)
 _AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?([eE][+-]?\d+)?")
 # pandas has to be told the marks. Untold, it reads numbers as text in 184 of 232 files with them.
 _NUMBER_FORMATS: dict[Mark, re.Pattern[str]] = {
     ".": re.compile(r"[+-]?(?=\.?\d)([1-9]\d{0,2}([, ']\d{3})+|\d*)(\.\d*)?([eE][+-]?\d+)?"),
@@ -50,6 +53,35 @@ def _readings(cell: str) -> dict[Mark, float]:
     return {mark: float(re.sub(f"[^\\deE+{mark}-]", "", text).replace(",", ".")) for mark in marks}
 
 
+def is_number(cell: str) -> bool:
+    return bool(_readings(cell))
+
+
+def is_text(cell: str) -> bool:
+    """Whether the cell holds something other than a number or a marker such as `n/a`."""
+    return bool(cell.strip()) and not (_NO_VALUE.fullmatch(cell.strip()) or is_number(cell))
+
+
+def missing_numbers(missing: Iterable[str]) -> list[float]:
+    """The numbers among the codes that a workflow lists under `missing`."""
+    found = (_readings(code).get(".", math.inf) for code in missing)
+    return [number for number in found if abs(number) <= MAX_MAGNITUDE]
+
+
+def _as_written(numbers: NDArray[Any]) -> NDArray[np.float64]:
+    """Widen numbers to float64. The float32 nearest to 0.1 becomes 0.1 again."""
+    wide = numbers.astype(np.float64)
+    if numbers.dtype.kind == "f" and numbers.itemsize < 8:
+        has_fraction = np.isfinite(wide) & (wide != np.round(wide))
+        wide[has_fraction] = numbers[has_fraction].astype(str).astype(np.float64)
+    return wide
+
+
+def _no_numbers(size: int) -> NDArray[np.float64]:
+    """This takes no memory."""
+    return np.broadcast_to(np.nan, size)
+
+
 def decimal_mark(cells: Iterable[str], default: Mark | None) -> Mark | None:
     """The one mark that the unambiguous cells use. None if they use both."""
     marks = {mark for found in map(_readings, cells) if len(found) == 1 for mark in found}
@@ -61,9 +93,9 @@ class Column:
     """One column of a table, in which each cell is a number, a word or empty."""
 
     name: str
-    numbers: NDArray[np.float64]
-    """NaN where the cell is not a number."""
-    codes: NDArray[np.int32] | None = None
+    numbers: NDArray[Any]
+    """As float32 or float64, and NaN where the cell is not a number."""
+    codes: NDArray[Any] | None = None
     """Positions in `words`, and -1 where the cell is not a word."""
     words: Sequence[str] = ()
 
@@ -72,11 +104,26 @@ class Column:
         words, codes = np.unique(np.array(cells, object), return_inverse=True)
         tidied = [tidy(word) for word in words]
         codes[np.array([not word for word in tidied], bool)[codes]] = -1
-        return cls(name, np.full(len(cells), np.nan), codes.astype(np.int32), tidied)
+        return cls(name, _no_numbers(len(cells)), codes.astype(np.int32), tidied)
+
+    @classmethod
+    def empty(cls, name: str, size: int) -> "Column":
+        return cls(name, _no_numbers(size))
 
     def take(self, indices: Indices) -> "Column":
         codes = None if self.codes is None else self.codes[indices]
-        return replace(self, numbers=self.numbers[indices], codes=codes)
+        numbers = self.numbers[indices] if any(self.numbers.strides) else _no_numbers(len(indices))
+        return replace(self, numbers=numbers, codes=codes)
+
+    def blanked(self, missing: Sequence[str]) -> "Column":
+        """Empty the cells that hold one of these codes. Overwrites the column, and returns it."""
+        if (numbers := missing_numbers(missing)) and self.numbers.flags.writeable:
+            self.numbers[np.isin(self.numbers, np.array(numbers, self.numbers.dtype))] = np.nan
+        if missing and self.codes is not None:
+            keys = positions(missing)
+            is_missing = np.array([*(name_key(word) in keys for word in self.words), False])
+            self.codes[is_missing[self.codes]] = -1
+        return self
 
     def word(self, row: int) -> str:
         assert self.codes is not None
@@ -86,8 +133,8 @@ class Column:
         """The rows that hold a word, other than a marker of a missing value such as `n/a`."""
         if self.codes is None:
             return np.empty(0, np.int64)
-        is_text = np.array([*(not _NO_VALUE.fullmatch(word) for word in self.words), False])
-        return np.flatnonzero(is_text[self.codes])
+        holds_text = np.array([*(not _NO_VALUE.fullmatch(word) for word in self.words), False])
+        return np.flatnonzero(holds_text[self.codes])
 
     def holds_numbers(self) -> bool:
         """Whether the column has at least as many numbers as words."""
@@ -95,14 +142,17 @@ class Column:
 
     def as_names(self) -> tuple[list[str], Indices]:
         """The distinct values as sorted names, and each row's position among them, or -1."""
-        is_number = ~np.isnan(self.numbers)
-        values, found = np.unique(self.numbers[is_number], return_inverse=True)
-        spellings = [*self.words, *map(format_number, values)]
-        rows = np.full(len(is_number), -1) if self.codes is None else self.codes.astype(np.int64)
-        rows[is_number] = found + len(self.words)
+        has_number = ~np.isnan(self.numbers)
+        values = np.unique(self.numbers[has_number])
+        spellings = [*self.words, *map(format_number, _as_written(values))]
+        rows = np.full(len(has_number), -1, np.int32)
+        if self.codes is not None:
+            rows[:] = self.codes
+        rows[has_number] = np.searchsorted(values, self.numbers[has_number]) + len(self.words)
         counts: Counter[str] = Counter()
-        for code, times in zip(*np.unique(rows[rows >= 0], return_counts=True), strict=True):
-            counts[spellings[code]] += int(times)
+        for code, times in zip(*np.unique(rows, return_counts=True), strict=True):
+            if code >= 0:
+                counts[spellings[code]] += int(times)
         names = list(merge(counts))
         place = positions(names)
         return names, np.array([*(place.get(name_key(s), -1) for s in spellings), -1])[rows]
@@ -121,28 +171,67 @@ class ColumnBuilder:
     def __init__(self, name: str, mark: Mark | None, all_words: bool = False) -> None:
         self.name, self._mark = name, mark
         self._most_words = math.inf if all_words else _MAX_WORDS
+        self._size = 0
+        # Each of these ends with the last chunk that had a number, or a word.
         self._numbers = array("d")
-        self._codes: dict[int, NDArray[np.int32]] = {}  # by the first row of a chunk with words
+        self._codes = array("b")
         self._words: dict[str, int] = {}
+        self.is_mostly_text = False
+        """In the first chunk."""
 
-    def add(self, cells: Sequence[str]) -> None:
-        numbers, start = self._plain_numbers(cells), len(self._numbers)
-        if numbers is None and len(self._words) > self._most_words:  # saves parsing every time
-            numbers = np.full(len(cells), np.nan)
-            self._codes[start] = np.full(len(cells), self._words[_OTHER_WORDS], np.int32)
-        elif numbers is None:
+    def add(self, cells: Cells) -> None:
+        self.keep(self.parse(cells))
+
+    def parse(self, cells: Cells) -> NDArray[Any]:
+        """Keep the chunk's words, and return its numbers."""
+        start, self._size = self._size, self._size + len(cells)
+        if isinstance(cells, np.ndarray):
+            if not (np.abs(cells.astype(np.float64)) > MAX_MAGNITUDE).any():
+                return cells
+            cells = cells.astype(str).tolist()
+        assert not isinstance(cells, np.ndarray)
+        if (numbers := self._plain_numbers(cells)) is not None:
+            return numbers
+        if len(self._words) > self._most_words:  # saves parsing every time
+            numbers = _no_numbers(len(cells))
+            codes = np.full(len(cells), self._words[_OTHER_WORDS])
+        else:
             parsed = {cell: self._parse(cell) for cell in dict.fromkeys(cells)}
             numbers = np.array([parsed[cell][0] for cell in cells])
-            self._codes[start] = np.array([parsed[cell][1] for cell in cells], np.int32)
-        self._numbers.frombytes(numbers.tobytes())
+            codes = np.array([parsed[cell][1] for cell in cells])
+        if self._words:
+            self._keep_codes(start, codes)
+        if not start:
+            self.is_mostly_text = not Column("", numbers, codes, list(self._words)).holds_numbers()
+            self.is_mostly_text &= any(map(is_text, self._words))
+        return numbers
 
-    def finish(self) -> Column:
+    def keep(self, numbers: NDArray[Any]) -> None:
+        """Keep, as float64, the numbers that `parse` has just returned."""
+        if not np.isnan(numbers).all():
+            self._numbers += array("d", [math.nan]) * (
+                self._size - len(numbers) - len(self._numbers)
+            )
+            self._numbers.frombytes(_as_written(numbers).tobytes())
+
+    def finish(self, numbers: NDArray[np.float32] | None = None) -> Column:
+        """`numbers` are those that `parse` returned, if the caller has kept them."""
+        column = Column(self.name, _no_numbers(self._size) if numbers is None else numbers)
+        if self._numbers:
+            self._numbers += array("d", [math.nan]) * (self._size - len(self._numbers))
+            column = Column(self.name, np.asarray(self._numbers))
         if not self._words:
-            return Column(self.name, np.asarray(self._numbers))
-        codes = np.full(len(self._numbers), -1, np.int32)
-        for start, chunk in self._codes.items():
-            codes[start : start + len(chunk)] = chunk
-        return Column(self.name, np.asarray(self._numbers), codes, list(self._words))
+            return column
+        self._keep_codes(self._size, np.empty(0))
+        return replace(column, codes=np.asarray(self._codes), words=list(self._words))
+
+    def _keep_codes(self, start: int, codes: NDArray[Any]) -> None:
+        """Use the smallest type that holds them."""
+        kind = "b" if len(self._words) < 1 << 7 else "h" if len(self._words) < 1 << 15 else "i"
+        if kind != self._codes.typecode:
+            self._codes = array(kind, self._codes)
+        self._codes += array(kind, [-1]) * (start - len(self._codes))
+        self._codes.frombytes(codes.astype(kind).tobytes())
 
     def _plain_numbers(self, cells: Sequence[str]) -> NDArray[np.float64] | None:
         """Let numpy parse a chunk that holds only plain numbers, which is many times faster."""
@@ -161,8 +250,11 @@ class ColumnBuilder:
         """Return the cell's number or NaN, and the code of its word or -1."""
         if self._mark is None and _AMBIGUOUS.fullmatch(cell.strip()):
             raise AmbiguousNumberError(cell)
-        values = _readings(cell)
-        number = values.get(self._mark or ".", next(iter(values.values()), math.nan))
+        if self._mark != "," and _PLAIN_NUMBER.fullmatch(cell):  # many times faster
+            number = float(cell)
+        else:
+            values = _readings(cell)
+            number = values.get(self._mark or ".", next(iter(values.values()), math.nan))
         if abs(number) <= MAX_MAGNITUDE:
             return number, -1
         if (word := tidy(cell)[: MAX_NAME + 1]).lower() in ("", "nan"):
@@ -173,7 +265,7 @@ class ColumnBuilder:
 
 
 def parse_column(name: str, cells: Sequence[str], all_words: bool = False) -> Column:
-    """Parse cells that do not come from a CSV file. Their decimal mark is the point."""
+    """Parse cells that do not come from a table's file. Their decimal mark is the point."""
     builder = ColumnBuilder(name, ".", all_words)
     builder.add(cells)
     return builder.finish()

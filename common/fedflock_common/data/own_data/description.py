@@ -87,6 +87,10 @@ class Description(ValidatedModel):
     """Used only for regression."""
     by_class: tuple[ClassMoments, ...] = Field((), max_length=limits.MAX_CLASSES)
     """For its largest classes. It is empty for images, and from a device of release 0.1.0."""
+    width: int = Field(0, ge=0, le=limits.MAX_COLUMNS)
+    """Under `header: false`, the number of columns in the file."""
+    full_depth: bool = False
+    """Whether it has images of over 8 bits, which were measured at their full depth."""
 
     @model_validator(mode="after")
     def _check(self) -> "Description":

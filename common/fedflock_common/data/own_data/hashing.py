@@ -18,6 +18,7 @@ from fedflock_common.data.own_data.names import name_key
 
 Hashes = NDArray[np.uint64]
 
+_EMPTY = ("na", "n/a", "null")
 _PIECE_BYTES = 32 << 10
 _CHUNK_VALUES = 1 << 20
 
@@ -47,9 +48,13 @@ def hash_samples(samples: NDArray[Any]) -> Hashes:
 
 
 def hash_names(column: Column) -> Hashes:
-    """Hash each cell as a name, so that its spelling does not matter."""
+    """Hash each cell as a name, so that its spelling does not matter.
+
+    R writes an empty cell as NA, so that has the same hash.
+    """
     names, rows = column.as_names()
-    return as_hashes(xxh3_64_intdigest(name_key(name).encode()) for name in [*names, ""])[rows]
+    keys = ("" if key in _EMPTY else key for key in map(name_key, [*names, ""]))
+    return as_hashes(xxh3_64_intdigest(key.encode()) for key in keys)[rows]
 
 
 def hash_file(path: str) -> int:

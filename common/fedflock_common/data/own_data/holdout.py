@@ -22,7 +22,7 @@ from fedflock_common.io.text import count
 
 _INSPECTED_VALUES = 1 << 20
 _INSPECTED_SAMPLES, _INSPECTED_IMAGES = 20_000, 128
-_FEWEST_DISTINCT = 50
+_FEWEST_DISTINCT, _COUNTED_ROWS = 50, 200_000
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,8 @@ def holdout_findings(source: Source, layout: Layout, split: Split | None) -> dic
             "such as recordings or days, or put validation data on the server"
         )
     if split == "content" and isinstance(source.inputs, Table):
-        distinct = len(np.unique(source.inputs.hashes(layout)))
+        spaced = np.arange(0, len(source), len(source) // _COUNTED_ROWS + 1)
+        distinct = len(np.unique(source.inputs.take(spaced).hashes(layout)))
         if distinct < min(_FEWEST_DISTINCT, len(source) / 4):
             findings["little_held_back"] = (
                 f"{origin} has only {count(distinct, 'different row')}, and all copies of a "
@@ -133,7 +134,9 @@ def _leak(source: Source, layout: Layout) -> str | None:
     values: NDArray[Any]
     if isinstance(part.inputs, Table):
         used = {name_key(column.name) for column in layout.columns if not column.categories}
-        columns = [column.numbers for key, column in part.inputs.columns.items() if key in used]
+        columns = [
+            part.inputs.column(c.name).numbers for k, c in part.inputs.columns.items() if k in used
+        ]
         if not columns:
             return None
         values = np.stack(columns, 1)

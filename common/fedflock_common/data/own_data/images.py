@@ -2,27 +2,25 @@
 
 import logging
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock_common.data.datasets.readers import import_library
 from fedflock_common.data.datasets.samples import Indices, Inputs, LazyInputs
 from fedflock_common.data.own_data.arrays import Arrays
 from fedflock_common.data.own_data.description import Description
 from fedflock_common.data.own_data.hashing import Hashes, as_hashes, hash_file
+from fedflock_common.data.own_data.image_files import is_deep, read_image
 from fedflock_common.data.own_data.layout import Layout
-from fedflock_common.data.own_data.limits import MAX_PIXELS, MAX_SAMPLES
+from fedflock_common.data.own_data.limits import MAX_SAMPLES
 from fedflock_common.data.own_data.names import listing, name_key, name_order, tidy
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.errors import InputError, require_extra
-from fedflock_common.io.text import count, printable
+from fedflock_common.io.text import count
 
 log = logging.getLogger("fedflock")
 
@@ -30,46 +28,11 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif"),
     *(".tif", ".tiff", ".webp", ".ppm", ".pgm"),
 )
-# Pillow would run external programs to decode some other formats.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _SYSTEM_FILES = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "__pycache__")
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 # Decoding a photo costs more than training on it, so some are kept in memory.
 _CACHE_BYTES = 16 << 20
 _MOST_LOGGED = 10
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[Any]:
-    pillow = import_library("PIL.Image")
-    try:
-        with pillow.open(path, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise ValueError(f"it has more than {MAX_PIXELS:,} pixels")
-            yield image
-    except Exception as error:  # Pillow's decoders raise nearly anything on a damaged file
-        reason = "it is damaged or not an image" if "cannot identify" in str(error) else error
-        reason = "it no longer exists" if isinstance(error, FileNotFoundError) else reason
-        raise InputError(printable(f"cannot read the image {path}: {reason}")) from error
-
-
-def read_image(path: str, shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """Decode an image, turn it upright, make transparent areas white and resize it to `shape`."""
-    channels, height, width = shape
-    with _opened(path) as image:
-        from PIL import Image, ImageOps
-
-        # A JPEG decodes several times faster at a fraction of its size.
-        image.draft(None, (4 * max(height, width),) * 2)
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):  # 16 bits, which convert() would clip
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        image = image.convert("RGB" if channels == 3 else "L")
-        pixels = np.asarray(image.resize((width, height), Image.Resampling.BILINEAR))
-    return pixels.reshape(height, width, channels).transpose(2, 0, 1)
 
 
 def _is_system_file(name: str) -> bool:
@@ -112,7 +75,8 @@ def read_folder(folder: Path) -> tuple["Images", list[str]]:
     require_extra("datasets", "PIL")
     paths = list_images(folder)
     nested = [path for path in paths if Path(path).parent != folder]
-    tops = {p: Path(p).relative_to(folder).parts[0] for p in filter(_has_valid_header, nested)}
+    depths = {path: deep for path in nested if (deep := _depth_if_valid(path)) is not None}
+    tops = {path: Path(path).relative_to(folder).parts[0] for path in depths}
     found = [(tidy(os.fsencode(top).decode(errors="replace")), p) for p, top in tops.items()]
     if not found:
         raise InputError(
@@ -125,17 +89,18 @@ def read_folder(folder: Path) -> tuple["Images", list[str]]:
         splits = listing(sorted(keys))
         raise InputError(f"{folder} holds {splits}, which are no classes; name one of those")
     found.sort(key=lambda pair: keys[pair[0]])
-    images = Images(str(folder), [path for _, path in found], np.arange(len(found)))
+    paths = [path for _, path in found]
+    images = Images(str(folder), paths, np.arange(len(found)), any(depths.values()))
     return images, [name for name, _ in found]
 
 
-def _has_valid_header(path: str) -> bool:
+def _depth_if_valid(path: str) -> bool | None:
+    """Whether the image has over 8 bits, or None if its header is damaged."""
     try:
-        with _opened(path):
-            return True
+        return is_deep(path)
     except InputError as error:
         log.warning("%s; it is left out", error)
-        return False
+        return None
 
 
 @dataclass(frozen=True, eq=False)
@@ -145,16 +110,20 @@ class Images:
     origin: str
     paths: Sequence[str]
     positions: Indices
+    has_deep: bool = False
+    """Whether some have over 8 bits."""
 
     def take(self, indices: Indices) -> "Images":
         return replace(self, positions=self.positions[indices])
 
     def describe(self, spec: OwnData) -> Description:
-        return Arrays(self.origin, "images", self._lazily(spec.image_shape)).describe(spec)
+        full_depth = self.has_deep and spec.full_depth
+        arrays = Arrays(self.origin, "images", self._lazily(spec.image_shape, full_depth))
+        return arrays.describe(spec).model_copy(update={"full_depth": full_depth})
 
     def arrange(self, layout: Layout) -> LazyInputs:
         layout.require(self.origin, "images")
-        return self._lazily(layout.shape)
+        return self._lazily(layout.shape, self.has_deep and layout.full_depth)
 
     def hashes(self, layout: Layout) -> Hashes:
         return as_hashes(hash_file(self.paths[position]) for position in self.positions)
@@ -171,16 +140,17 @@ class Images:
         parts = (Path(self.paths[n]).relative_to(self.origin).parts for n in self.positions)
         return [os.fsencode(p[1]).decode(errors="replace") if len(p) > 2 else "" for p in parts]
 
-    def _lazily(self, shape: tuple[int, ...]) -> LazyInputs:
+    def _lazily(self, shape: tuple[int, ...], full_depth: bool) -> LazyInputs:
         cache: dict[int, Inputs] = {}
         unreadable: dict[int, str] = {}
-        room = _CACHE_BYTES // (prod(shape) + 500)  # an entry's overhead matters for small images
+        size = prod(shape) * (4 if full_depth else 1)
+        room = _CACHE_BYTES // (size + 500)  # an entry's overhead matters for small images
 
         def load(position: int) -> Inputs:
             if position in cache:
                 return cache[position]
             try:
-                pixels = read_image(self.paths[position], shape)
+                pixels = read_image(self.paths[position], shape, full_depth)
             except InputError as error:
                 # One lost photo must not fail every round of its device. It may also come back.
                 if position not in unreadable and len(unreadable) < _MOST_LOGGED:

@@ -21,6 +21,8 @@ from fedflock_common.data.own_data.spec import Encoding
 from fedflock_common.errors import InputError
 
 MIN_DEVIATION = 1e-30
+_LATER_FIELDS = ("integer_inputs", "strided_stem", "header", "missing", "full_depth")
+"""Release 0.1.0 refuses a layout that has one of these, so they are written only if set."""
 _Deviation = Annotated[float, Field(ge=MIN_DEVIATION, le=4 * limits.MAX_MAGNITUDE)]
 
 
@@ -57,6 +59,17 @@ class Layout(ValidatedModel):
     """The entries of the first axis that the model reads as integers. They are not scaled."""
     strided_stem: bool = False
     """Whether `resnet18` has its stem for large images."""
+    header: Names = Field((), max_length=limits.MAX_COLUMNS)
+    """The names of all columns of a table that has no header, the label's among them."""
+    missing: Names = Field((), max_length=limits.MAX_MISSING_CODES)
+    """The values that stand for a missing one."""
+    full_depth: bool = False
+    """Whether images of over 8 bits are read at their full depth."""
+
+    @property
+    def model_format(self) -> str:
+        """The version of a model's file. It stays 1 if release 0.1.0 can read the layout."""
+        return "2" if any(getattr(self, name) for name in _LATER_FIELDS) else "1"
 
     @property
     def outputs(self) -> int:
@@ -87,10 +100,9 @@ class Layout(ValidatedModel):
             raise InputError(f"{origin} holds {held}, but the task takes {wanted}")
 
     @model_serializer(mode="wrap")
-    def _without_unused_keys(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """Release 0.1.0 refuses these keys, so they are written only where they matter."""
-        optional = ("integer_inputs", "strided_stem")
-        return {key: v for key, v in serialize(self).items() if v or key not in optional}
+    def _without_unset(self, serialize: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        fields = serialize(self).items()
+        return {name: value for name, value in fields if value or name not in _LATER_FIELDS}
 
     @model_validator(mode="after")
     def _check(self) -> "Layout":

@@ -6,19 +6,29 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-MAX_TABLE_BYTES = 1 << 30
+from fedflock_common.errors import InputError
+
+MAX_TABLE_BYTES = 2 << 30  # of text, decompressed
+MAX_WORKBOOK_BYTES = 256 << 20  # decompressed
+MAX_LINE = 1 << 22
 MAX_ARRAY_BYTES = 4 << 30  # decompressed
-MAX_SAMPLES = 10_000_000
+MAX_SAMPLES = 20_000_000
 MAX_COLUMNS = 10_000  # also a sample's channels, and a table's inputs after one-hot encoding
-MAX_CELLS = 200_000_000
+MAX_CELLS = 500_000_000
 MAX_CLASSES = 1000
 MAX_CATEGORIES = 100  # in one column
 MAX_CLASS_MOMENTS = 20_000  # in a description: its classes times its columns
 MAX_NAME = 200
+MAX_MISSING_CODES = 20
 MAX_PIXELS = 80_000_000  # of an image file
 MAX_SIDE = 1024  # of an image as a model sees it
 MAX_VALUES = 1 << 22  # in one sample
 MAX_MAGNITUDE = 1e30  # so that differences stay within float32
+
+
+def check_rows(origin: str, rows: int, width: int) -> None:
+    if rows > (most := min(MAX_SAMPLES, MAX_CELLS // width)):
+        raise InputError(f"{origin} has more than {most:,} rows of this width")
 
 
 def is_image_shape(shape: Sequence[int]) -> bool:

@@ -15,10 +15,16 @@ from pydantic import ValidationError
 
 from fedflock_common.data.datasets.samples import Indices, Samples
 from fedflock_common.data.own_data import arrays as npz
+from fedflock_common.data.own_data.array_names import (
+    LABEL_NAMES,
+    Part,
+    find_array,
+    find_inputs,
+    select_part,
+)
 from fedflock_common.data.own_data.arrays import Arrays
 from fedflock_common.data.own_data.cells import Column, parse_column
 from fedflock_common.data.own_data.class_moments import as_channels, class_moments, measured_rows
-from fedflock_common.data.own_data.csv_file import read_labelled
 from fedflock_common.data.own_data.description import ClassMoments, Description, Moments
 from fedflock_common.data.own_data.hashing import hash_names
 from fedflock_common.data.own_data.images import IMAGE_SUFFIXES, Images, read_folder
@@ -27,6 +33,7 @@ from fedflock_common.data.own_data.limits import MAX_CLASSES, MAX_NAME, MAX_SAMP
 from fedflock_common.data.own_data.names import listing, name_key, positions
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.data.own_data.table import Table
+from fedflock_common.data.own_data.table_files import read_labelled
 from fedflock_common.data.own_data.times import read_times
 from fedflock_common.data.own_data.torch_dataset import read_dataset
 from fedflock_common.errors import InputError
@@ -36,8 +43,8 @@ log = logging.getLogger("fedflock")
 
 _NO_LABEL = re.compile(r"n/?a|null|\?|#n/a|#[\w/]+[!?]", re.IGNORECASE)
 _UNSUPPORTED = (
-    *(".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".json", ".jsonl", ".h5"),
-    *(".zip", ".gz", ".tar", ".pt", ".pth", ".pkl", ".py", ".heic", *IMAGE_SUFFIXES),
+    *(".numbers", ".json", ".jsonl", ".h5", ".mat", ".rds", ".rdata", ".feather", ".arrow"),
+    *(".tar", ".tgz", ".7z", ".pt", ".pth", ".pkl", ".py", ".heic", *IMAGE_SUFFIXES),
 )
 
 
@@ -96,9 +103,10 @@ class Source:
         rows = measured_rows(len(self), described.shape or [len(described.columns)])
         if isinstance(inputs, Table):
             parts = [np.zeros((len(rows), len(described.columns), 1))]
+            measured = inputs.take(rows)
             for place, column in enumerate(described.columns):
                 if column.content == "numbers":
-                    parts[0][:, place, 0] = inputs.columns[name_key(column.name)].numbers[rows]
+                    parts[0][:, place, 0] = measured.column(column.name).numbers
         else:
             parts = [as_channels(inputs.inputs[rows])]
         if self.regression:
@@ -143,33 +151,39 @@ def first_error(error: ValidationError) -> str:
 
 
 def check_table_path(path: Path) -> None:
-    if path.suffix.lower() in _UNSUPPORTED:
+    name = re.sub(r"\.(gz|bz2|xz|zst)$", "", path.name.lower())
+    if name.endswith(_UNSUPPORTED):
         raise InputError(
-            f"{path} is not a CSV, TSV or .npz file, folder of images or file.py:function; "
-            "save a table as CSV"
+            f"{path} is not a table, .npz file, folder of images or file.py:function; "
+            "save a table as CSV, Parquet or .xlsx"
         )
     path.stat()  # so that a missing file is reported as that
     if not path.is_file():
         raise InputError(f"{path} is not a regular file")
 
 
-def open_source(reference: str, folder: Path, spec: OwnData, regression: bool) -> Source:
-    """Read what `reference` names, relative to `folder`. Raises InputError."""
+def open_source(
+    reference: str, folder: Path, spec: OwnData, regression: bool, part: Part = "train"
+) -> Source:
+    """Read what `reference` names, relative to `folder`. Raises InputError.
+
+    `part` says which arrays to take from an .npz file that is already split.
+    """
     path = folder / Path(reference).expanduser()
     inputs: Table | Arrays | Images
     subjects = keys = None
     with as_input_errors(str(path)):
         if re.search(r"\.py:\w+$", reference):
-            inputs, labels, keys = read_dataset(reference, folder, spec.shape, spec.split_column)
+            inputs, labels, keys = read_dataset(reference, folder, spec)
         elif path.is_dir():
             inputs, names = read_folder(path)
             labels = (parse_column if regression else Column.of_words)("folder", names)
         elif path.suffix.lower() in (".npz", ".npy"):
-            inputs, labels, subjects, keys = _read_npz(path, spec)
+            inputs, labels, subjects, keys = _read_npz(path, spec, part)
         else:
             inputs, labels, subjects, keys = _read_table(path, spec)
     subject_ids = None if subjects is None else subjects.as_names()[1]
-    source = Source(inputs, labels, subject_ids, spec, regression)
+    source = Source(inputs, labels.blanked(spec.missing), subject_ids, spec, regression)
     if spec.split in ("time", "group"):
         source = replace(source, split_keys=_split_keys(source, keys))
     source = _with_labels_only(source)
@@ -204,10 +218,7 @@ def _split_keys(source: Source, column: Column | None) -> NDArray[Any]:
 
 def _read_table(path: Path, spec: OwnData) -> tuple[Table, Column, Column | None, Column | None]:
     check_table_path(path)
-    names = [spec.label] if spec.label else ["label", "class", "target"]
-    ignore = [name for name in spec.ignore if name_key(name) != name_key(spec.subject or "")]
-    table = read_labelled(path, names, spec.encoding, ignore, spec.split_column or "")
-    labels = next(table.columns[key] for key in map(name_key, names) if key in table.columns)
+    table, labels = read_labelled(path, spec)
     # A file that holds only one subject's samples may lack this column.
     subjects = table.columns.get(name_key(spec.subject or ""))
     keys = table.columns.get(name_key(spec.split_column or ""))
@@ -215,34 +226,35 @@ def _read_table(path: Path, spec: OwnData) -> tuple[Table, Column, Column | None
 
 
 def _read_npz(
-    path: Path, spec: OwnData
+    path: Path, spec: OwnData, part: Part
 ) -> tuple[Table | Arrays, Column, Column | None, Column | None]:
-    origin, arrays = str(path), npz.load_arrays(path)
+    origin = str(path)
+    arrays = select_part(origin, npz.load_arrays(path), part, spec.label)
     # The workflow's `label` may be meant for other devices' tables.
-    label = npz.find_array(arrays, [spec.label or "y", *npz.LABEL_NAMES])
+    label = find_array(arrays, [spec.label or "y", *LABEL_NAMES])
     if label is None:
         raise InputError(
             f"{path} has no array of labels {spec.label or 'y'!r}; it has {listing(arrays)}. "
             "Save it as numpy.savez(file, x=samples, y=labels)"
         )
-    classes = npz.find_array(arrays, npz.CLASS_NAMES)
+    classes = find_array(arrays, npz.CLASS_NAMES)
     names = arrays[classes] if classes and classes != label else None
     labels = npz.label_column(origin, label, arrays.pop(label), names)
-    split_by = npz.find_array(arrays, [spec.split_column] if spec.split_column else [])
+    split_by = find_array(arrays, [spec.split_column] if spec.split_column else [])
     keys = npz.split_column(origin, split_by, arrays[split_by]) if split_by else None
-    subject = npz.find_array(arrays, [spec.subject] if spec.subject else [])
+    subject = find_array(arrays, [spec.subject] if spec.subject else [])
     subjects = npz.label_column(origin, subject, arrays.pop(subject)) if subject else None
-    array = np.atleast_1d(npz.find_inputs(origin, arrays))
+    array = npz.without_codes(np.atleast_1d(find_inputs(origin, arrays)), spec.missing)
     if not array.size or len(array) > MAX_SAMPLES:
         raise InputError(f"{path} must hold from 1 to {MAX_SAMPLES:,} samples")
     for column in (labels, subjects):
         if column and (size := len(column.numbers)) != len(array):
             samples = count(len(array), "sample")
             raise InputError(f"{path} has {samples}, but {size} values in {column.name}")
-    if table := npz.named_table(origin, arrays, array):
+    if table := npz.named_table(origin, arrays, array, spec.categories):
         keys = keys or table.columns.get(name_key(spec.split_column or ""))
         return table.without(*spec.ignore, spec.split_by), labels, subjects, keys
-    return npz.as_arrays(origin, array, spec.shape), labels, subjects, keys
+    return npz.as_arrays(origin, array, spec), labels, subjects, keys
 
 
 def _with_labels_only(source: Source) -> Source:

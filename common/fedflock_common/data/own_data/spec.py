@@ -1,7 +1,8 @@
 """A workflow's `dataset:` mapping."""
 
 import codecs
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -25,10 +26,14 @@ def _check_encoding(name: str) -> str:
 Encoding = Annotated[str, Field(max_length=40), AfterValidator(_check_encoding)]
 
 
+LABEL_COLUMNS = ("label", "class", "target")
+
+
 class OwnData(Settings):
     """Where a task's data is, and the rules by which every device reads its own."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)
+    for_image_model: ClassVar[bool] = False
 
     path: str | None = None
     """The data that `run` and `simulate` partition among devices. Real devices use --data."""
@@ -60,6 +65,17 @@ class OwnData(Settings):
     """1 reads images as grey. By default they are read as colour."""
     encoding: Encoding = "cp1252"
     """The code page of tables that are neither UTF-8 nor UTF-16."""
+    header: bool | Annotated[Names, Field(min_length=2, max_length=limits.MAX_COLUMNS)] = True
+    """For tables without a header: the names of the columns, or false to number them from 1."""
+    missing: Names = Field((), max_length=limits.MAX_MISSING_CODES)
+    """Values that stand for a missing one, such as -999, in any column, array or label."""
+    full_depth: bool = True
+    """Whether images of over 8 bits keep their depth. If not, they are reduced to 8 bits."""
+
+    def header_label(self, names: Sequence[str]) -> str:
+        """The label among the columns of a table without a header. By default it is the last."""
+        usual = [name for name in LABEL_COLUMNS if name in positions(names)]
+        return self.label or (usual[0] if usual else names[-1])
 
     @property
     def image_shape(self) -> tuple[int, ...]:
@@ -76,13 +92,22 @@ class OwnData(Settings):
     def _in_lower_case(cls, value: Any) -> Any:
         return value.lower() if isinstance(value, str) else value
 
-    @field_validator("classes", "columns", "ignore", "categories", mode="before")
+    @field_validator("classes", "columns", "ignore", "categories", "missing", mode="before")
     @classmethod
     def _as_names(cls, value: Any) -> Any:
-        names = [value] if isinstance(value, str) else value
+        names = [value] if type(value) in (str, int, float) else value
         if not isinstance(names, list | tuple):
             return value
         return [str(name).lower() if isinstance(name, bool) else name for name in names]
+
+    @field_validator("header", mode="before")
+    @classmethod
+    def _as_header(cls, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return cls._as_names(value)
+        if not isinstance(value, bool):
+            raise ValueError("give false, or a list of the columns' names")
+        return value
 
     @field_validator("image_size", mode="before")
     @classmethod
@@ -106,4 +131,13 @@ class OwnData(Settings):
             raise invalid_key("give either shape, or image_size and channels", "shape")
         if len(self.classes) == 1:
             raise invalid_key("name at least two classes", "classes")
+        names = () if isinstance(self.header, bool) else self.header
+        if names and self.label and name_key(self.label) not in positions(names):
+            raise invalid_key(f"it does not name the label {self.label!r}", "header")
         return self
+
+
+class ImageModelData(OwnData):
+    """The rules for a model that takes only images: a sample of two axes is a grey image."""
+
+    for_image_model: ClassVar[bool] = True

@@ -13,7 +13,7 @@ from fedflock_common.data.datasets.samples import Indices, Labels
 from fedflock_common.data.own_data.hashing import Hashes
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
-_SEVENTHS = np.array([TRAIN, VALIDATION, TRAIN, TRAIN, TEST, TRAIN, TRAIN])
+_SEVENTHS = np.array([TRAIN, VALIDATION, TRAIN, TRAIN, TEST, TRAIN, TRAIN], np.int8)
 
 
 def split_by_hash(hashes: Hashes) -> Indices:

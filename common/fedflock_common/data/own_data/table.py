@@ -2,60 +2,68 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedflock_common.data.datasets.samples import Indices, Inputs
+from fedflock_common.data.datasets.samples import Indices, Inputs, LazyInputs
 from fedflock_common.data.own_data.cells import Column
+from fedflock_common.data.own_data.column_roles import is_id_or_time, names_people
 from fedflock_common.data.own_data.description import ColumnSummary, Description, Moments
 from fedflock_common.data.own_data.hashing import Hashes, float_bits, hash_names, hash_rows
 from fedflock_common.data.own_data.layout import Feature, Layout
-from fedflock_common.data.own_data.limits import MAX_CATEGORIES, MAX_CELLS, MAX_NAME
+from fedflock_common.data.own_data.limits import MAX_CATEGORIES, MAX_NAME
 from fedflock_common.data.own_data.names import listing, name_key, positions
 from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.errors import InputError
 
 log = logging.getLogger("fedflock")
 
-_ID_OR_TIME = re.compile(
-    r"(.* )?(id|uuid|guid|timestamp|time stamp|date|datetime|date time)"
-    r"|timestamp .*|(created|updated|recorded) at|(unix|epoch|utc) time|time (utc|s|ms)"
-    r"|time|ts|index|idx|row|unnamed 0|"
-)
-_DATE_OR_TIME = re.compile(
+_MOST_COPIED = 1 << 20
+"""A table of more input values is encoded a batch at a time, so that it is in memory only once."""
+DATE_OR_TIME = re.compile(
     r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/. ](\d\d?|[^\W\d]{3,9})[-/. ]\d{2,4}\b|\d\d?:\d\d"
 )
 
 
-def _is_id_or_time(name: str) -> bool:
-    """Only the column's name is used, so that every device decides the same."""
-    words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
-    return bool(_ID_OR_TIME.fullmatch(" ".join(words).casefold()))
-
-
 @dataclass(frozen=True, eq=False)
 class Table:
-    """Samples whose inputs are named columns, as in a CSV file."""
+    """Samples whose inputs are named columns, as in a CSV or Parquet file."""
 
     origin: str
     columns: Mapping[str, Column]
-    """Keyed by `name_key`, in the file's order."""
-    rows: Indices
+    """Keyed by `name_key`, in the file's order. They hold every row of the file."""
+    file_rows: NDArray[Any]
     """Each row's number, as an editor shows it."""
+    taken: Indices | None = None
+    """The positions of the rows that are this table's samples, unless all are."""
+    width: int = 0
+    """The number of named columns in the file."""
+
+    def __len__(self) -> int:
+        return len(self.file_rows if self.taken is None else self.taken)
+
+    @property
+    def rows(self) -> Indices:
+        """The numbers of the samples' rows."""
+        return self.file_rows if self.taken is None else self.file_rows[self.taken]
+
+    def column(self, name: str) -> Column:
+        """The samples' cells."""
+        column = self.columns[name_key(name)]
+        return column if self.taken is None else column.take(self.taken)
 
     def take(self, indices: Indices) -> "Table":
-        columns = {key: column.take(indices) for key, column in self.columns.items()}
-        return Table(self.origin, columns, self.rows[indices])
+        return replace(self, taken=self._positions(indices))
 
     def without(self, *names: str | None) -> "Table":
         gone = positions(name for name in names if name)
         return replace(self, columns={k: c for k, c in self.columns.items() if k not in gone})
 
-    def numbers(self, column: Column, advice: str) -> NDArray[np.float64]:
+    def numbers(self, column: Column, advice: str) -> NDArray[Any]:
         """Return the column's numbers. Raises InputError if it also holds text."""
         if len(text := column.text_rows()):
             raise InputError(
@@ -67,55 +75,77 @@ class Table:
     def describe(self, spec: OwnData) -> Description:
         chosen, named = positions(spec.columns), positions(spec.categories)
         summaries = tuple(
-            _summarise(column, is_category=key in named)
-            if key in chosen or key in named or not _is_id_or_time(column.name)
+            _summarise(self.column(column.name), key in named, key in chosen)
+            if key in chosen or key in named or not is_id_or_time(column.name)
             else ColumnSummary(name=column.name, content="id or time")
             for key, column in self.columns.items()
             if key in chosen or not chosen
         )
-        return Description(kind="table", samples=len(self.rows), columns=summaries)
+        width = self.width if spec.header is False else 0
+        return Description(kind="table", samples=len(self), columns=summaries, width=width)
 
-    def arrange(self, layout: Layout) -> Inputs:
+    def arrange(self, layout: Layout) -> Inputs | LazyInputs:
         layout.require(self.origin, "table")
         if missing := [f.name for f in layout.columns if name_key(f.name) not in self.columns]:
             present = listing(column.name for column in self.columns.values())
             raise InputError(f"{self.origin} has no column {listing(missing)}; it has {present}")
-        width = len(layout.inputs)
-        if len(self.rows) * width > MAX_CELLS:
-            raise InputError(f"{self.origin} makes more than {MAX_CELLS:,} input values")
-        inputs, end = np.empty((len(self.rows), width), np.float32), 0
-        for feature in layout.columns:
-            start, end = end, end + len(feature.inputs)
-            inputs[:, start:end] = self._encode(feature)
-        return inputs.reshape(-1, *layout.shape)
+        width, encoders = len(layout.inputs), list(map(self._encoder, layout.columns))
+        sizes = [len(feature.inputs) for feature in layout.columns]
+
+        def encode(indices: Indices) -> Inputs:
+            inputs, end = np.empty((width, len(indices)), np.float32), 0
+            rows = self._positions(indices)
+            for encoder, size in zip(encoders, sizes, strict=True):
+                start, end = end, end + size
+                inputs[start:end] = encoder(indices, rows)
+            return np.ascontiguousarray(inputs.T).reshape(-1, *layout.shape)
+
+        indices: NDArray[Any] = np.arange(len(self), dtype=np.int32)
+        inputs = LazyInputs(encode, indices, layout.shape, in_batches=True)
+        return inputs if len(self) * width > _MOST_COPIED else inputs.read()
 
     def hashes(self, layout: Layout) -> Hashes:
         """Hash the cells that the model reads, whatever the order of the columns."""
         features = sorted(layout.columns, key=lambda feature: name_key(feature.name))
-        cells = np.empty((len(self.rows), len(features)), "<u4")
-        for place, feature in enumerate(features):
-            column = self.columns[name_key(feature.name)]
-            cells[:, place] = (
-                hash_names(column) if feature.categories else float_bits(column.numbers)
-            )
-        return hash_rows(cells)
+        columns = [self.columns[name_key(feature.name)] for feature in features]
+        names = {
+            place: hash_names(self.column(feature.name)).astype("<u4")
+            for place, feature in enumerate(features)
+            if feature.categories
+        }
+        hashes, step = np.empty(len(self), np.uint64), max(_MOST_COPIED // 8 // len(features), 256)
+        for start in range(0, len(self), step):
+            indices = np.arange(start, min(start + step, len(self)))
+            rows = self._positions(indices)
+            cells = [
+                names[place][indices] if place in names else float_bits(column.numbers[rows])
+                for place, column in enumerate(columns)
+            ]
+            hashes[indices] = hash_rows(np.stack(cells, 1))
+        return hashes
 
-    def _encode(self, feature: Feature) -> NDArray[Any]:
-        column = self.columns[name_key(feature.name)]
+    def _positions(self, indices: Indices) -> Indices:
+        return indices if self.taken is None else self.taken[indices]
+
+    def _encoder(self, feature: Feature) -> Callable[[Indices, Indices], NDArray[Any]]:
+        """Check a column, and return what encodes it, given samples and their rows' positions."""
+        column = self.column(feature.name)
         if not feature.categories:
             advice = "correct or empty the cell, or list the column under `categories` or `ignore`"
             numbers = self.numbers(column, advice)
             if len(numbers) > 1 and np.isnan(numbers).all():
                 log.warning("%s: column %r is empty, so its mean is used", self.origin, column.name)
-            return numbers[:, None]
+            every_row = self.columns[name_key(feature.name)].numbers
+            return lambda _, rows: every_row[rows]
         found, unknown = column.matched(feature.categories)
         if unknown:
             message = "%s, column %r: the model does not know %s, and reads that as an empty cell"
             log.warning(message, self.origin, column.name, listing(unknown))
-        return np.equal.outer(found, np.arange(len(feature.categories)))
+        codes = found.astype(np.int8)
+        return lambda indices, _: np.equal.outer(range(len(feature.categories)), codes[indices])
 
 
-def _summarise(column: Column, is_category: bool) -> ColumnSummary:
+def _summarise(column: Column, is_category: bool, is_chosen: bool) -> ColumnSummary:
     if not is_category:
         if column.holds_numbers():
             moments = Moments.of(column.numbers)
@@ -128,7 +158,8 @@ def _summarise(column: Column, is_category: bool) -> ColumnSummary:
     if (
         len(names) <= MAX_CATEGORIES
         and all(len(name) <= MAX_NAME for name in names)
-        and (is_category or (repeats and not all(map(_DATE_OR_TIME.match, names))))
+        and (is_category or is_chosen or not names_people(column.name, names))
+        and (is_category or (repeats and not all(map(DATE_OR_TIME.match, names))))
     ):
         return ColumnSummary(name=column.name, content="categories", categories=tuple(names))
     return ColumnSummary(name=column.name, content="text")

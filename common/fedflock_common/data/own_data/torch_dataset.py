@@ -14,13 +14,14 @@ from fedflock_common.data.own_data.cells import Column
 from fedflock_common.data.own_data.hashing import hash_sample, hash_samples
 from fedflock_common.data.own_data.limits import MAX_SAMPLES
 from fedflock_common.data.own_data.names import shape_text
+from fedflock_common.data.own_data.spec import OwnData
 from fedflock_common.errors import InputError
 
 _READ_TWICE = 64
 
 
 def read_dataset(
-    reference: str, folder: Path, shape: tuple[int, ...] | None, split_by: str | None = None
+    reference: str, folder: Path, spec: OwnData
 ) -> tuple[Arrays, Column, Column | None]:
     """Return the inputs, the labels, and the Dataset's attribute `split_by` if it has one.
 
@@ -33,13 +34,15 @@ def read_dataset(
         raise InputError(str(error)) from error
     augment = inspect.signature(function).parameters.get("augment") if callable(function) else None
     dataset, size = _build(reference, function, {"augment": False} if augment else {})
-    first = as_arrays(reference, _pair(reference, dataset, 0)[0][None], shape)
+    first = as_arrays(reference, _pair(reference, dataset, 0)[0][None], spec)
     sample_shape = first.inputs.shape[1:]
 
     def read(dataset: Any, position: int) -> tuple[Inputs, Array]:
         origin = f"{reference}, sample {position},"
         array, label = _pair(reference, dataset, position)
-        inputs = np.asarray(as_arrays(origin, array[None], shape).inputs)[0]
+        inputs = np.asarray(
+            as_arrays(origin, arrays.without_codes(array[None], spec.missing), spec).inputs
+        )[0]
         if inputs.shape != sample_shape:
             size, expected = shape_text(inputs.shape), shape_text(sample_shape)
             raise InputError(f"{origin} has size {size}, but the first has {expected}")
@@ -66,6 +69,7 @@ def read_dataset(
         augmented = lazily(training)
     classes = getattr(dataset, "classes", None)
     names = np.array(classes) if isinstance(classes, list | tuple) else None
+    split_by = spec.split_column
     keys = getattr(dataset, split_by, None) if split_by else None
     return (
         Arrays(reference, first.kind, lazily(dataset), hashes, augmented, is_random),

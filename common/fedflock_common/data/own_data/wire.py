@@ -11,7 +11,7 @@ from fedflock_common.data.own_data.layout import Layout
 from fedflock_common.data.own_data.limits import MAX_COLUMNS
 from fedflock_common.data.own_data.names import name_key, positions
 from fedflock_common.data.own_data.source import first_error
-from fedflock_common.data.own_data.spec import OwnData
+from fedflock_common.data.own_data.spec import ImageModelData, OwnData
 from fedflock_common.errors import PeerError
 from fedflock_common.io.text import printable
 from fedflock_common.wire.v1 import data_pb2 as pb
@@ -81,7 +81,9 @@ def read_conversion(message: pb.Conversion) -> Conversion:
 
 def write_rules(spec: OwnData) -> pb.DataRules:
     """The paths are left out, since a device opens only the files that its owner named."""
-    rules = pb.DataRules(**spec.model_dump(exclude={"path", "validation", "test"}))
+    rules = pb.DataRules(**spec.model_dump(exclude={"path", "validation", "test", "header"}))
+    rules.no_header, rules.for_image_model = spec.header is False, spec.for_image_model
+    rules.header.extend(() if isinstance(spec.header, bool) else spec.header)
     # A device of release 0.1.0 does not know `split_by`, and would describe it as an input.
     if spec.split_by and name_key(spec.split_by) not in positions(spec.ignore):
         rules.ignore.append(spec.split_by)
@@ -90,4 +92,7 @@ def write_rules(spec: OwnData) -> pb.DataRules:
 
 def read_rules(message: pb.DataRules) -> OwnData:
     fields = {f.name: v if isinstance(v, str | int) else tuple(v) for f, v in message.ListFields()}
-    return _validate(OwnData, "the rules for reading the data", message, fields)
+    fields.setdefault("header", not fields.pop("no_header", False))
+    fields["full_depth"] = message.full_depth
+    model = ImageModelData if fields.pop("for_image_model", False) else OwnData
+    return _validate(model, "the rules for reading the data", message, fields)

@@ -33,7 +33,7 @@ CONTENT_NOTHING: Content
 CONTENT_ID_OR_TIME: Content
 
 class DataRules(_message.Message):
-    __slots__ = ("label", "subject", "classes", "columns", "ignore", "categories", "shape", "image_size", "channels", "encoding", "split", "split_by")
+    __slots__ = ("label", "subject", "classes", "columns", "ignore", "categories", "shape", "image_size", "channels", "encoding", "split", "split_by", "header", "no_header", "missing", "full_depth", "for_image_model")
     LABEL_FIELD_NUMBER: _ClassVar[int]
     SUBJECT_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,11 @@ class DataRules(_message.Message):
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     SPLIT_FIELD_NUMBER: _ClassVar[int]
     SPLIT_BY_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    NO_HEADER_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    FULL_DEPTH_FIELD_NUMBER: _ClassVar[int]
+    FOR_IMAGE_MODEL_FIELD_NUMBER: _ClassVar[int]
     label: str
     subject: str
     classes: _containers.RepeatedScalarFieldContainer[str]
@@ -58,7 +63,12 @@ class DataRules(_message.Message):
     encoding: str
     split: str
     split_by: str
-    def __init__(self, label: _Optional[str] = ..., subject: _Optional[str] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[str]] = ..., ignore: _Optional[_Iterable[str]] = ..., categories: _Optional[_Iterable[str]] = ..., shape: _Optional[_Iterable[int]] = ..., image_size: _Optional[_Iterable[int]] = ..., channels: _Optional[int] = ..., encoding: _Optional[str] = ..., split: _Optional[str] = ..., split_by: _Optional[str] = ...) -> None: ...
+    header: _containers.RepeatedScalarFieldContainer[str]
+    no_header: bool
+    missing: _containers.RepeatedScalarFieldContainer[str]
+    full_depth: bool
+    for_image_model: bool
+    def __init__(self, label: _Optional[str] = ..., subject: _Optional[str] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[str]] = ..., ignore: _Optional[_Iterable[str]] = ..., categories: _Optional[_Iterable[str]] = ..., shape: _Optional[_Iterable[int]] = ..., image_size: _Optional[_Iterable[int]] = ..., channels: _Optional[int] = ..., encoding: _Optional[str] = ..., split: _Optional[str] = ..., split_by: _Optional[str] = ..., header: _Optional[_Iterable[str]] = ..., no_header: bool = ..., missing: _Optional[_Iterable[str]] = ..., full_depth: bool = ..., for_image_model: bool = ...) -> None: ...
 
 class Moments(_message.Message):
     __slots__ = ("count", "mean", "deviation", "has_fractions")
@@ -85,7 +95,7 @@ class ColumnSummary(_message.Message):
     def __init__(self, name: _Optional[str] = ..., content: _Optional[_Union[Content, str]] = ..., moments: _Optional[_Union[Moments, _Mapping]] = ..., categories: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Description(_message.Message):
-    __slots__ = ("kind", "samples", "shape", "channels", "columns", "classes", "label", "by_class")
+    __slots__ = ("kind", "samples", "shape", "channels", "columns", "classes", "label", "by_class", "width", "full_depth")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +104,8 @@ class Description(_message.Message):
     CLASSES_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     BY_CLASS_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    FULL_DEPTH_FIELD_NUMBER: _ClassVar[int]
     kind: DataKind
     samples: int
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -102,7 +114,9 @@ class Description(_message.Message):
     classes: _containers.RepeatedScalarFieldContainer[str]
     label: Moments
     by_class: _containers.RepeatedCompositeFieldContainer[ClassMoments]
-    def __init__(self, kind: _Optional[_Union[DataKind, str]] = ..., samples: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., channels: _Optional[_Iterable[_Union[Moments, _Mapping]]] = ..., columns: _Optional[_Iterable[_Union[ColumnSummary, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., label: _Optional[_Union[Moments, _Mapping]] = ..., by_class: _Optional[_Iterable[_Union[ClassMoments, _Mapping]]] = ...) -> None: ...
+    width: int
+    full_depth: bool
+    def __init__(self, kind: _Optional[_Union[DataKind, str]] = ..., samples: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ..., channels: _Optional[_Iterable[_Union[Moments, _Mapping]]] = ..., columns: _Optional[_Iterable[_Union[ColumnSummary, _Mapping]]] = ..., classes: _Optional[_Iterable[str]] = ..., label: _Optional[_Union[Moments, _Mapping]] = ..., by_class: _Optional[_Iterable[_Union[ClassMoments, _Mapping]]] = ..., width: _Optional[int] = ..., full_depth: bool = ...) -> None: ...
 
 class ClassMoments(_message.Message):
     __slots__ = ("name", "counts", "means", "deviations")
@@ -133,7 +147,7 @@ class Feature(_message.Message):
     def __init__(self, name: _Optional[str] = ..., categories: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Layout(_message.Message):
-    __slots__ = ("kind", "shape", "classes", "columns", "mean", "deviation", "label", "label_mean", "label_deviation", "encoding", "integer_inputs", "strided_stem")
+    __slots__ = ("kind", "shape", "classes", "columns", "mean", "deviation", "label", "label_mean", "label_deviation", "encoding", "integer_inputs", "strided_stem", "header", "missing", "full_depth")
     KIND_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     CLASSES_FIELD_NUMBER: _ClassVar[int]
@@ -146,6 +160,9 @@ class Layout(_message.Message):
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     INTEGER_INPUTS_FIELD_NUMBER: _ClassVar[int]
     STRIDED_STEM_FIELD_NUMBER: _ClassVar[int]
+    HEADER_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
+    FULL_DEPTH_FIELD_NUMBER: _ClassVar[int]
     kind: DataKind
     shape: _containers.RepeatedScalarFieldContainer[int]
     classes: _containers.RepeatedScalarFieldContainer[str]
@@ -158,4 +175,7 @@ class Layout(_message.Message):
     encoding: str
     integer_inputs: _containers.RepeatedScalarFieldContainer[int]
     strided_stem: bool
-    def __init__(self, kind: _Optional[_Union[DataKind, str]] = ..., shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., mean: _Optional[_Iterable[float]] = ..., deviation: _Optional[_Iterable[float]] = ..., label: _Optional[str] = ..., label_mean: _Optional[float] = ..., label_deviation: _Optional[float] = ..., encoding: _Optional[str] = ..., integer_inputs: _Optional[_Iterable[int]] = ..., strided_stem: bool = ...) -> None: ...
+    header: _containers.RepeatedScalarFieldContainer[str]
+    missing: _containers.RepeatedScalarFieldContainer[str]
+    full_depth: bool
+    def __init__(self, kind: _Optional[_Union[DataKind, str]] = ..., shape: _Optional[_Iterable[int]] = ..., classes: _Optional[_Iterable[str]] = ..., columns: _Optional[_Iterable[_Union[Feature, _Mapping]]] = ..., mean: _Optional[_Iterable[float]] = ..., deviation: _Optional[_Iterable[float]] = ..., label: _Optional[str] = ..., label_mean: _Optional[float] = ..., label_deviation: _Optional[float] = ..., encoding: _Optional[str] = ..., integer_inputs: _Optional[_Iterable[int]] = ..., strided_stem: bool = ..., header: _Optional[_Iterable[str]] = ..., missing: _Optional[_Iterable[str]] = ..., full_depth: bool = ...) -> None: ...

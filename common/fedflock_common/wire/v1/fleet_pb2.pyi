@@ -36,7 +36,7 @@ class GetTasksResponse(_message.Message):
     def __init__(self, tasks: _Optional[_Iterable[_Union[Task, _Mapping]]] = ..., share: _Optional[_Union[Share, _Mapping]] = ...) -> None: ...
 
 class Task(_message.Message):
-    __slots__ = ("name", "dataset", "model", "training", "loss", "freeze", "rules", "layout", "hold_back", "check")
+    __slots__ = ("name", "dataset", "model", "training", "loss", "freeze", "rules", "layout", "hold_back", "check", "takes_unclassed_scores")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DATASET_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,7 @@ class Task(_message.Message):
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     HOLD_BACK_FIELD_NUMBER: _ClassVar[int]
     CHECK_FIELD_NUMBER: _ClassVar[int]
+    TAKES_UNCLASSED_SCORES_FIELD_NUMBER: _ClassVar[int]
     name: str
     dataset: str
     model: str
@@ -57,7 +58,8 @@ class Task(_message.Message):
     layout: _data_pb2.Layout
     hold_back: bool
     check: bool
-    def __init__(self, name: _Optional[str] = ..., dataset: _Optional[str] = ..., model: _Optional[str] = ..., training: _Optional[_Iterable[_Union[_work_pb2.Training, _Mapping]]] = ..., loss: _Optional[str] = ..., freeze: _Optional[_Iterable[str]] = ..., rules: _Optional[_Union[_data_pb2.DataRules, _Mapping]] = ..., layout: _Optional[_Union[_data_pb2.Layout, _Mapping]] = ..., hold_back: bool = ..., check: bool = ...) -> None: ...
+    takes_unclassed_scores: bool
+    def __init__(self, name: _Optional[str] = ..., dataset: _Optional[str] = ..., model: _Optional[str] = ..., training: _Optional[_Iterable[_Union[_work_pb2.Training, _Mapping]]] = ..., loss: _Optional[str] = ..., freeze: _Optional[_Iterable[str]] = ..., rules: _Optional[_Union[_data_pb2.DataRules, _Mapping]] = ..., layout: _Optional[_Union[_data_pb2.Layout, _Mapping]] = ..., hold_back: bool = ..., check: bool = ..., takes_unclassed_scores: bool = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ("descriptions", "features")

@@ -98,7 +98,7 @@ class Order(_message.Message):
     def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_digest: _Optional[bytes] = ..., codec: _Optional[_Union[_codec_pb2.Codec, str]] = ..., edition: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., samples: _Optional[int] = ..., whole_bytes: _Optional[int] = ..., skip_scoring: bool = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("samples", "loss_sum", "seen", "correct", "squared_error_sum", "confusion", "label_sum", "label_square_sum")
+    __slots__ = ("samples", "loss_sum", "seen", "correct", "squared_error_sum", "confusion", "label_sum", "label_square_sum", "unclassed_correct")
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     LOSS_SUM_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
@@ -107,6 +107,7 @@ class Score(_message.Message):
     CONFUSION_FIELD_NUMBER: _ClassVar[int]
     LABEL_SUM_FIELD_NUMBER: _ClassVar[int]
     LABEL_SQUARE_SUM_FIELD_NUMBER: _ClassVar[int]
+    UNCLASSED_CORRECT_FIELD_NUMBER: _ClassVar[int]
     samples: int
     loss_sum: float
     seen: _containers.RepeatedScalarFieldContainer[int]
@@ -115,7 +116,8 @@ class Score(_message.Message):
     confusion: _containers.RepeatedScalarFieldContainer[int]
     label_sum: float
     label_square_sum: float
-    def __init__(self, samples: _Optional[int] = ..., loss_sum: _Optional[float] = ..., seen: _Optional[_Iterable[int]] = ..., correct: _Optional[_Iterable[int]] = ..., squared_error_sum: _Optional[float] = ..., confusion: _Optional[_Iterable[int]] = ..., label_sum: _Optional[float] = ..., label_square_sum: _Optional[float] = ...) -> None: ...
+    unclassed_correct: int
+    def __init__(self, samples: _Optional[int] = ..., loss_sum: _Optional[float] = ..., seen: _Optional[_Iterable[int]] = ..., correct: _Optional[_Iterable[int]] = ..., squared_error_sum: _Optional[float] = ..., confusion: _Optional[_Iterable[int]] = ..., label_sum: _Optional[float] = ..., label_square_sum: _Optional[float] = ..., unclassed_correct: _Optional[int] = ...) -> None: ...
 
 class Effort(_message.Message):
     __slots__ = ("samples_seen", "compute_s", "loss", "rms_loss", "loss_before", "validation", "test")

@@ -10,13 +10,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from fedflock_common.data.datasets import DATASETS, download, fetch
+from fedflock_common.data.datasets import DATASETS, download, fetch, http
 from fedflock_common.data.datasets.catalog import DatasetInfo
 from fedflock_common.data.datasets.download import Download
 from fedflock_common.errors import InputError
 
 CONTENT = bytes(range(256)) * 1000
 MD5 = hashlib.md5(CONTENT).hexdigest()
+PIECE = 1 << 16
 
 
 class Publisher(BaseHTTPRequestHandler):
@@ -25,10 +26,19 @@ class Publisher(BaseHTTPRequestHandler):
         if (body := self.server.files.get(self.path)) is None:
             self.send_error(404)
             return
-        self.send_response(200)
-        self.send_header("Content-Length", self.server.claimed or len(body))
+        self.server.headers.append(self.headers)
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if self.server.resumes else 0
+        if fault == "busy" or start >= len(body):
+            self.send_error(503 if fault else 416)
+            return
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", (self.server.claimed or len(body)) - start)
+        self.send_header("ETag", '"first"')
+        if start:
+            self.send_header("Content-Range", f"bytes {start}-{len(body) - 1}/{len(body)}")
         self.end_headers()
-        self.wfile.write(body)
+        self.wfile.write(body[start : start + PIECE] if fault == "drop" else body[start:])
 
     def log_message(self, *_):
         pass
@@ -37,12 +47,14 @@ class Publisher(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def no_proxy(monkeypatch):
     monkeypatch.setenv("no_proxy", "*")
+    monkeypatch.setattr(http, "_FIRST_WAIT_S", 0)
 
 
 @pytest.fixture
 def site(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
         server.files, server.asked, server.claimed = {}, [], None
+        server.headers, server.faults, server.resumes = [], [], True
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.monkeypatch = monkeypatch
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
@@ -100,6 +112,43 @@ def test_only_what_is_missing_is_downloaded(site, tmp_path, capsys):
     assert site.asked == ["/a", "/b", "/b"]
 
 
+@pytest.mark.parametrize("resumes", [True, False])
+def test_a_download_names_fedflock_and_outlasts_faults(site, tmp_path, resumes):
+    site.faults, site.resumes = ["busy", "drop", "drop"], resumes
+    fetch(plain(site, "a"), tmp_path)
+    assert contents(tmp_path) == {"raw/a": CONTENT}
+    assert all(each["User-Agent"].startswith("fedflock/") for each in site.headers)
+    last = f"bytes={(2 if resumes else 1) * PIECE}-"
+    assert [each["Range"] for each in site.headers] == [None, None, f"bytes={PIECE}-", last]
+    assert site.headers[-1]["If-Range"] == '"first"'
+
+
+@pytest.mark.parametrize("left", [None, b"stale" * 100, CONTENT + b"more"], ids=range(3))
+def test_the_next_command_continues_a_download_unless_its_start_is_wrong(site, tmp_path, left):
+    name, site.faults = plain(site, "a"), ["drop", *["busy"] * http._ATTEMPTS]
+    with pytest.raises(InputError, match="503"):
+        fetch(name, tmp_path)
+    if left:
+        (tmp_path / f".{MD5}.download").write_bytes(left)
+    site.headers.clear()
+    fetch(name, tmp_path)
+    assert contents(tmp_path) == {"raw/a": CONTENT}
+    ranges = [f"bytes={len(left)}-", None] if left else [f"bytes={PIECE}-"]
+    assert [each["Range"] for each in site.headers] == ranges
+
+
+def test_a_missing_file_is_asked_for_once(site, tmp_path):
+    name = plain(site, "a")
+    site.files.clear()
+    with pytest.raises(InputError, match="404"):
+        fetch(name, tmp_path)
+    assert site.asked == ["/a"]
+
+
+def test_tiny_imagenet_has_a_checksum():
+    assert download.list_downloads("tiny-imagenet")[0].md5 == "90528d7ca1a48142e341f4ef8d21d0de"
+
+
 def test_a_terminal_gets_a_progress_bar(site, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     fetch(plain(site, "a"), tmp_path)
@@ -126,7 +175,7 @@ def test_devices_that_start_together_download_once(site, tmp_path):
     [
         (None, None, "Not Found"),
         (b"<html>Sign in to this network</html>", None, f"MD5 [0-9a-f]+, not {MD5}"),
-        (CONTENT[:1000], len(CONTENT), "1000 bytes read|MD5"),
+        (CONTENT[:1000], len(CONTENT), "1000 bytes read"),
     ],
     ids=["missing", "other content", "cut short"],
 )

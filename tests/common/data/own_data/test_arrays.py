@@ -27,6 +27,11 @@ def saved(folder, **arrays):
     [
         ({"x": X, "y": NAMES}, {}),
         ({"X": X.astype(">i2"), "Labels": np.array(NAMES, "S")[:, None]}, {}),
+        ({"arr_0": X, "arr_1": NAMES}, {}),
+        ({"image": X, "mask": X, "label": NAMES}, {}),
+        ({"X_train": X, "y_train": NAMES, "X_test": X[:1], "y_test": NAMES[:1]}, {}),
+        ({"x_train": X, "y_train": NAMES}, {"label": "y_train"}),
+        ({"val_images": X[:1], "val_labels": [0], "train_images": X, "train_labels": NAMES}, {}),
         ({"windows": X, "activity": NAMES}, {"label": "Activity"}),
         ({"x": X, "y": [1, 0, 0, 1], "classes": ["walk", "sit"]}, {}),
         ({"x": X, "y": np.eye(2)[[0, 1, 1, 0]], "class_names": ["sit", "walk"]}, {}),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedflock_common.data.own_data import images
+from fedflock_common.data.own_data import image_files, images
 from fedflock_common.errors import InputError
 from tests.common.data.own_data.reading import agreed, opened, read, read_with, written
 
@@ -88,7 +88,7 @@ def test_a_damaged_image_is_named_and_the_rest_train(tmp_path, caplog):
 def test_too_many_pixels_are_not_decoded(tmp_path):
     huge = written(tmp_path / "huge.pgm", b"P5 9000 9000 255 ")
     with pytest.raises(InputError, match=r"huge\.pgm: it has more than 80,000,000 pixels"):
-        images.read_image(str(huge), (3, 32, 32))
+        image_files.read_image(str(huge), (3, 32, 32))
 
 
 def test_an_epoch_holds_a_batch_in_memory_and_not_the_folder(tmp_path, monkeypatch):

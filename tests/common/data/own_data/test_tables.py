@@ -191,7 +191,7 @@ def test_other_files_and_too_many_rows_are_refused(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"gone\.csv: No such file"):
         opened(tmp_path / "gone.csv")
     with pytest.raises(InputError, match="save a table as CSV"):
-        opened(written(tmp_path / "a.xlsx", b"PK"))
+        opened(written(tmp_path / "a.mat", b"MATLAB"))
     monkeypatch.setattr(limits, "MAX_SAMPLES", 3)
     with pytest.raises(InputError, match="more than 3 rows"):
         opened(written(tmp_path / "a.csv", CLEAN), label="fault")

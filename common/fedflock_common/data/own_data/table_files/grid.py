@@ -1,0 +1,43 @@
+"""What the reader of each file format is asked for, and what it gives."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from fedflock_common.data.datasets.samples import Indices
+from fedflock_common.data.own_data.cells import Cells, Mark
+
+Chunk = tuple[Indices, Sequence[Cells]]
+"""The numbers of some rows in the file, and their cells column by column."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What is known of a table before it is read."""
+
+    expected: Sequence[str]
+    """The names by which the header is found."""
+    encoding: str
+    header: bool | Sequence[str] = True
+    """The columns' names if the file has no header, or False to number them."""
+    categories: Sequence[str] = ()
+    optional: str | None = None
+    """A name in `header` whose column the file may lack."""
+    for_training: bool = True
+
+
+class Grid(Protocol):
+    """The named columns of an open file."""
+
+    names: Sequence[str]
+    header_row: int
+    mark: Mark | None
+    """The decimal mark of numbers that are written as text, if it is known."""
+
+    def chunks(self, places: Sequence[int], label: int | None) -> Iterator[Chunk]:
+        """Yield the columns at `places`. Rows with an empty cell at `label` may be left out."""
+        ...
+
+
+def chunk_rows(width: int) -> int:
+    return max(64, 50_000 // width)

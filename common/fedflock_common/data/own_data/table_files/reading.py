@@ -1,0 +1,157 @@
+"""Reads the columns that a task needs into a table that takes 4 bytes for each number."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+
+from fedflock_common.data.own_data import limits
+from fedflock_common.data.own_data.cells import AmbiguousNumberError, Column, ColumnBuilder
+from fedflock_common.data.own_data.column_roles import is_id_or_time
+from fedflock_common.data.own_data.layout import Layout
+from fedflock_common.data.own_data.names import listing, name_key, positions
+from fedflock_common.data.own_data.spec import LABEL_COLUMNS, OwnData
+from fedflock_common.data.own_data.table import Table
+from fedflock_common.data.own_data.table_files.containers import file_format
+from fedflock_common.data.own_data.table_files.grid import Chunk, Grid, Request
+from fedflock_common.data.own_data.table_files.parquet import open_parquet
+from fedflock_common.data.own_data.table_files.text import open_text
+from fedflock_common.data.own_data.table_files.workbook import open_workbook
+from fedflock_common.errors import InputError
+
+
+def read_labelled(path: Path, spec: OwnData) -> tuple[Table, Column]:
+    """Return the table, and its column of labels.
+
+    The subject and the column to split by are read even if they are ignored.
+    """
+    labels = [spec.label] if spec.label else list(LABEL_COLUMNS)
+    if not isinstance(spec.header, bool):
+        labels = [spec.header_label(spec.header)]
+    with _open(path, Request(labels, spec.encoding, spec.header, spec.categories)) as grid:
+        if spec.header is False:
+            labels = [spec.header_label([name for name in grid.names if name])]
+        places = _places(grid)
+        label = next((key for key in map(name_key, labels) if key in places), None)
+        if label is None:
+            raise InputError(
+                f"{path} has no label column {labels[0]!r}; it has {_names(grid)}. "
+                "Name the column to predict with `label` in the workflow"
+            )
+        split_by = name_key(spec.split_column or "")
+        special = {label, name_key(spec.subject or ""), split_by}
+        ignored, chosen = positions(spec.ignore).keys() - special, positions(spec.columns)
+        keys = [key for key in places if key not in ignored]
+        exact = special | positions(spec.categories).keys()
+        unused = {
+            key
+            for key in set(keys) - exact - chosen.keys()
+            if chosen or is_id_or_time(grid.names[places[key]])
+        }
+        builder = _TableBuilder(str(path), grid, keys, unused, split_by)
+        table = builder.read(exact, spec.missing, places[label])
+    return table, table.columns[label]
+
+
+def read_columns(path: Path, layout: Layout) -> Table:
+    """Read the columns that a model takes, of every row."""
+    names = [column.name for column in layout.columns]
+    categories = [column.name for column in layout.columns if column.categories]
+    header = layout.header or True
+    request = Request(names, layout.encoding, header, categories, layout.label, for_training=False)
+    with _open(path, request) as grid:
+        places = _places(grid)
+        if missing := [name for name in names if name_key(name) not in places]:
+            raise InputError(f"{path} has no column {listing(missing)}; it has {_names(grid)}")
+        builder = _TableBuilder(str(path), grid, list(map(name_key, names)))
+        return builder.read(positions(categories).keys(), layout.missing)
+
+
+def _open(path: Path, request: Request) -> AbstractContextManager[Grid]:
+    format = file_format(path)
+    if format == "parquet":
+        return open_parquet(path, request)
+    if format == "workbook":
+        return open_workbook(path, request)
+    return open_text(path, format, request)
+
+
+def _places(grid: Grid) -> dict[str, int]:
+    return {name_key(name): place for place, name in enumerate(grid.names) if name}
+
+
+def _names(grid: Grid) -> str:
+    return listing(filter(None, grid.names))
+
+
+class _TableBuilder:
+    """Parses a file's chunks. The columns of numbers share one float32 matrix.
+
+    One block that grows at its end is extended in place. A block for each column would be copied
+    as it grew, and leave holes in the heap.
+    """
+
+    def __init__(
+        self,
+        origin: str,
+        grid: Grid,
+        keys: list[str],
+        unused: Set[str] = frozenset(),
+        all_words: str = "",
+    ) -> None:
+        """The `unused` columns are named but not parsed. The column `all_words` keeps each word."""
+        self._origin, self._grid, self._keys, self._places = origin, grid, keys, _places(grid)
+        self._check_names(set(keys))
+        self._builders = {
+            key: ColumnBuilder(grid.names[self._places[key]], grid.mark, key == all_words)
+            for key in keys
+            if key not in unused
+        }
+
+    def read(self, exact: Set[str], missing: Sequence[str], label: int | None = None) -> Table:
+        """The `exact` columns, and those of words, keep their numbers as float64."""
+        chunks = self._parsed(label)
+        if (first := next(chunks, None)) is None:
+            raise InputError(f"{self._origin} has no rows of data below its header")
+        packed = [k for k, b in self._builders.items() if k not in exact and not b.is_mostly_text]
+        apart = self._builders.keys() - packed
+        matrix, rows = array("f"), array("i")
+        for numbers, values in chain([first], chunks):
+            rows.frombytes(numbers.astype(np.int32).tobytes())
+            limits.check_rows(self._origin, len(rows), len(self._builders))
+            by_key = dict(zip(self._builders, values, strict=True))
+            matrix.frombytes(np.array([by_key[key] for key in packed], np.float32).T.tobytes())
+            for key in apart:
+                self._builders[key].keep(np.asarray(by_key[key]))
+        views = dict(zip(packed, np.asarray(matrix).reshape(len(rows), -1).T, strict=True))
+        columns = {
+            key: self._builders[key].finish(views.get(key)).blanked(missing)
+            if key in self._builders
+            else Column.empty(self._grid.names[self._places[key]], len(rows))
+            for key in self._keys
+        }
+        return Table(self._origin, columns, np.asarray(rows), width=len(self._places))
+
+    def _parsed(self, label: int | None) -> Iterator[Chunk]:
+        places = [self._places[key] for key in self._builders]
+        for numbers, columns in self._grid.chunks(places, label):
+            parsed = []
+            for builder, cells in zip(self._builders.values(), columns, strict=True):
+                try:
+                    parsed.append(builder.parse(cells))
+                except AmbiguousNumberError as error:
+                    where = f"row {numbers[list(cells).index(error.cell)]}, column {builder.name!r}"
+                    raise InputError(f"{self._origin}, {where}: {error}") from None
+            yield numbers, parsed
+
+    def _check_names(self, keys: Iterable[str]) -> None:
+        for place, name in enumerate(self._grid.names):
+            if name and name_key(name) in keys:
+                where = f"{self._origin}, row {self._grid.header_row}, column {place + 1}"
+                if len(name) > limits.MAX_NAME:
+                    raise InputError(f"{where}: a name may be {limits.MAX_NAME} characters long")
+                if (twin := self._places[name_key(name)]) != place:
+                    raise InputError(f"{where}: {name!r} also names column {twin + 1}; rename one")
