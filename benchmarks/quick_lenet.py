@@ -5,6 +5,7 @@ them. The compiled steps differ from PyTorch's only by rounding. It needs gcc.
 """
 
 import ctypes
+import math
 import subprocess
 import tempfile
 from functools import cache
@@ -96,15 +97,14 @@ def run_steps(trainer: Trainer, batches, training) -> WorkMetrics:
         seen.append(-logits[true_class])
         output_grads = np.exp(logits)
         output_grads[true_class] -= 1
-        for value, global_value, velocity, gradient in zip(
-            parameters,
-            global_values,
-            velocities,
-            step.gradients(output_grads / len(labels)),
-            strict=True,
-        ):
-            if training.proximal_mu:
-                gradient += training.proximal_mu * (value - global_value)
+        gradients = step.gradients(output_grads / len(labels))
+        if training.proximal_mu:
+            for gradient, value, start in zip(gradients, parameters, global_values, strict=True):
+                gradient += training.proximal_mu * (value - start)
+        if most := training.max_gradient_norm:
+            norm = math.sqrt(sum(np.vdot(each, each) for each in gradients))
+            gradients = [each * (most / max(norm, most)) for each in gradients]
+        for value, velocity, gradient in zip(parameters, velocities, gradients, strict=True):
             velocity *= training.momentum
             velocity += gradient
             value -= training.learning_rate * velocity
@@ -115,6 +115,7 @@ def run_steps(trainer: Trainer, batches, training) -> WorkMetrics:
         len(all_losses),
         loss=float(all_losses.mean()),
         rms_loss=float(np.sqrt((all_losses**2).mean())),
+        loss_before=float(seen[0].mean()),
     )
 
 

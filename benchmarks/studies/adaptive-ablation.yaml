@@ -1,13 +1,12 @@
-# What each part of the adaptive selector is worth, on the seeds that it was developed on.
+# What each part of the adaptive method is worth, on a fleet like one that it was developed on.
 workflow: workflows/mixed-fleet.yaml
-seeds: [100, 101, 102, 103]
-set: {tasks.*.codec: auto, tasks.*.training.learning_rate: 0.06}
+seeds: [0, 1, 2, 3]
+set: {tasks.*.codec: auto}
 methods:
   adaptive: adaptive
-  whole epochs: adaptive_variants.py:WholeEpochs
-  no overlap: {tasks.*.selector: {name: adaptive, overlap: false}}
+  no whitening: {tasks.*.server_optimizer: {name: whitened, learning_rate: 1.5, whitening: 0}}
   no momentum: {tasks.*.selector: {name: adaptive, momentum: 0}}
+  no overlap: {tasks.*.selector: {name: adaptive, overlap: false}}
   no balance: {tasks.*.selector: {name: adaptive, balance: false}}
-  no merits: adaptive_variants.py:NoMerits
-  plain weights: adaptive_variants.py:PlainWeights
-  over-selection: adaptive_variants.py:Overselecting
+  rate 0.03: {tasks.*.training.learning_rate: 0.03}
+  equal steps: {tasks.*.work_plan: {name: equal, samples: 256}, tasks.*.training.learning_rate: 0.08}
