@@ -23,7 +23,9 @@ class Noise:
 
 
 @pytest.mark.parametrize("shape", [(1, 28, 28), (3, 32, 32)])
-@pytest.mark.parametrize("training", [Training(epochs=2), Training(batch_size=8, proximal_mu=0.1)])
+@pytest.mark.parametrize(
+    "training", [Training(epochs=2), Training(batch_size=8, proximal_mu=0.1, max_gradient_norm=0.3)]
+)
 def test_the_compiled_steps_match_the_trainers(shape, training, monkeypatch):
     trainer = Trainer(build_model("lenet", shape, 10, seed=0).cpu(), Noise(shape))
     start = get_weights(trainer.model)

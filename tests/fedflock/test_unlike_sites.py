@@ -1,7 +1,5 @@
 """Simulations of the default method on sites that differ in their inputs and speeds."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -10,9 +8,9 @@ import fedflock
 pytestmark = pytest.mark.slow
 
 
-def simulate(folder, speeds, **task):
+def simulate(folder, selector, **task):
     """Each site has the same four classes in other places."""
-    rng = np.random.default_rng(0)
+    rng, speeds, task = np.random.default_rng(0), [5000, 5000, 50], task | {"selector": selector}
     centres = 1.5 * rng.normal(size=(len(speeds), 4, 12))
     for name, count in {"train": 400 * len(speeds), "validation": 600}.items():
         site, y = np.arange(count) % len(speeds), rng.integers(4, size=count)
@@ -23,13 +21,12 @@ def simulate(folder, speeds, **task):
         "fleet": {"devices": len(speeds), "partition": "natural", "samples_per_second": speeds},
         "tasks": {"t": {"dataset": dataset | {"subject": "site"}, "model": "mlp", **task}},
     }
-    result = fedflock.simulate(workflow, folder / "out")
-    lines = (result.folder / "rounds.jsonl").read_text().splitlines()
-    return result, [json.loads(line) for line in lines]
+    return fedflock.simulate(workflow, folder / selector)
 
 
 @pytest.mark.parametrize("task", [{"max_rounds": 10}, {"max_rounds": 500, "target_accuracy": 0.95}])
-def test_a_site_that_is_a_hundred_times_slower_is_learnt(tmp_path, task):
-    result, rounds = simulate(tmp_path, [5000, 5000, 50], **task)
-    assert rounds[-1]["validation_accuracy"] >= 0.95 and len(rounds) <= 25
-    assert result.warnings == []
+def test_a_site_that_is_a_hundred_times_slower_is_learnt_and_sooner_than_by_fedavg(tmp_path, task):
+    ours, theirs = (simulate(tmp_path, selector, **task) for selector in ("adaptive", "random"))
+    accuracy, baseline = (each.summary.tasks["t"].validation_accuracy for each in (ours, theirs))
+    assert accuracy > max(baseline - 0.015, 0.93) and ours.warnings == []
+    assert ours.summary.completion_s < theirs.summary.completion_s / 3

@@ -59,6 +59,11 @@ class AggregationRule(Settings):
 class ServerOptimizer(Settings):
     """Computes the next global model from a round's aggregate. Its fields are workflow options."""
 
+    lookahead: ClassVar[float] = 0.0
+    """If set, the state is a velocity for each parameter. Devices train from the weights that
+    `step` returns. The model that is scored and saved trails them by this multiple of the velocity,
+    which averages out the noise of single rounds."""
+
     @abstractmethod
     def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:
         """Returns the next model and the next state, and changes none of its arguments.

@@ -6,6 +6,7 @@ them lets the others progress. Shampoo (Gupta et al., arXiv 1802.09568) and Muon
 """
 
 import math
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,7 @@ class Whitened(ServerOptimizer):
     momentum: float = Field(0.5, ge=0, lt=1)
     whitening: float = Field(0.8, ge=0, le=1)
     """With 1 an update's singular values become nearly equal, and with 0 they stay as they are."""
+    lookahead: ClassVar[float] = 0.75
 
     @np.errstate(over="ignore", invalid="ignore")  # scoring rejects a model that overflows
     def step(self, model: Weights, aggregate: Weights, state: Weights) -> tuple[Weights, Weights]:
@@ -35,8 +37,9 @@ class Whitened(ServerOptimizer):
         for name, weights in model.items():
             kind = np.promote_types(weights.dtype, np.float32)
             delta = self._whiten(np.subtract(aggregate[name], weights, dtype=kind))
+            delta *= self.learning_rate
             velocities[name] = np.asarray(delta + self.momentum * state.get(name, 0.0), kind)
-            step = self.learning_rate * (delta + self.momentum * velocities[name])
+            step = delta + self.momentum * velocities[name]
             stepped[name] = np.asarray(weights + step, weights.dtype)
         return stepped, velocities
 

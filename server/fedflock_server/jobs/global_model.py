@@ -138,7 +138,7 @@ class GlobalModel:
 
     def aggregate(self, command: Aggregate, updates: Mapping[str, ReadUpdate]) -> None:
         """Combine the updates, which are by device, and take the server optimizer's step."""
-        base = self.versions[command.base].weights
+        base = self.versions[command.base].for_training.weights
         aggregate = RoundUpdates(self, command, updates).aggregate(updates.keys())
         optimizer = self.spec.round_optimizer(command.momentum, command.server_rate)
         stepped, self._optimizer_states[command.version] = optimizer.step(
@@ -146,7 +146,7 @@ class GlobalModel:
             {name: aggregate.pop(name) for name in self.parameter_names if name in base},
             self._optimizer_states[command.base],
         )
-        set_weights(self._network, aggregate | stepped)
+        set_weights(self._network, aggregate | stepped | self._moved(stepped, command.version, -1))
         del aggregate, stepped  # before the new version takes the same memory again
         self._add_version(command.version)
 
@@ -198,7 +198,20 @@ class GlobalModel:
 
     def _add_version(self, number: int) -> None:
         weights = view_weights(self._network, skip=self._frozen)
-        self.versions[number] = ModelVersion(
+        self.versions[number] = version = self._version(weights)
+        if ahead := self._moved(weights, number, 1):
+            version.ahead = self._version(weights | ahead)
+
+    @np.errstate(over="ignore", invalid="ignore")  # scoring rejects a model that overflows
+    def _moved(self, weights: Weights, version: int, sign: int) -> Weights:
+        """The parameters, moved by the server optimizer's lookahead. Empty if it has none."""
+        if not (factor := sign * self.spec.round_optimizer().lookahead):
+            return {}
+        velocities = self._optimizer_states[version].items()
+        return {n: np.asarray(weights[n] + factor * v, weights[n].dtype) for n, v in velocities}
+
+    def _version(self, weights: Weights) -> ModelVersion:
+        return ModelVersion(
             weights,
             self._frozen,
             self._frozen_digest,
@@ -215,7 +228,7 @@ class RoundUpdates:
         self, model: GlobalModel, command: Aggregate, updates: Mapping[str, ReadUpdate]
     ) -> None:
         self._model, self._updates = model, updates
-        self._version = model.versions[command.base]
+        self._version = model.versions[command.base].for_training
         self._base = self._version.weights
         self._weights = {part.device: part.weight for part in command.contributions}
 

@@ -83,6 +83,12 @@ class ModelVersion:
         """The names of the tensors that are not parameters."""
         self.unset = {n for n in buffers & weights.keys() if not np.isfinite(views[n]).all()}
         """The buffers that hold infinity, as an observer's do until it has seen data."""
+        self.ahead: ModelVersion | None = None
+        """The weights that devices train from, if the server optimizer has a lookahead."""
+
+    @property
+    def for_training(self) -> "ModelVersion":
+        return self.ahead or self
 
     def comparable(self, weights: Weights) -> Weights:
         """Leave out the tensors whose difference from this version is not a finite number."""

@@ -27,7 +27,7 @@ def screen(
     """Reads every update, one at a time, so it is slow."""
     if not command.guarded:
         return ScreenedUpdates(command, updates, {})
-    version = model.versions[command.base]
+    version = model.versions[command.base].for_training
     base = version.weights
     parameters = base.keys() & model.parameter_names
     sizes = {

@@ -141,6 +141,7 @@ class Runtime:
             version = earlier.version
         else:
             version = self.run.model_version(order.task, command.version)
+            version = version if order.work == "evaluate" else version.for_training
         self._dispatches[device] = dispatch = Dispatch(device, order, version, version.trainable)
         cached = self._cached[device].get(order.task, CachedModelIds())
 

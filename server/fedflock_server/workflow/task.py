@@ -188,7 +188,7 @@ class Task(Settings):
             needed.add(HEADER_AND_MISSING)
         return frozenset(needed)
 
-    def round_optimizer(self, momentum: float, learning_rate: float) -> ServerOptimizer:
+    def round_optimizer(self, momentum: float = 0, learning_rate: float = 1) -> ServerOptimizer:
         """The task's own server optimizer, or else the selector's with this round's settings."""
         if self.server_optimizer:
             return self.server_optimizer.method

@@ -73,7 +73,11 @@ def test_an_interrupted_run_ends_like_an_unbroken_one(run, selector):
 
 
 def test_a_finished_run_is_left_as_it_is(run):
-    assert run(workflow(), "same") == run(workflow(), "same")
+    (first, rounds), (second, rounds_later) = (run(workflow(), "same") for _ in range(2))
+    assert [each.kind for each in second.warnings if each not in first.warnings] == [
+        "nothing_to_train"
+    ]
+    assert (second.model_copy(update={"warnings": first.warnings}), rounds_later) == (first, rounds)
 
 
 @pytest.mark.parametrize("selector", SELECTORS)

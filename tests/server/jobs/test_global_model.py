@@ -114,3 +114,14 @@ def test_momentum_adds_a_share_of_the_last_step_also_after_a_restart(keys, selec
         average(model, [value, value], momentum=selectors)
         assert set(flat(model.state)) == {expected}
         model = global_model(model.commit(model.committed), **keys)
+
+
+def test_devices_train_ahead_of_the_saved_model_also_after_a_restart():
+    keys = {"server_optimizer": {"name": "whitened", "whitening": 0}}
+    model = global_model(**keys)
+    start = flat(model.state)
+    average(model, [4, 4])
+    for each in (model, global_model(model.commit(1), **keys)):
+        version = each.versions[1]
+        assert flat(version.weights) == pytest.approx(start + 0.75 * (4 - start))
+        assert flat(version.for_training.weights) == pytest.approx(start + 1.5 * (4 - start))
