@@ -19,7 +19,7 @@ from fedflock.trained.model import InferencePipeline, TrainedModel
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.errors import FedflockError, InputError, require_extra
 from fedflock_common.io.files import write_atomically
-from fedflock_common.models.state import is_dense
+from fedflock_common.models.state import is_dense, leaving_no_trace
 
 Format = Literal["torch", "onnx"]
 
@@ -89,8 +89,11 @@ def _as_onnx(model: TrainedModel, metadata: str) -> bytes:
     integers = list(layout.integer_inputs)
     examples[:, integers] = noise[:, integers] > 0
     output = "probabilities" if layout.classes else "prediction"
-    pipeline = InferencePipeline(copy.deepcopy(model.module), layout).cpu().eval()
-    with tempfile.TemporaryDirectory() as scratch, _silence_exporter():
+    module = model.module  # a pruned or weight-normalised one cannot be copied
+    if next(module.parameters()).device.type != "cpu":
+        module = copy.deepcopy(module)
+    pipeline = InferencePipeline(module, layout).cpu().eval()
+    with tempfile.TemporaryDirectory() as scratch, _silence_exporter(), leaving_no_trace(module):
         draft = str(Path(scratch, "model.onnx"))
         try:
             torch.onnx.export(
