@@ -1,13 +1,12 @@
 """Exports a trained model for use without fedflock, as a PyTorch state dict or an ONNX graph."""
 
-import copy
 import io
 import json
 import logging
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Literal
 
@@ -16,10 +15,12 @@ import torch
 from numpy.typing import NDArray
 
 from fedflock.trained.model import InferencePipeline, TrainedModel
+from fedflock.trained.observers import fixed_observers
 from fedflock_common.config.seeds import derive_rng
 from fedflock_common.errors import FedflockError, InputError, require_extra
 from fedflock_common.io.files import write_atomically
 from fedflock_common.models.state import is_dense, leaving_no_trace
+from fedflock_common.models.traits import traits_of
 
 Format = Literal["torch", "onnx"]
 
@@ -81,19 +82,26 @@ def _as_state_dict(model: TrainedModel) -> bytes:
 
 def _as_onnx(model: TrainedModel, metadata: str) -> bytes:
     require_extra("onnx", "onnx", "onnxscript", "onnxruntime")
+    module = model.module
+    device = next(module.parameters()).device
+    try:
+        with leaving_no_trace(module.cpu()), fixed_observers(module):
+            return _checked_graph(model, metadata)
+    finally:
+        module.to(device)
+
+
+def _checked_graph(model: TrainedModel, metadata: str) -> bytes:
     import onnx
 
     layout = model.layout
     noise = derive_rng(0, "export").standard_normal((3, *layout.shape), np.float32)
     examples = noise * layout.scaling.deviation + layout.scaling.mean
     integers = list(layout.integer_inputs)
-    examples[:, integers] = noise[:, integers] > 0
+    examples[:, integers] = traits_of(model.module).filler + (noise[:, integers] > 0)
     output = "probabilities" if layout.classes else "prediction"
-    module = model.module  # a pruned or weight-normalised one cannot be copied
-    if next(module.parameters()).device.type != "cpu":
-        module = copy.deepcopy(module)
-    pipeline = InferencePipeline(module, layout).cpu().eval()
-    with tempfile.TemporaryDirectory() as scratch, _silence_exporter(), leaving_no_trace(module):
+    pipeline = InferencePipeline(model.module, layout).eval()
+    with tempfile.TemporaryDirectory() as scratch, _silence_exporter():
         draft = str(Path(scratch, "model.onnx"))
         try:
             torch.onnx.export(
@@ -130,7 +138,9 @@ def _check_onnx(model: TrainedModel, content: bytes, examples: NDArray[np.float3
             session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
             (outputs,) = session.run(None, {"input": inputs})
         except Exception as error:  # onnxruntime's errors share no base
-            raise FedflockError(f"onnxruntime cannot run the export: {error}") from error
+            raise FedflockError(
+                f"onnxruntime cannot run the export ({error}); --format torch still works"
+            ) from error
         if outputs.shape != expected.shape or not np.allclose(outputs, expected, atol=tolerance):
             raise FedflockError(
                 f"the ONNX export of {model.name} gives other outputs than the model, so it was "
@@ -144,7 +154,11 @@ def _silence_exporter() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(), redirect_stdout(io.StringIO()):
+        with (
+            warnings.catch_warnings(),
+            redirect_stdout(io.StringIO()),
+            redirect_stderr(io.StringIO()),
+        ):
             warnings.simplefilter("ignore")
             yield
     finally:

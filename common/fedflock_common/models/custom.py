@@ -45,7 +45,7 @@ def build_own_model(
             model = _call(name, build, shape, outputs)
             if traits.is_lazy:
                 with torch.no_grad(), preserving_buffers(model):
-                    model.eval()(torch.zeros(2, *shape, dtype=traits.input_type))
+                    model.eval()(torch.full((2, *shape), traits.filler, dtype=traits.input_type))
         set_traits(model, _settle_buffers(model, traits))
         return model.train().to(device)
 

@@ -31,7 +31,8 @@ def fingerprint(
 ) -> ModelFingerprint:
     """Build the model on the CPU, and run it with fixed weights on fixed inputs."""
     model = build_own_model(reference, shape, outputs, seed).eval()
-    _outputs(model, np.zeros((2, *shape), np.float32))  # this gives observers their first values
+    # This gives observers their first values.
+    _outputs(model, np.full((2, *shape), traits_of(model).filler, np.float32))
     state = sorted(exchanged_tensors(model).items())
     for name, tensor in state:
         if tensor.is_floating_point() and tensor.numel() and tensor.float().isfinite().all():
@@ -39,7 +40,7 @@ def fingerprint(
     inputs = derive_rng("fingerprint").random((4, *shape), np.float32) * 6 - 3
     results, integer_results = _outputs(model, inputs), []
     if integers := list(traits_of(model).integer_inputs):
-        inputs[:, integers] = inputs[:, integers] > 0
+        inputs[:, integers] = traits_of(model).filler + (inputs[:, integers] > 0)
         integer_results = _outputs(model, inputs)
     return ModelFingerprint(
         tensors=xxh3_64_digest(repr([(name, tuple(t.shape)) for name, t in state]).encode()),

@@ -26,6 +26,8 @@ class Traits:
     outputs: int = 0
     """The number of outputs for each sample. With 0, the model's result is used as it is."""
     input_type: torch.dtype = torch.float32
+    filler: int = 0
+    """A value that it accepts for every input: 1 if it refuses 0, which often means padding."""
     integer_inputs: tuple[int, ...] = ()
     """The positions on a sample's first axis that the model reads as integers."""
     has_auxiliary_outputs: bool = False

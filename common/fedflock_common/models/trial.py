@@ -1,8 +1,9 @@
 """The trial run of a user's model, which refuses an unsuitable one early and finds its traits.
 
-It runs on batches of zeros, and on a copy of the model that is then thrown away.
+It runs on batches of zeros or ones, and on a copy of the model that is then thrown away.
 """
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -32,7 +33,7 @@ class Trial:
         self, name: str, model: nn.Module, shape: tuple[int, ...], outputs: int, on: torch.device
     ) -> None:
         self._name, self._model, self._shape, self._outputs = name, model, shape, outputs
-        self._device, self._input_type = on, torch.float32
+        self._device, self._input_type, self._filler = on, torch.float32, 0
 
     def run(self) -> Traits:
         """Raises InputError if the model cannot be scored or trained."""
@@ -63,6 +64,7 @@ class Trial:
         return Traits(
             outputs=self._outputs,
             input_type=self._input_type,
+            filler=self._filler,
             needs_two_samples=not self._takes_one_sample(),
             integer_inputs=self._integer_inputs(),
             has_auxiliary_outputs=trained > scored,
@@ -83,11 +85,13 @@ class Trial:
     def _forms(self) -> _Forms:
         return {key: _form(t) for key, t in exchanged_tensors(self._model, keep_vars=True).items()}
 
-    def _zeros(self, samples: int) -> Tensor:
-        return torch.zeros(samples, *self._shape, dtype=self._input_type, device=self._device)
+    def _batch(self, samples: int) -> Tensor:
+        return torch.full(
+            (samples, *self._shape), self._filler, dtype=self._input_type, device=self._device
+        )
 
     def _predict(self, samples: int) -> list[Tensor]:
-        return self._checked(self._model(self._zeros(samples)), samples)
+        return self._checked(self._model(self._batch(samples)), samples)
 
     def _checked(self, result: object, samples: int) -> list[Tensor]:
         if not (found := predictions(result, samples, self._outputs)):
@@ -99,9 +103,10 @@ class Trial:
         """Find the type of input that the model takes. Return its number of predictions."""
         own = [each.dtype for each in self._model.parameters() if each.is_floating_point()]
         errors = []
-        for self._input_type in dict.fromkeys([torch.float32, *own[:1], torch.int64]):
+        types = dict.fromkeys([torch.float32, *own[:1], torch.int64])
+        for self._input_type, self._filler in itertools.product(types, (0, 1)):
             try:
-                result = self._model.eval()(self._zeros(2))
+                result = self._model.eval()(self._batch(2))
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
@@ -146,11 +151,11 @@ class Trial:
         size = self._shape[0]
         if self._input_type == torch.int64:
             return tuple(range(size))
-        # Each position has a value of its own, which is 0 as an integer.
-        markers = torch.linspace(0.0123, 0.4321, size, device=self._device)
-        inputs = self._zeros(2) + markers.reshape(size, *(1 for _ in self._shape[1:]))
+        # Each position has a value of its own, which is the filler as an integer.
+        markers = self._filler + torch.linspace(0.0123, 0.4321, size, device=self._device)
+        inputs = markers.reshape(size, *(1 for _ in self._shape[1:])).expand(2, *self._shape)
         with suppress(Exception), preserving_buffers(self._model), _Casts(markers) as casts:
-            self._model.eval()(inputs.to(self._input_type))
+            self._model.eval()(inputs.contiguous().to(self._input_type))
         return tuple(casts.seen.nonzero().flatten().tolist())
 
 

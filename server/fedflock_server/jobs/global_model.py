@@ -129,7 +129,7 @@ class GlobalModel:
     def fill_unset_buffers(self) -> None:
         """Give them values from a batch of zeros. Devices of release 0.1.0 take no placeholder."""
         network = self._network
-        if unset := unset_buffers(network).keys():
+        if (unset := unset_buffers(network).keys()) and not traits_of(network).filler:
             device = next(network.parameters()).device
             with leaving_no_trace(network):
                 run_model(network.eval(), torch.zeros(2, *self.data.layout.shape, device=device))

@@ -34,7 +34,7 @@ def find_axes(network: nn.Module, shape: tuple[int, ...], size: int, side: Side)
     if integers := list(traits.integer_inputs):
         if side == "columns":  # a number must not move to where an index is read
             return None
-        inputs[:, integers] = (inputs[:, integers] > 0).float()
+        inputs[:, integers] = traits.filler + (inputs[:, integers] > 0).float()
 
     def run(state: dict[str, Tensor], inputs: Tensor) -> Tensor:
         copies = {name: tensor.clone() for name, tensor in state.items()}  # observers write to them

@@ -1,6 +1,7 @@
 """Ordinary PyTorch models train, resume, predict and export."""
 
 import json
+from collections import deque
 
 import numpy as np
 import pytest
@@ -11,17 +12,22 @@ import fedflock
 from fedflock.trained.export import export_model
 from fedflock_client.learners.trainer import Trainer
 from fedflock_common.data.datasets import Samples, Scaling
+from fedflock_common.data.own_data import OwnData, negotiate_layout, open_source
+from fedflock_common.data.own_data.conversion import Conversion
 from fedflock_common.models.builtin import build_model, get_weights
 from fedflock_common.models.evaluation import evaluate
 from fedflock_common.models.fingerprint import difference, fingerprint, reference_fingerprint
 from fedflock_common.models.training import Training
+from fedflock_server.aggregation.screening import Workload, judge, measure
+from fedflock_server.jobs.task_warnings import TaskWarnings
+from fedflock_server.jobs.unit_checks import UnitChecks
 from tests.fedflock.own_models import zoo
 from tests.fedflock.own_models.conftest import ZOO
 from tests.processes import read_rounds
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::RuntimeWarning")]
 
-TOKENS = ["Tokens", "CastTokens", "Mixed"]
+TOKENS = ["Tokens", "CastTokens", "Padded", "Mixed"]
 STATEFUL = ["fused_observers", "python_observers", "Buffers"]
 OTHERS = ["Tied", "Sparse", "Auxiliary", "Named", "Half", "Squeezed", "lazy"]
 
@@ -54,7 +60,7 @@ def test_it_trains_resumes_predicts_and_exports(simulate, rows, tmp_path, name):
         np.testing.assert_equal(get_weights(fresh), saved())
 
 
-@pytest.mark.parametrize("name", [*STATEFUL, "Sparse"])
+@pytest.mark.parametrize("name", ["python_observers", "Buffers", "Sparse"])
 @pytest.mark.parametrize(
     "task",
     [
@@ -141,6 +147,43 @@ def test_unsuitable_integers_are_explained(simulate, rows, change, message):
     np.savez("bad.npz", x=rows["ids.npz"] + change, y=np.arange(280) % 2)
     with pytest.raises(fedflock.InputError, match=message):
         simulate("Tokens", dataset="bad.npz")
+
+
+def test_integers_of_another_range_are_not_taken_for_other_units(tmp_path):
+    rng, spec, described = np.random.default_rng(0), OwnData(), {}
+    for device, highest in {"a": 50, "b": 50, "c": 50, "d": 5000}.items():
+        np.savez(tmp_path / "a.npz", x=rng.integers(highest, size=(200, 6)), y=np.arange(200) % 2)
+        source = open_source("a.npz", tmp_path, spec, False)
+        described[device] = source.describe()
+    scaled = negotiate_layout(spec, False, described, None)
+    for layout, faults in ((scaled, ["d"]), (scaled.with_integer_inputs(tuple(range(6))), [])):
+        (checks := UnitChecks(TaskWarnings("t", [], deque()), True)).screen(layout, described)
+        assert list(checks.faults) == faults
+
+    mixed = scaled.with_integer_inputs((0,))
+    converted = Conversion(gains=[100] * 6, offsets=[0] * 6).applied_to(
+        source.samples(mixed), mixed
+    )
+    assert (converted.batch(np.arange(200))[0][:, 0] == converted.inputs[:, 0]).all()
+
+
+def test_counts_that_grow_with_a_device_s_data_are_no_fault():
+    base = {"count": np.zeros(1, np.float32)}
+    sizes = {
+        device: measure({"count": np.float32([32 * steps])}, base, (), Workload(steps))
+        for device, steps in {"a": 10, "b": 10, "large": 300}.items()
+    }
+    assert not any(each.fault or each.ignore_buffers for each in judge(sizes, {}).values())
+
+
+@pytest.mark.parametrize("name", ["fused_observers", "Mixed"])
+def test_the_onnx_export_predicts_as_the_model_does(simulate, rows, tmp_path, name):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    simulate(name, dataset=(data := "ids.npz" if name in TOKENS else "rows.npz"))
+    export_model(model := fedflock.load_model("out", "t"), "onnx", tmp_path / "t.onnx")
+    inputs = model.prepare(rows[data])
+    (exported,) = onnxruntime.InferenceSession("t.onnx").run(None, {"input": inputs})
+    np.testing.assert_allclose(exported, model.outputs(inputs), atol=0.02)
 
 
 def test_other_code_for_integers_is_noticed(tmp_path):

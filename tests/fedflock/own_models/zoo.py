@@ -137,6 +137,15 @@ class CastTokens(Tokens):
         return super().forward(x.long())
 
 
+class Padded(Tokens):
+    """0 is padding, and a sequence must not be empty."""
+
+    def forward(self, x):
+        lengths = ((ids := x.long()) != 0).sum(1)
+        nn.utils.rnn.pack_padded_sequence(ids, lengths, batch_first=True, enforce_sorted=False)
+        return super().forward(ids)
+
+
 class Mixed(Tokens):
     """The first input is an index, and the others are measurements."""
 
