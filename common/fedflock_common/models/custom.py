@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -20,7 +19,6 @@ from fedflock_common.models.state import (
     is_dense,
     preserving_buffers,
     set_buffer,
-    to_array,
 )
 from fedflock_common.models.traits import Traits, set_traits, traits_of
 from fedflock_common.models.trial import Trial
@@ -92,6 +90,11 @@ def _settle_buffers(model: nn.Module, traits: Traits) -> Traits:
     return replace(traits, late_buffers=late)
 
 
+def _is_finite(buffer: torch.Tensor) -> bool:
+    """It avoids numpy, since a tensor that numpy has seen can no longer be resized."""
+    return bool((buffer.float() if buffer.element_size() == 1 else buffer).isfinite().all())
+
+
 def freeze(model: nn.Module, layers: Sequence[str]) -> frozenset[str]:
     """Exclude `layers` from training, and return the names of all tensors that never change."""
     state, traits = exchanged_tensors(model, keep_vars=True), traits_of(model)
@@ -108,7 +111,7 @@ def freeze(model: nn.Module, layers: Sequence[str]) -> frozenset[str]:
         if isinstance(tensor, nn.Parameter):
             fixed = not tensor.requires_grad
         else:  # an attention mask contains infinities, which cannot be averaged
-            fixed = name not in traits.statistics and not np.isfinite(to_array(tensor)).all()
+            fixed = name not in traits.statistics and not _is_finite(tensor)
         if fixed:
             frozen.add(name)
     if not any(parameter.requires_grad for parameter in model.parameters()):
