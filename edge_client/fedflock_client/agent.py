@@ -83,6 +83,8 @@ class Agent:
         self._outbox: _Outbox | None = None
         self._retry_s, self._failed_connects = _FIRST_RETRY_S, 0
         self._warned: set[str] = set()
+        self._has_joined = False
+        self._unanswered_since_s: float | None = None
         self._reading_again = False
         """Whether the device has ended its session itself, because its files have changed."""
 
@@ -124,9 +126,25 @@ class Agent:
             elif error.code() not in _FINAL:
                 self._failed_connects += 1
                 self._warn_once(f"waiting for the server at {route}: {cause}")
+                self._give_up_if_due(str(route), cause)
             elif not (unknown_device and self._identity.try_newer_invite()):
                 raise FedflockError(f"the server refused this device: {cause}") from None
         return None
+
+    def _give_up_if_due(self, address: str, cause: str) -> None:
+        """A device that has never enrolled may have been started before its server, and waits."""
+        limit_s = self._options.give_up_after_s
+        if not (limit_s and self._identity.credential.device):
+            return
+        if self._unanswered_since_s is None:
+            self._unanswered_since_s = time.monotonic()
+            log.info("if no server answers for %g s, this device gives up", limit_s)
+        elif time.monotonic() - self._unanswered_since_s >= limit_s:
+            raise FedflockError(
+                f"gave up after {limit_s:g} s without an answer from the server at {address}: "
+                f"{cause}. Its run may have ended while this device was away. To wait longer, "
+                "raise --give-up-after"
+            )
 
     def _warn_once(self, text: str) -> None:
         if text not in self._warned:
@@ -148,6 +166,7 @@ class Agent:
         stub, metadata = connection.stub, connection.metadata
         ask = partial(stub.GetTasks, metadata=metadata, timeout=CONNECT_S)
         tasks = await ask(pb.GetTasksRequest())
+        self._unanswered_since_s = None
         self._identity.mark_invite_used()
         # Repeat until the tasks stay the same, since the server may restart while we prepare.
         while tasks != self._tasks:
@@ -202,6 +221,7 @@ class Agent:
             order=self._runner.id if self._runner else replied,
             frozen=self._frozen,
             editions={task: state.model_tag for task, state in self._codec_states.items()},
+            reconnecting=self._has_joined,
         )
         # A report that misses this session is not kept: the next Join corrects the server.
         self._outbox = asyncio.Queue()
@@ -217,6 +237,7 @@ class Agent:
                 if message.HasField("welcome"):
                     log.info("joined %s as %s", address, self._identity.credential.device)
                     self._connection.set_result(connection)
+                    self._has_joined = True
                     self._retry_s, self._warned = _FIRST_RETRY_S, set()
                     self._failed_connects -= 1  # after a break, try the same address first
                 self._handle(message)
@@ -235,8 +256,11 @@ class Agent:
             if runner:
                 runner.stop()
             self._reply, self._runner = None, self._begin(message.order)
-        elif message.HasField("cancel") and runner and runner.id == message.cancel:
-            runner.stop()
+        elif message.HasField("cancel"):
+            if runner and runner.id == message.cancel:
+                runner.stop()
+            for codec_state in self._codec_states.values():
+                codec_state.discarded(message.cancel)
 
     def _send_reply(self) -> None:
         if self._outbox and self._reply:

@@ -6,6 +6,7 @@ from fedflock_common.errors import PeerError
 from fedflock_common.tensors import codecs
 from fedflock_common.tensors.codecs import Codec, quantize, sparsify_topk
 from fedflock_common.tensors.weights import Bytes, Weights, decode, encode
+from fedflock_common.wire.orders import Order
 
 
 class CodecState:
@@ -18,6 +19,14 @@ class CodecState:
         self._residuals: Weights = {}
         """Error feedback: what `topk` has dropped so far, which is added to the next update."""
         self._pending_residuals: Weights | None = None
+        self._last_delivery: tuple[Order, Weights] | None = None
+        """The order of the last update, and the residuals that went into it."""
+
+    def begin(self, order: Order) -> None:
+        """If a round is given out again, its earlier update did not count."""
+        last = self._last_delivery
+        if last and order.work == "train" and order.round <= last[0].round:
+            self.discarded(last[0].id)
 
     def receive(self, blob: Bytes, codec: Codec, model_tag: bytes, reference: bytes) -> Weights:
         if codec == "none":
@@ -45,7 +54,13 @@ class CodecState:
         self._pending_residuals = residuals
         return codecs.pack(deltas, trained, {})
 
-    def delivered(self) -> None:
+    def delivered(self, order: Order) -> None:
         """Commit the new residuals only on delivery, so that a lost upload keeps the old ones."""
         if self._pending_residuals is not None:
+            self._last_delivery = order, self._residuals
             self._residuals, self._pending_residuals = self._pending_residuals, None
+
+    def discarded(self, order: int) -> None:
+        """The server has dropped this order's update, so the residuals in it are still owed."""
+        if self._last_delivery and self._last_delivery[0].id == order:
+            self._residuals, self._last_delivery = self._last_delivery[1], None

@@ -37,3 +37,5 @@ class DeviceOptions:
     withhold_labels: bool = False
     insecure: bool = False
     keepalive_s: float = KEEPALIVE_S
+    give_up_after_s: float = 3600
+    """How long an enrolled device tries to reach its server. With 0 it never gives up."""

@@ -85,6 +85,7 @@ class RoundRunner:
 
     async def _run(self) -> None:
         order = read_order(self._order)
+        self._codec_state.begin(order)
         if self._order.model.size > MAX_MODEL_BYTES:
             raise PeerError(f"the model is over the limit of {MAX_MODEL_BYTES >> 30} GiB")
         if not (inline := bool(self._model)):
@@ -102,7 +103,7 @@ class RoundRunner:
         elif result:
             await self._retry(partial(self._upload, *result))
             self.delivered = True
-            self._codec_state.delivered()
+            self._codec_state.delivered(order)
         if order.work == "train":
             metrics, label = self._metrics, f"{order.task}: round {order.round}"
             figures = metrics.samples_seen, metrics.compute_s, metrics.loss or 0

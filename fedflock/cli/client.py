@@ -83,6 +83,14 @@ def _device_options(
         bool, typer.Option("--insecure", help="Accept an invite to a server without TLS.")
     ] = False,
     keepalive: Keepalive = 20,
+    give_up_after: Annotated[
+        float,
+        typer.Option(
+            min=0,
+            metavar="SECONDS",
+            help="Once enrolled, exit if no server answers for this long. 0 waits for ever.",
+        ),
+    ] = 3600,
     json_logs: JsonLogs = False,
 ) -> "DeviceOptions":
     from fedflock_client.options import DeviceOptions
@@ -106,6 +114,7 @@ def _device_options(
         withhold_labels=withhold_labels,
         insecure=insecure,
         keepalive_s=keepalive,
+        give_up_after_s=give_up_after,
     )
 
 

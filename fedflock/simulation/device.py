@@ -58,6 +58,7 @@ class SimulatedDevice:
 
     def begin(self, dispatch: Dispatch, now: float) -> SimulatedOrder:
         timing = self.timing
+        self._codecs[dispatch.order.task].begin(dispatch.order)
         received_s = timing.message("down", now)
         asked_s = now if dispatch.inline else timing.message("up", received_s)
         size = timing.charged_bytes("down", len(dispatch.model.data))
@@ -85,12 +86,16 @@ class SimulatedDevice:
 
     def finish(self, current: SimulatedOrder) -> Report:
         if current.update:
-            self._codecs[current.dispatch.order.task].delivered()
+            self._codecs[current.dispatch.order.task].delivered(current.dispatch.order)
         report = self.stop(current, current.reported_s)
         metrics = replace(current.metrics, compute_s=report.metrics.compute_s)
         if current.failure:
             return replace(report, status="failed", reason=current.failure, metrics=metrics)
         return replace(report, status="done", metrics=metrics)
+
+    def discard_update(self, order: int) -> None:
+        for codec in self._codecs.values():
+            codec.discarded(order)
 
     def stop(self, current: SimulatedOrder, now: float) -> Report:
         """Returns what the device would have measured by `now`."""

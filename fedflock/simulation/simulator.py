@@ -113,6 +113,7 @@ class SimulatedTransport:
 
     def cancel(self, device: str, order: int) -> None:
         target = self._devices[device]
+        target.discard_update(order)
         if (current := target.current) and current.dispatch.order.id == order:
             told_s = target.timing.message("down", self._clock.now())
             report = partial(self._report, current.dispatch, target.stop(current, told_s))
@@ -142,7 +143,9 @@ class SimulatedTransport:
 
     def _join(self, device: SimulatedDevice) -> None:
         device.connected = True
-        joined = events.Joined(device.id, device.shard_summaries(), features=FEATURES)
+        # A dropout is a loss of the link, and not a crash.
+        shards = device.shard_summaries()
+        joined = events.Joined(device.id, shards, features=FEATURES, reconnecting=True)
         self._note_findings(device)
         self.runtime.join(self.runtime.run.admit(joined), device.cached_models())
 

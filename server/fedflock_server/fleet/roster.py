@@ -13,12 +13,14 @@ from dataclasses import dataclass, replace
 from fedflock_common.models.training import WorkMetrics
 from fedflock_common.wire.orders import Report
 from fedflock_server.fleet import measurements
+from fedflock_server.fleet.crashes import CRASHES_BEFORE_BACKOFF, Crashes
 from fedflock_server.selection.base import Candidate, Choice, Participation
 from fedflock_server.state.commands import Cancel, Command, Notice, Send
 from fedflock_server.state.events import Joined
 from fedflock_server.state.records import DeviceRecord, Outcome
 from fedflock_server.state.run_state import DeviceProfile, RunState
 from fedflock_server.state.screening import is_set_aside
+from fedflock_server.state.warnings import Warnings
 
 FAILURES_BEFORE_BACKOFF = 3
 FIRST_BACKOFF_S = 30
@@ -142,6 +144,9 @@ class Roster:
         self._outbox, self._features = outbox, features
         self._delivered: dict[str, int] = {}
         """Each device's last order whose update was accepted."""
+        self._interrupted: dict[str, Assignment] = {}
+        """What each device was working on when it left."""
+        self._crashes = Crashes(state, Warnings(state, outbox))
 
     def is_usable(self, id: str, task: str, now: float) -> bool:
         """A device that the guards have set aside is usable only if no other device is there."""
@@ -160,6 +165,10 @@ class Roster:
             and not (assignment and assignment.unresponsive)
             and not (failure and failure.backoff_until_s > now)
         )
+
+    def is_unstable(self, id: str) -> bool:
+        """It has crashed recently, so rounds do not wait for it to come back."""
+        return self._crashes.is_unstable(id, self.connected)
 
     def usable(self, task: str, now: float) -> list[str]:
         return sorted(id for id in self.connected if self.is_usable(id, task, now))
@@ -181,7 +190,10 @@ class Roster:
         self.heard_s[id] = now
 
         assignment = self.assignments.get(id)
-        if assignment and (assignment.outcome or assignment.order.task not in shards):
+        lost = self._interrupted.pop(id, assignment)
+        restarted = event.order is None and not event.reconnecting
+        paused = lost and restarted and self._record_crash(id, lost.order.task, now)
+        if assignment and (paused or assignment.outcome or assignment.order.task not in shards):
             self._drop(assignment, now)
             assignment = None
         if assignment and event.order != assignment.order.id:
@@ -194,9 +206,11 @@ class Roster:
         self.connected.discard(id)
         self._devices[id].connected = False
         self._state.mark("devices", id)
-        assignment = self.assignments.get(id)
+        if not (assignment := self.assignments.get(id)):
+            return
+        self._interrupted[id] = assignment
         # Training is worth waiting for: the device may be back before its deadline.
-        if assignment and (assignment.outcome or assignment.order.work != "train"):
+        if assignment.outcome or assignment.order.work != "train" or self.is_unstable(id):
             self._drop(assignment, now)
 
     def send(self, assignment: Assignment) -> None:
@@ -209,6 +223,7 @@ class Roster:
         if assignment is None or assignment.order.id != report.order:
             return  # a duplicate, or from before a restart
         self._release(id)
+        self._interrupted.pop(id, None)
         device, order = self._devices[id], assignment.order
         report, trained = measurements.bounded(report), order.work == "train"
         measurements.record(device, report, order, assignment.setting if trained else None)
@@ -229,6 +244,7 @@ class Roster:
             self.record_failure(id, order.task, report.reason or "it stopped unasked", now)
         elif trained:
             device.times_late, self._delivered[id] = 0, order.id
+            self._crashes.record_update(id, now)
 
     def give_up(self, assignment: Assignment, outcome: Outcome, now: float) -> None:
         """Stop waiting for the device, and tell it to stop."""
@@ -263,18 +279,33 @@ class Roster:
         failure.count, failure.reason = failure.count + 1, reason
         text = f"{task}: {id} failed: {reason}"
         if (excess := failure.count - FAILURES_BEFORE_BACKOFF) >= 0:
-            backoff_s = min(FIRST_BACKOFF_S * 2 ** min(excess, 10), LONGEST_BACKOFF_S)
+            backoff_s = _backoff_s(excess)
             failure.backoff_until_s = now + backoff_s
             bisect.insort(self.backoff_ends, failure.backoff_until_s)
             text += f"; after {failure.count} failures in a row it gets no work for {backoff_s} s"
         self._outbox.append(Notice(text, warning=True))
 
-    def _record_decline(self, id: str, reason: str, now: float) -> None:
-        """Declining is not a failure, and its backoff applies to every task."""
+    def _record_crash(self, id: str, task: str, now: float) -> bool:
+        """Returns whether the device is now in backoff."""
+        excess = self._crashes.record_crash(id, task, now) - CRASHES_BEFORE_BACKOFF
+        self._devices[id].times_late = 0  # or its deadlines would double with each crash
+        if excess < 0 or not self.is_unstable(id):
+            return False
+        self._pause(id, "it keeps restarting", now + _backoff_s(excess))
+        text = f"{id} keeps restarting, and gets no work for {_backoff_s(excess)} s"
+        self._outbox.append(Notice(text, warning=True))
+        return True
+
+    def _pause(self, id: str, reason: str, until_s: float) -> None:
+        """This backoff applies to every task, and is not counted as a failure."""
         for task in self._devices[id].shards:
             failure = self.failures[task].setdefault(id, FailureRecord())
-            failure.backoff_until_s = max(failure.backoff_until_s, now + DECLINED_BACKOFF_S)
-        bisect.insort(self.backoff_ends, now + DECLINED_BACKOFF_S)
+            failure.backoff_until_s = max(failure.backoff_until_s, until_s)
+            failure.reason = failure.reason if failure.count else reason
+        bisect.insort(self.backoff_ends, until_s)
+
+    def _record_decline(self, id: str, reason: str, now: float) -> None:
+        self._pause(id, "", now + DECLINED_BACKOFF_S)
         text = f"{id} declines work, and is asked again in {DECLINED_BACKOFF_S} s: {reason}"
         self._outbox.append(Notice(text, warning=True))
 
@@ -306,3 +337,7 @@ class Roster:
     def _release(self, id: str) -> None:
         self.assignments.pop(id, None)
         self.stopping.pop(id, None)
+
+
+def _backoff_s(doublings: int) -> int:
+    return min(FIRST_BACKOFF_S << min(doublings, 10), LONGEST_BACKOFF_S)

@@ -227,6 +227,10 @@ class Run:
         checks = self.checks[name]
         return checks.check_depth(id, FULL_DEPTH in joined.features) and checks.admits(id)
 
+    def awaits_parent(self, name: str) -> bool:
+        """If so, the next call of `model_version` is slow."""
+        return name in self._awaiting_parent and bool(self.workflow.tasks[name].init_from)
+
     def model_version(self, name: str, version: int) -> ModelVersion:
         """A task with `init_from` takes its parent's weights when it is first asked for them."""
         model = self.models[name]

@@ -7,6 +7,8 @@ from fedflock_server.fleet.roster import Assignment, Roster
 from fedflock_server.state.records import Outcome
 
 SHORTEST_DEADLINE_S = 10.0
+SHORTEST_UNSTABLE_DEADLINE_S = 3.0
+"""For a device that has crashed recently. A board that loses power closes no connection."""
 MOST_DEADLINES = 10
 
 

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Literal
 
 from fedflock_server.fleet.roster import Assignment
-from fedflock_server.rounds.cohort import SHORTEST_DEADLINE_S, Cohort
+from fedflock_server.rounds.cohort import SHORTEST_DEADLINE_S, SHORTEST_UNSTABLE_DEADLINE_S, Cohort
 from fedflock_server.rounds.evaluation import FederatedEvaluation
 from fedflock_server.rounds.guards import Guards
 from fedflock_server.rounds.probing import Probing
@@ -233,7 +233,9 @@ class SynchronousRound:
         # The guards may have lowered `device.samples`, but an epoch is as long as the shard.
         held = min(task.state.devices[device.id].shards[task.name].samples, task.spec.max_samples)
         compute_s = (samples or held * device.epochs) * device.seconds_per_sample
-        allowed_s = max(SHORTEST_DEADLINE_S, TIMEOUT_FACTOR * (compute_s + device.transfer_s))
+        is_unstable = task.roster.is_unstable(device.id)
+        shortest_s = SHORTEST_UNSTABLE_DEADLINE_S if is_unstable else SHORTEST_DEADLINE_S
+        allowed_s = max(shortest_s, TIMEOUT_FACTOR * (compute_s + device.transfer_s))
         allowed_s *= 2 ** min(task.state.devices[device.id].times_late, 6)
         allowed_s = task.spec.deadline_s or allowed_s
         choice, training = self._choice, device.training

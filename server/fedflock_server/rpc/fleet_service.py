@@ -164,13 +164,15 @@ class FleetService:
         session.send(pb.SessionResponse(welcome=pb.Welcome()))
         if status := self._transport.final_status:
             session.send(pb.SessionResponse(finish=pb.Finish(status=status)))
+            self._transport.untold.discard(id)
         cached = {
             name: CachedModelIds(join.frozen.get(name, b"")[:32], join.editions.get(name, b"")[:32])
             for name in shards
         }
         order = join.order if join.HasField("order") else None
         features = FEATURES.intersection(join.capabilities.features or BASE_FEATURES)
-        self._runtime.join(self._run.admit(events.Joined(id, shards, order, features)), cached)
+        joined = events.Joined(id, shards, order, features, join.reconnecting)
+        self._runtime.join(self._run.admit(joined), cached)
         self._transport.heard(id)
         return outbox
 

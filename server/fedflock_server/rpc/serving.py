@@ -12,6 +12,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2_grpc
 
+from fedflock_common.data.own_data.names import listing
 from fedflock_common.io.files import write_secret
 from fedflock_common.wire.channels import server_options
 from fedflock_common.wire.framing import PieceInterceptor
@@ -32,7 +33,8 @@ from fedflock_server.web.site import WebApp, open_site
 
 log = logging.getLogger("fedflock")
 
-_DISCONNECT_WAIT_S = 5.0
+_DISCONNECT_WAIT_S = 6.0
+"""A device that has lost its connection tries again at least every 5 s."""
 
 
 @dataclass(frozen=True)
@@ -63,8 +65,16 @@ class RunningServer:
         """Wait for the run to end, and then a little for the devices to hear of it."""
         summary = await asyncio.shield(self.ended)
         limit_s, sessions = time.monotonic() + _DISCONNECT_WAIT_S, self.transport.sessions
-        while time.monotonic() < limit_s and any(each.outbox for each in sessions.values()):
+        untold, members = self.transport.untold, self.keys.registry.members
+        untold &= {id for id, member in members.copy().items() if not member.revoked}
+        while time.monotonic() < limit_s and (untold or any(s.outbox for s in sessions.values())):
             await asyncio.sleep(0.02)
+        if untold:
+            log.info(
+                "away, and not told that the run is over: %s. Each keeps trying to connect until "
+                "its --give-up-after has passed",
+                listing(sorted(untold)),
+            )
         if self.site:
             await self.site.wait_for_last_poll()
         return summary

@@ -85,9 +85,9 @@ class ModelTransfers:
             await asyncio.wait([transfer])
         finally:
             transfer.cancel()
-        current = exchange.transfer is transfer
-        if current:
-            exchange.transfer = None
+            # Here, since a device ends a download by cancelling the call, and so this coroutine.
+            if current := exchange.transfer is transfer:
+                exchange.transfer = None
         if transfer.cancelled() or isinstance(transfer.exception(), _BROKEN) or not current:
             await context.abort(grpc.StatusCode.ABORTED, "this transfer was broken off")
         transfer.result()

@@ -112,6 +112,8 @@ class GrpcTransport:
     def __init__(self, run: Run) -> None:
         self.sessions: dict[str, DeviceSession] = {}
         self.final_status: str | None = None
+        self.untold: set[str] = set()
+        """Devices that were away when the run ended, and have not joined since."""
         self._files = defaultdict[str, BufferFiles](partial(BufferFiles, run.store.state_folder))
         self._clock = WallClock(run.coordinator.state.clock_s)
         self._trainer = PolicyTrainer(run.store.state_folder)
@@ -161,6 +163,8 @@ class GrpcTransport:
 
     def finish(self, status: str) -> None:
         self.final_status = status
+        devices = self.runtime.run.coordinator.state.devices
+        self.untold = {id for id, device in devices.items() if not device.connected}
         for session in self.sessions.values():
             session.send(fleet_pb2.SessionResponse(finish=fleet_pb2.Finish(status=status)))
 

@@ -1,6 +1,6 @@
 """Feeds events to the coordinator and carries out its commands."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -44,6 +44,9 @@ class Runtime:
         """Checked updates that are waiting for their round to close, by order."""
         self._alarm_s: float | None = None
         self._unfinished_writes = 0
+        self._queued: deque[commands.Command] = deque()
+        self._loading = False
+        """While a task takes its parent's weights, commands wait in `_queued`, in order."""
 
     def tell(self, event: events.Event) -> None:
         self._guard(self._handle, event)
@@ -93,12 +96,12 @@ class Runtime:
         try:
             issued = self._coordinator.handle(event, self.clock.now())
         except Exception:  # a selector that fails in one round must not lose the round before
-            for command in self._coordinator.take_commands():
+            for command in (*self._queued, *self._coordinator.take_commands()):
                 if isinstance(command, commands.Commit):
                     self._commit(command)
             raise
-        for command in issued:
-            self._execute(command)
+        self._queued += issued
+        self._execute_queued()
         if issued or not isinstance(event, events.Heartbeat):  # that only postpones deadlines
             self._set_alarm()
 
@@ -115,6 +118,20 @@ class Runtime:
             if wake_s is not None and wake_s <= self.clock.now():
                 self._handle(events.TimePassed())
             self._set_alarm()
+
+    def _execute_queued(self) -> None:
+        def on_loaded(_: object) -> None:
+            self._loading = False
+            self._execute_queued()
+
+        while self._queued and not self._loading:
+            command = self._queued[0]
+            if isinstance(command, commands.Send) and self.run.awaits_parent(command.order.task):
+                self._loading = True
+                load = partial(self.run.model_version, command.order.task, command.version)
+                self._in_background(load, on_loaded)
+            else:
+                self._execute(self._queued.popleft())
 
     def _execute(self, command: commands.Command) -> None:
         match command:

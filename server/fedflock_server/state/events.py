@@ -20,6 +20,8 @@ class Joined:
     order: int | None = None
     """The order that it is still working on, after a reconnect."""
     features: frozenset[str] = BASE_FEATURES
+    reconnecting: bool = False
+    """It is known not to have restarted since it last joined. Release 0.1.0 does not say."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 from fedflock_server.state.records import Summary, TaskSummary
 
 DeviceState = Literal["idle", "downloading", "computing", "uploading", "resting", "silent", "away"]
-"""A resting device has failed or declined work. A silent one is connected but presumed frozen."""
+"""A resting device has failed, crashed or declined work. A silent one is presumed frozen."""
 Tone = Literal["good", "plain", "warning", "bad"]
 
 

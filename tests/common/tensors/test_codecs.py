@@ -8,8 +8,10 @@ import pytest
 
 from fedflock_client.codec_state import CodecState
 from fedflock_common.errors import PeerError
+from fedflock_common.models.training import Training
 from fedflock_common.tensors.codecs import quantize, read_update
 from fedflock_common.tensors.weights import check_update, encode
+from fedflock_common.wire.orders import Order
 from fedflock_common.wire.v1.codec_pb2 import Packed, PackedTensor
 from fedflock_server.jobs import model_version as editions
 from fedflock_server.jobs.model_version import CachedModelIds, ModelVersion, QuantizedHistory
@@ -41,7 +43,9 @@ def round_trip(codec_state, change, codec="topk", delivered=True):
     weights, _ = download(version, codec_state, codec)
     blob = codec_state.send(weights | {"weight": weights["weight"] + change}, codec)
     if delivered:
-        codec_state.delivered()
+        codec_state.delivered(
+            Order(id=1, work="train", task="a", round=1, training=Training(), seed=0)
+        )
     update = read_update(blob, codec, version.weights)
     check_update(update, version.weights)
     return update["weight"] - version.weights["weight"], len(blob)

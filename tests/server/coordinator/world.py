@@ -68,6 +68,7 @@ class Device:
     score: Score = field(default_factory=lambda: Score(10, 1.0, (10,), (5,)))
     features: frozenset = BASE_FEATURES
     connected: bool = False
+    has_joined: bool = False
     frozen: bool = False
     order: Order | None = None
     began_s: float = 0.0
@@ -121,9 +122,9 @@ class World:
         )
         report = device.unconfirmed
         held = device.order.id if device.order else report.order if report else None
-        self.tell(
-            events.Joined(id, dict.fromkeys(device.tasks, shard_summary), held, device.features)
-        )
+        shards, reconnecting = dict.fromkeys(device.tasks, shard_summary), device.has_joined
+        device.has_joined = True
+        self.tell(events.Joined(id, shards, held, device.features, reconnecting))
         if report and device.unconfirmed is report:
             self.after(0, self._deliver, id, report)
 
@@ -135,6 +136,7 @@ class World:
     def kill(self, id):
         device = self.devices[id]
         device.order, device.unconfirmed, device.frozen = None, None, False
+        device.has_joined = False
         self.cut(id)
 
     def freeze(self, id):

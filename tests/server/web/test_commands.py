@@ -52,8 +52,10 @@ def test_a_missed_target_has_a_report_that_can_be_written_again(run, terminals):
     assert "run/report.html" in terminals.run("report", "run")
     assert report.read_text() == first and set(run.rglob("*")) == files
 
+    devices = RunFolder(run).view().status.devices
     fedflock.simulate(MISSED, run)  # it is over, and meets no device
-    assert report.read_text() == first
+    assert "nothing is left to train" in report.read_text()
+    assert RunFolder(run).view().status.devices == devices != []
 
 
 def test_the_status_of_a_finished_folder_extends_its_summary(run, terminals):

@@ -171,7 +171,7 @@ class SessionRequest(_message.Message):
     def __init__(self, join: _Optional[_Union[Join, _Mapping]] = ..., heartbeat: _Optional[_Union[_work_pb2.Readings, _Mapping]] = ..., report: _Optional[_Union[_work_pb2.Report, _Mapping]] = ..., update: _Optional[_Union[UploadHeader, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("holdings", "capabilities", "order", "frozen", "editions")
+    __slots__ = ("holdings", "capabilities", "order", "frozen", "editions", "reconnecting")
     class HoldingsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -198,12 +198,14 @@ class Join(_message.Message):
     ORDER_FIELD_NUMBER: _ClassVar[int]
     FROZEN_FIELD_NUMBER: _ClassVar[int]
     EDITIONS_FIELD_NUMBER: _ClassVar[int]
+    RECONNECTING_FIELD_NUMBER: _ClassVar[int]
     holdings: _containers.MessageMap[str, Holding]
     capabilities: Capabilities
     order: int
     frozen: _containers.ScalarMap[str, bytes]
     editions: _containers.ScalarMap[str, bytes]
-    def __init__(self, holdings: _Optional[_Mapping[str, Holding]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., order: _Optional[int] = ..., frozen: _Optional[_Mapping[str, bytes]] = ..., editions: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    reconnecting: bool
+    def __init__(self, holdings: _Optional[_Mapping[str, Holding]] = ..., capabilities: _Optional[_Union[Capabilities, _Mapping]] = ..., order: _Optional[int] = ..., frozen: _Optional[_Mapping[str, bytes]] = ..., editions: _Optional[_Mapping[str, bytes]] = ..., reconnecting: bool = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("samples", "labels", "seconds_per_sample")
