@@ -1,13 +1,15 @@
 """Builds, but does not run, the tc commands that shape an interface's outgoing traffic.
 
-Three queueing disciplines are stacked, each for one job:
+Up to four queueing disciplines are stacked, each for one job:
 
 - tbf is a gate. Open, it only splits the kernel's 64 kB offload packets, which would otherwise
   pass in bursts. Shut, its bucket is smaller than any packet, so it drops new ones and holds
   those queued. That is how an outage is made, since tc refuses a rate of 0.
+- netem delays, if the link has a delay. It stands before the queue, so that packets in flight,
+  such as the ACKs of a fast download, take up no room there.
 - htb sets the rate. tbf could, but it refills its bucket at every change, and on a trace
   those free bursts add up.
-- netem, or else pfifo, is the queue. netem also delays.
+- bfifo is the queue. It counts bytes, so a burst of ACKs does not fill it.
 """
 
 import math
@@ -21,6 +23,7 @@ _TCP_IP_HEADERS = 52
 _QUEUE_S = 0.2
 _MIN_QUEUE_PACKETS = 64
 _BURST_S = 0.001
+_IN_FLIGHT_PACKETS = 100_000  # a second at 1 Gbit/s
 
 
 @dataclass(frozen=True)
@@ -35,9 +38,11 @@ class Qdiscs:
 
     def install(self, rate: float) -> list[str]:
         """Return the commands that start shaping at `rate` bits a second. 0 blocks all traffic."""
+        parent = "3:1" if self.delay_s else f"{ROOT}1"
         return [
             self._gate("add", is_open=rate > 0),
-            f"tc qdisc add dev {self.interface} parent {ROOT}1 handle 1: htb default 1",
+            *([self._delay()] if self.delay_s else []),
+            f"tc qdisc add dev {self.interface} parent {parent} handle 1: htb default 1",
             self._class("add", rate or 1e6),
             self._queue("add", rate),
         ]
@@ -65,16 +70,18 @@ class Qdiscs:
         )
 
     def _queue(self, verb: str, rate: float) -> str:
-        start = f"tc qdisc {verb} dev {self.interface} parent 1:1 handle 2:"
-        packet_rate = rate / 8 / self.mtu
-        limit = max(round(packet_rate * _QUEUE_S), _MIN_QUEUE_PACKETS)
-        if not self.delay_s:
-            return f"{start} pfifo limit {limit}"
-        # Packets in flight count against netem's limit. Leave room for as many small ones.
-        limit += round(2 * packet_rate * (self.delay_s + self.jitter_s))
+        # TCP needs a longer queue to fill a link with a longer delay.
+        seconds = _QUEUE_S + self.delay_s + self.jitter_s
+        limit = max(round(rate / 8 / self.mtu * seconds), _MIN_QUEUE_PACKETS) * self._frame
+        return f"tc qdisc {verb} dev {self.interface} parent 1:1 handle 2: bfifo limit {limit}"
+
+    def _delay(self) -> str:
         delay = f"delay {self.delay_s * 1e6:.0f}us {self.jitter_s * 1e6:.0f}us"
         # With any rate set, netem keeps packets in order under jitter.
-        return f"{start} netem limit {limit} {delay} rate 30gbit"
+        return (
+            f"tc qdisc add dev {self.interface} parent {ROOT}1 handle 3: "
+            f"netem limit {_IN_FLIGHT_PACKETS} {delay} rate 30gbit"
+        )
 
     @property
     def _frame(self) -> int:

@@ -108,21 +108,21 @@ class Shaper:
     def _shape(self, direction: Direction, interface: str, mtu: int) -> None:
         rate, _ = next_step(self._channel, direction, 0.0)
         qdiscs = Qdiscs(interface, mtu, self._channel.delay_s, self._channel.jitter_s)
-        *stack, queue = qdiscs.install(rate)
-        for command in stack:
-            tc.run(command)
+        gate, *rest = qdiscs.install(rate)
+        tc.run(gate)
         try:
-            tc.run(queue)
+            if qdiscs.delay_s:
+                tc.run(rest.pop(0))
         except tc.MissingKernelFeature:
-            if not qdiscs.delay_s:
-                raise
             qdiscs = Qdiscs(interface, mtu)
-            tc.run(qdiscs.install(rate)[-1])
+            rest = qdiscs.install(rate)[1:]
             if direction == "up":
                 self.warnings.append(
                     f"delay ({format_duration(self._channel.delay_s)}) and jitter are NOT "
                     "emulated: this kernel has no netem; --relay needs none"
                 )
+        for command in rest:
+            tc.run(command)
         self._qdiscs[direction], self._rates[direction] = qdiscs, rate
 
     def _configured(self) -> dict[str, str]:

@@ -7,22 +7,19 @@ def test_the_rate_leaves_room_for_headers():
     assert "rate 1514000bit" in Qdiscs("eth0", 1500).change(1e6, 1_448_000)[0]
 
 
-def test_netem_holds_the_packets_in_flight():
-    # 1,000 packets a second: 200 queued, and twice 310 in flight.
-    assert (
-        Qdiscs("eth0", 1500, delay_s=0.3, jitter_s=0.01)
-        .install(12e6)[-1]
-        .endswith("netem limit 820 delay 300000us 10000us rate 30gbit")
-    )
+def test_the_acks_in_flight_on_a_slow_uplink_take_no_room_in_its_queue():
+    _, netem, htb, _, queue = Qdiscs("eth0", 1500, delay_s=0.3, jitter_s=0.01).install(2e6)
+    assert netem.endswith("handle 3: netem limit 100000 delay 300000us 10000us rate 30gbit")
+    assert "parent 3:1" in htb
+    assert queue.endswith(f"bfifo limit {85 * 1514}")  # 510 ms of full frames
 
 
 def test_tc_parses_the_netem_command():
     """tc checks the syntax before it asks the kernel, so this holds without netem too."""
     netns.require_namespaces()
-    *stack, netem = Qdiscs("eth0", 1500, delay_s=0.04, jitter_s=0.005).install(2e6)
+    gate, netem, *_ = Qdiscs("eth0", 1500, delay_s=0.04, jitter_s=0.005).install(2e6)
     with netns.network() as (_, device):
-        for command in stack:
-            device.run(command)
+        device.run(gate)
         try:
             device.run(netem)
         except RuntimeError as error:
