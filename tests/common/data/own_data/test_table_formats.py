@@ -102,6 +102,7 @@ SAVED = {
     "write.table.csv": with_row_names(","),
     "unquoted.tsv": with_row_names("\t", ""),
     "unquoted.csv": with_row_names(",", ""),
+    "trailing.csv": with_row_names(",").replace("\n", ",\n"),
     "spaces.txt": text(" ", "NA").replace("\n", "  \r\n"),
     "titled.txt": "Pump state of May 2024\n\n" + text("   ", "NaN", '"'),
     "savetxt.txt": "# " + text(" ", "NA") + "# the end\n",
@@ -262,9 +263,7 @@ def test_a_table_is_in_memory_once_as_float32(tmp_path, monkeypatch):
     values = np.random.default_rng(0).normal(size=(25_000, 60)).astype(np.float32)
     columns = {f"x{n}": column for n, column in enumerate(values.T)} | {"label": values[:, 0] > 0}
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
-    monkeypatch.setattr(
-        "fedflock_common.data.own_data.table_files.parquet.chunk_rows", lambda _: 200
-    )
+    monkeypatch.setattr("fedflock_common.data.own_data.table_files.parquet._BATCH_CELLS", 50_000)
     tracemalloc.start()
     source, layout = contents(tmp_path / "a.parquet")
     hold_out(source, layout, "content", 0)

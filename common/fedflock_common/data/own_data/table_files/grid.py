@@ -37,7 +37,3 @@ class Grid(Protocol):
     def chunks(self, places: Sequence[int], label: int | None) -> Iterator[Chunk]:
         """Yield the columns at `places`. Rows with an empty cell at `label` may be left out."""
         ...
-
-
-def chunk_rows(width: int) -> int:
-    return max(64, 50_000 // width)

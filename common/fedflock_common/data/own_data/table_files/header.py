@@ -59,7 +59,7 @@ def find_header(origin: str, top: list[Row], request: Request, dialect: Dialect)
         raise _lacking_header_error(origin, top[_data_start(top)], request)
     names, data = [tidy(cell) for cell in cells], top[at + 1 :]
     data = _without_unit_rows(origin, names, data, request)
-    if _has_row_names(len(names), data, dialect):
+    if _has_row_names(names, data, dialect):
         level = logging.INFO if dialect.is_quoted else logging.WARNING
         message = "%s: the header names one column too few, so the first is left out as row names"
         log.log(level, message, origin)
@@ -190,14 +190,15 @@ def _without_unit_rows(
     return data[first:]
 
 
-def _has_row_names(width: int, data: list[Row], dialect: Dialect) -> bool:
+def _has_row_names(names: list[str], data: list[Row], dialect: Dialect) -> bool:
     """R's write.table starts each row with its name, for which the header has no cell."""
-    rows = [cells for _, cells in data if not is_comment(cells)]
+    width, rows = len(names), [cells for _, cells in data if not is_comment(cells)]
     rows = rows[:-1] if len(rows) > 2 else rows  # the last may be cut short
     firsts = [cells[0].strip() for cells in rows]
     if not rows or any(len(cells) != width + 1 for cells in rows) or len(set(firsts)) < len(rows):
         return False
-    if not any(cells[-1].strip() for cells in rows):
+    last = width if names[-1] else width - 1  # a separator may end each row
+    if not any(cells[last].strip() for cells in rows):
         return False
     if dialect.is_quoted:
         return True

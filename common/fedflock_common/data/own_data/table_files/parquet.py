@@ -12,9 +12,10 @@ from fedflock_common.data.own_data import limits
 from fedflock_common.data.own_data.cells import Cells, Mark
 from fedflock_common.data.own_data.names import tidy
 from fedflock_common.data.own_data.table_files.containers import reporting_damage
-from fedflock_common.data.own_data.table_files.grid import Chunk, Request, chunk_rows
+from fedflock_common.data.own_data.table_files.grid import Chunk, Request
 from fedflock_common.errors import InputError
 
+_BATCH_CELLS = 200_000
 _PANDAS_INDEX = "__index_level_"
 
 
@@ -45,7 +46,7 @@ class ParquetGrid:
     def chunks(self, places: Sequence[int], label: int | None) -> Iterator[Chunk]:
         limits.check_rows(str(self._path), self._file.metadata.num_rows, len(places))
         names, first = [self._stored[place] for place in places], 2
-        size = 4 * chunk_rows(len(places))
+        size = max(256, _BATCH_CELLS // len(places))
         with reporting_damage(self._path):
             for batch in self._file.iter_batches(size, columns=names, use_threads=False):
                 rows, first = np.arange(first, first + len(batch)), first + len(batch)

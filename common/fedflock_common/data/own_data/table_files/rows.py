@@ -8,7 +8,7 @@ import numpy as np
 
 from fedflock_common.data.own_data.cells import decimal_mark
 from fedflock_common.data.own_data.names import name_key
-from fedflock_common.data.own_data.table_files.grid import Chunk, Request, chunk_rows
+from fedflock_common.data.own_data.table_files.grid import Chunk, Request
 from fedflock_common.data.own_data.table_files.header import (
     MAX_TITLE_ROWS,
     Dialect,
@@ -50,7 +50,9 @@ class RowGrid:
         rows = _data_rows(self._origin, self._rows, keys)
         if label is not None:
             rows = _with_label(self._origin, rows, label)
-        while chunk := list(islice(rows, chunk_rows(width))):
+        # More rows at a time would keep the garbage collector busy.
+        size = min(max(64, 50_000 // width), 300)
+        while chunk := list(islice(rows, size)):
             for number, cells in chunk:
                 if len(cells) < needed or "".join(cells[width:]).strip():
                     raise self._wrong_width(number, len(cells))
