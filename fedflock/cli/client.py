@@ -24,7 +24,7 @@ OwnData = Annotated[
     list[str] | None,
     typer.Option(
         metavar="TASK=PATH",
-        help="This device's data for a task: a CSV, an .npz, a folder of images or "
+        help="This device's data for a task: a table, an .npz, a folder of images or "
         "file.py:function. Without TASK=, the folder of the built-in datasets.",
     ),
 ]
@@ -77,7 +77,7 @@ def _device_options(
         float, typer.Option(help="Decline work that would leave fewer MB than this free.")
     ] = 50,
     withhold_labels: Annotated[
-        bool, typer.Option("--withhold-labels", help="Keep the label histogram private.")
+        bool, typer.Option("--withhold-labels", help="Send no counts of samples by class.")
     ] = False,
     insecure: Annotated[
         bool, typer.Option("--insecure", help="Accept an invite to a server without TLS.")

@@ -29,7 +29,7 @@ def predict(
     task: Task,
     input: Annotated[
         Path,
-        typer.Argument(metavar="INPUT", help="A CSV, TSV, .npz, .npy, image or folder of images."),
+        typer.Argument(metavar="INPUT", help="A table, .npz, .npy, image or folder of images."),
     ],
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="Add a probability column for every class.")

@@ -94,7 +94,7 @@ def _suggesting_shape(layout: Layout) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        if layout.kind != "array" or len(layout.shape) != 2 or "size" not in str(error):
+        if layout.kind != "array" or len(layout.shape) != 2 or " samples " not in str(error):
             raise
         advice = f"If the samples are grey images, give the `dataset` `shape: {[1, *layout.shape]}`"
         raise InputError(f"{error}. {advice}") from error

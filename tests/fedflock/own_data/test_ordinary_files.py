@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 import fedflock
+from fedflock_common.errors import InputError
 from tests.fedflock.own_data.test_honest_scores import in_own_folder, simulate, warned  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -20,6 +21,20 @@ def test_a_split_npz_of_grey_images_trains_an_image_model():
     task = simulate("run", dataset, model="lenet", max_rounds=1).tasks["t"]
     assert (task.validation_samples, task.test_samples) == (12, 14)
     assert len(fedflock.load_model("run", "t").predict("a.npz")) == 14
+
+
+def test_for_a_users_image_model_the_error_says_how_to_add_the_channel(tmp_path):
+    np.savez("a.npz", x=np.arange(20 * 64).reshape(20, 8, 8).astype(np.uint8), y=np.arange(20) % 2)
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\n"
+        "def build(shape, outputs):\n"
+        "    return nn.Sequential(nn.Conv2d(1, outputs, 8), nn.Flatten())\n"
+    )
+    model = f"{tmp_path / 'net.py'}:build"
+    with pytest.raises(InputError, match=r"`shape: \[1, 8, 8\]`"):
+        simulate("first", "a.npz", model=model)
+    summary = simulate("second", {"path": "a.npz", "channels": 1}, model=model, max_rounds=1)
+    assert summary.tasks["t"].rounds == 1
 
 
 def test_frames_with_a_narrow_range_of_16_bits_are_learnt(tmp_path):

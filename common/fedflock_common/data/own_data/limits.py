@@ -10,6 +10,7 @@ from fedflock_common.errors import InputError
 
 MAX_TABLE_BYTES = 2 << 30  # of text, decompressed
 MAX_WORKBOOK_BYTES = 256 << 20  # decompressed
+MAX_SHEET_CELLS = 100_000_000  # from its first used cell to its last, empty ones included
 MAX_LINE = 1 << 22
 MAX_ARRAY_BYTES = 4 << 30  # decompressed
 MAX_SAMPLES = 20_000_000

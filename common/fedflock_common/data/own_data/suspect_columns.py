@@ -116,7 +116,8 @@ def _is_counter_or_id(values: NDArray[Any]) -> bool:
     if (steps > 0).mean() >= 0.98 or (is_large and (steps >= 0).all()):
         return True
     # Measurements in whole numbers would repeat, unless their range is huge.
-    expected_repeats = len(values) ** 2 / (2 * (np.ptp(values) + 1))
+    span = np.ptp(values) + 1
+    expected_repeats = len(values) + span * np.expm1(-len(values) / span)
     digits = {len(f"{value:.0f}") for value in (values.min(), values.max())}
     has_fixed_length = len(digits) == 1 and values.min() >= 1e5 and len(values) >= 50
     repeats = len(values) - distinct

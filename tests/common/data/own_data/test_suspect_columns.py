@@ -89,6 +89,12 @@ def test_ordinary_measurements_draw_no_notice(tmp_path):
     assert findings(saved(tmp_path, **columns)) == {}
 
 
+def test_whole_numbers_that_repeat_in_a_long_table_are_no_identifiers(tmp_path):
+    ages = np.random.default_rng(0).integers(1, 53, (5000, 1))
+    np.savez(tmp_path / "a.npz", x=ages, y=np.arange(5000) % 2)
+    assert findings(tmp_path / "a.npz") == {}
+
+
 def test_declared_codes_are_missing_in_inputs_labels_and_predictions(tmp_path):
     path = saved(tmp_path, label=coded(LEVELS, -200))
     assert "-200 in 'label'" in findings(path, True)["missing_value_code"]

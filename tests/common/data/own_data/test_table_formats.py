@@ -216,12 +216,13 @@ def test_a_code_page_is_recognised_after_a_long_stretch_of_ascii(tmp_path):
         ("a.parquet", SAVED["a.parquet"][:-20], "may be damaged"),
         ("a.xlsx", SAVED["a.xlsx"][:-200], "may be damaged"),
         ("a.xlsx", workbook({"Log": []}), "is empty"),
+        ("a.xlsx", workbook({"Log": [NAMES]}, at=(999_999, 200)), "reaches to cell GW1000000"),
         ("a.zip", zipped({"a.csv": CLEAN, "b.csv": CLEAN}), "holds 'a.csv', 'b.csv'; unpack it"),
         ("a.tar.gz", gzip.compress(b"tar"), "save a table as CSV, Parquet or .xlsx"),
         ("a.txt", "x state y\n1 a 2\n3 b 4\n5 c\n6 a 7\n", "row 4: 2 cells.*separator is a space"),
         ("a.csv", "x,state\n2,5,a\n7,1,b\n4,2,a\n", "row 2: 3 cells, but the header"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_file_that_cannot_be_read_is_explained(tmp_path, name, content, message):
     with pytest.raises(InputError, match=f"{re.escape(name)}.*{message}"):

@@ -1,6 +1,7 @@
 """Reads a sheet of an Excel or OpenDocument workbook, with python-calamine."""
 
 import logging
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from fedflock_common.data.own_data.table_files.rows import RowGrid
 from fedflock_common.errors import InputError
 
 log = logging.getLogger("fedflock")
+
+_LAST_CELL = re.compile(rb'<dimension ref="\w+:([A-Z]{1,3})(\d{1,7})"')
 
 
 @contextmanager
@@ -47,9 +50,24 @@ def _check_size(path: Path) -> None:
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             size = sum(member.file_size for member in archive.infolist())
+            for name in archive.namelist():
+                if name.startswith("xl/worksheets/"):
+                    with archive.open(name) as sheet:
+                        _check_extent(path, sheet.read(4096))
     if size > limits.MAX_WORKBOOK_BYTES:
         most = limits.MAX_WORKBOOK_BYTES >> 20
         raise InputError(f"{path} unpacks to more than {most} MiB; save the sheet as CSV")
+
+
+def _check_extent(path: Path, start: bytes) -> None:
+    """calamine allocates every cell up to the last, and aborts the process if it cannot."""
+    if last := _LAST_CELL.search(start):
+        columns = sum((letter - 64) * 26**n for n, letter in enumerate(last[1][::-1]))
+        if columns * int(last[2]) > limits.MAX_SHEET_CELLS:
+            raise InputError(
+                f"{path} has a sheet that reaches to cell {(last[1] + last[2]).decode()}; delete "
+                "the rows and columns beyond the table, or save it as CSV"
+            )
 
 
 def _rows(sheet: Any) -> Iterator[Row]:
