@@ -167,14 +167,14 @@ class Run:
                 spec.own_data, spec.regression, descriptions, described, not has_older_devices
             )
             folder = self.workflow.folder
-            layout = with_integer_inputs(name, spec, folder, layout, descriptions.values())
+            with _suggesting_shape(layout):
+                layout = with_integer_inputs(name, spec, folder, layout, descriptions.values())
             layout = with_stem(name, spec, folder, layout, has_older_devices)
             if sound := checks.screen(layout, descriptions):
                 layout = with_scaling_of(layout, spec.own_data, sound)
             checks.note_scaling(descriptions)
             self._splits[name] = splits.choose_split(spec, has_older_devices)
-            with _suggesting_shape(layout):
-                self._build_own(name, layout)  # first: a layout that fails must not be kept
+            self._build_own(name, layout)  # first: a layout that fails must not be kept
             if has_older_devices:
                 self.models[name].fill_unset_buffers()
         self._layouts[name] = layout
