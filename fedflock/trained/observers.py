@@ -38,6 +38,7 @@ def _fixed_forward(layer: Any) -> Callable[[Tensor], Tensor]:
     def quantized(values: Tensor) -> Tensor:
         shape = [-1 if each == axis % values.ndim else 1 for each in range(values.ndim)]
         step, low, high = (each.reshape(shape) for each in (scale, lowest, highest))
-        return torch.minimum(torch.maximum((values / step).round(), low), high) * step
+        result: Tensor = torch.minimum(torch.maximum((values / step).round(), low), high) * step
+        return result
 
     return quantized
