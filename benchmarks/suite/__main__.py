@@ -13,7 +13,6 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import quick_lenet
 from benchmarks.suite.fleets import FLEETS, REPORTED
 from benchmarks.suite.report import ADAPTIVE, RANDOM, TEXTBOOK, FleetResults, write_report
 from benchmarks.suite.trials import Trials
@@ -29,7 +28,6 @@ RUN_LENGTHS = {25: SEEDS, 100: SEEDS[:3]}
 def measure(fleet: str, out: Path, data: Path, forget: str | None) -> FleetResults:
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    quick_lenet.install()
     trials = Trials(out / "trials" / f"{fleet}.jsonl", data, forget)
     settings = tune_rivals(trials, fleet, RIVALS) | tune_rivals(trials, fleet, [WITH_OUR_STEP])
     tasks = {rival: setting.task(rival) for rival, setting in settings.items()}
