@@ -15,7 +15,7 @@ from fedflock_server.selection.random import Random
 
 
 class _Tuned(Selector):
-    """Adds momentum and overlap to a selector, and tells it how much work a device will get."""
+    """Gives a selector momentum and adaptive's savings of time, and tells it a device's work."""
 
     samples: int | None = None
     """What the work plan gives every device, or None for whole epochs."""
@@ -31,7 +31,8 @@ class _Tuned(Selector):
         return self.tuned(super().choose(self.shortlist(round)))
 
     def tuned(self, choice: Choice) -> Choice:
-        return replace(choice, momentum=self.momentum, overlap=True, score_first=False)
+        savings = {"overlap": True, "score_first": False, "wait_for_absent_s": 0}
+        return replace(choice, momentum=self.momentum, **savings)
 
     def shortlist(self, round: Round) -> Round:
         return round

@@ -1,6 +1,7 @@
 """The devices that train in one synchronous round, with its quorum and their deadlines."""
 
 import heapq
+import math
 from collections import Counter
 
 from fedflock_server.fleet.roster import Assignment, Roster
@@ -19,8 +20,15 @@ class Cohort:
     """
 
     def __init__(
-        self, assignments: list[Assignment], roster: Roster, quorum: float, enough: int | None
+        self,
+        assignments: list[Assignment],
+        roster: Roster,
+        quorum: float,
+        enough: int | None,
+        absent_until_s: float = math.inf,
     ) -> None:
+        """From `absent_until_s` on, a round with a quorum waits for no disconnected device."""
+        self._absent_until_s, self._waits_for_absent = absent_until_s, True
         self.assignments, self.outcomes = assignments, Counter[Outcome]()
         for assignment in assignments:
             assignment.cohort_outcomes = self.outcomes
@@ -52,14 +60,31 @@ class Cohort:
             for assignment in self.assignments:
                 if not assignment.outcome:
                     roster.give_up(assignment, "surplus", now)
-        while (deadline_s := self.next_deadline_s()) is not None and deadline_s <= now:
+        self._waits_for_absent = now < self._absent_until_s
+        if self.has_quorum and not self._waits_for_absent:
+            self._give_up_absent(now)
+        while (deadline_s := self._next_deadline_s()) is not None and deadline_s <= now:
             overdue.append(heapq.heappop(self._deadlines)[1])
         for assignment in (self.assignments[index] for index in sorted(overdue)):
             heard = now - roster.heard_s[assignment.device] < SHORTEST_DEADLINE_S / 2
             alive = heard and assignment.device in roster.connected
             roster.give_up(assignment, "late" if alive else "lost", now)
 
-    def next_deadline_s(self) -> float | None:
+    @property
+    def wake_s(self) -> float | None:
+        deadline_s = self._next_deadline_s()
+        if deadline_s is not None and self._waits_for_absent:
+            return min(deadline_s, self._absent_until_s)
+        return deadline_s
+
+    def _give_up_absent(self, now: float) -> None:
+        roster = self._roster
+        for id in sorted(roster.assignments.keys() - roster.connected):
+            assignment = roster.assignments[id]
+            if assignment.cohort_outcomes is self.outcomes and not assignment.outcome:
+                roster.give_up(assignment, "lost", now)
+
+    def _next_deadline_s(self) -> float | None:
         if self._had_quorum != self.has_quorum:  # reaching the quorum brings deadlines forward
             self._had_quorum = self.has_quorum
             self._deadlines = sorted(

@@ -132,7 +132,7 @@ class SynchronousRound:
         if self.stage == "probing":
             return self._probing.closes_s()
         if self.stage == "training":
-            return self._cohort.next_deadline_s()
+            return self._cohort.wake_s
         return self._evaluation.wake_s if self._evaluation else None
 
     def advance(self, now: float) -> None:
@@ -204,7 +204,8 @@ class SynchronousRound:
             self._choice = replace(self._choice, reasons=reasons, learning_rates={})
         busy = roster.assignments.copy()
         sent = [self._send(device, work.get(device.id, 0), now) for device in chosen]
-        self._cohort = Cohort(sent, roster, task.spec.quorum, self._choice.enough)
+        absent_until_s = math.inf if task.spec.deadline_s else now + self._choice.wait_for_absent_s
+        self._cohort = Cohort(sent, roster, task.spec.quorum, self._choice.enough, absent_until_s)
         failures = roster.failures[task.name]
         task.last_selection = SelectionRecord(
             task=task.name,

@@ -26,6 +26,8 @@ _MAX_GRADIENT_NORM = 2.0
 _MOST_BREADTH = 20
 _SPEED_EXPONENT = 1.5
 _MOST_DOUBLINGS = 6
+_SMALL_FLEET = 4
+"""Each device of so small a fleet is worth waiting for when it loses its connection."""
 _PROBE_INTERVAL_ROUNDS = 4
 
 
@@ -112,6 +114,7 @@ class Adaptive(Selector):
             server_rate=schedules.server_rate(round),
             score_first=False,
             background_probes=self._to_probe_in_background(left_out, round),
+            wait_for_absent_s=1.5 * deadline_s if len(devices) > _SMALL_FLEET else math.inf,
             notes={"deadline_s": deadline_s, "coverage": coverage, "able": len(able)},
         )
 

@@ -5,6 +5,7 @@ A round asks its selector up to four things, in this order: `to_probe`, `choose`
 `round.rng`, and keeps what it remembers in `memory`, which is saved with each committed round.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -125,6 +126,9 @@ class Choice:
     background_probes: Collection[str] = ()
     """Devices outside the cohort whose loss and speed are to be measured. No round waits for them:
     the loss is the `probe_loss` of a later round."""
+    wait_for_absent_s: float = math.inf
+    """After this long, a round with a quorum stops waiting for devices that have disconnected.
+    By default they have until their deadline. A task's `deadline_s` overrides it."""
 
 
 class Updates(Protocol):

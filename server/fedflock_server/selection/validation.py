@@ -66,6 +66,7 @@ def checked_choice(choice: object, candidates: Collection[str]) -> Choice:
         float(choice.server_rate),
         bool(choice.score_first),
         sorted(set(choice.background_probes) - choice.reasons.keys()),
+        max(0.0, float(choice.wait_for_absent_s)),
     )
 
 
