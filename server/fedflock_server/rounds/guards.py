@@ -19,7 +19,13 @@ from fedflock_server.fleet.measurements import samples_asked
 from fedflock_server.fleet.roster import Assignment
 from fedflock_server.rounds.sample_counts import GAP, SampleClaims, bounded_by_work, miscount
 from fedflock_server.rounds.task import TaskRun
-from fedflock_server.rounds.unlearnable import LossEvidence, extended, is_conclusive, label_variance
+from fedflock_server.rounds.unlearnable import (
+    LossEvidence,
+    extended,
+    fits_the_model,
+    is_conclusive,
+    label_variance,
+)
 from fedflock_server.selection.base import Candidate
 from fedflock_server.state.commands import Aggregate, Cancel
 from fedflock_server.state.screening import (
@@ -130,7 +136,18 @@ class Guards:
         self, weights: Mapping[str, float], accepted: Sequence[Assignment]
     ) -> dict[str, float]:
         work = {each.device: self._samples_done(each) for each in accepted}
-        return bounded_by_work(weights, work, self._claims.outliers)
+        outliers = [each for each in accepted if each.device in self._claims.outliers]
+        # Only whole epochs bear a claim out. A budget of samples may itself follow from the claim.
+        work |= {each.device: 0 for each in outliers if each.order.samples}
+        return bounded_by_work(weights, work, {e.device: self._allowance(e) for e in outliers})
+
+    def _allowance(self, assignment: Assignment) -> float:
+        """A large shard may outweigh its work for as long as its data fits a good model."""
+        task, id, claims = self._task, assignment.device, self._claims
+        fits = fits_the_model(
+            assignment.metrics.loss_before, task.progress.validation, task.spec.loss
+        )
+        return math.sqrt(claims.claims[id] / claims.median) if fits and self._believed(id) else 1.0
 
     def _unlearnable(self, assignment: Assignment, share: float) -> str:
         """Follow the device's loss, and return the reason if it shows that its data is faulty."""

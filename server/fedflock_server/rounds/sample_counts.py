@@ -43,15 +43,17 @@ def miscount(order: Order, held: int, max_samples: int, seen: int) -> str:
 
 
 def bounded_by_work(
-    weights: Mapping[str, float], work: Mapping[str, int], outliers: frozenset[str]
+    weights: Mapping[str, float], work: Mapping[str, int], outliers: Mapping[str, float]
 ) -> dict[str, float]:
-    """An outlier gets no more weight for each sample of work than some other device does.
+    """An outlier outweighs every other device only in so far as it has done more work than each.
 
-    With whole epochs and FedAvg's weights, that changes nothing.
+    `outliers` has a factor for each one's bound. With whole epochs and FedAvg's weights, the bound
+    changes nothing.
     """
-    rates = [weights[id] / max(work[id], 1) for id in weights if id not in outliers]
-    most = max(rates, default=math.inf)
-    return {
-        id: min(weight, most * max(work[id], 1)) if id in outliers else weight
-        for id, weight in weights.items()
+    others = [id for id in weights if id not in outliers]
+    heaviest = max((weights[id] for id in others), default=math.inf)
+    most_work = max([1, *(work[id] for id in others)])
+    bounds = {
+        id: heaviest * factor * max(work[id] / most_work, 1) for id, factor in outliers.items()
     }
+    return {id: min(weight, bounds.get(id, weight)) for id, weight in weights.items()}

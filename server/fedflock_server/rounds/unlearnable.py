@@ -33,7 +33,8 @@ _LOSS_PER_ERROR = 3.5
 """A healthy device's loss is under this multiple of the model's error rate on its classes."""
 _MOST_ERROR_AT_TRIAL = 0.6
 _IMPROVEMENT = 0.88
-_TIMES_THE_VALIDATION_LOSS = 3.0
+_TIMES_THE_VALIDATION_LOSS, _FITTING_LOSS = 3.0, 1.5
+"""A loss is wrong above the first multiple of the validation loss, and fits below the second."""
 _LEAST_SAMPLES_FOR_A_VARIANCE = 20
 
 
@@ -86,9 +87,7 @@ class LossEvidence:
         """A site whose labels vary more has a higher loss, so its variance must be known."""
         if self.label_variance is None or not self.loss_before:
             return 0.0
-        variance = max(self.label_variance, 1.0)
-        guess = variance if self.loss == "mse" else 0.8 * math.sqrt(variance)
-        guess -= 0.38 if self.loss == "huber" else 0  # for normal errors
+        guess = _regression_guess(self.loss, max(self.label_variance, 1.0))
         return self.loss_before / max(guess, _TIMES_THE_VALIDATION_LOSS * self.validation.loss)
 
     def describe(self, plateau: Plateau) -> str:
@@ -101,6 +100,21 @@ class LossEvidence:
             f"in {plateau.updates} updates the model did no better than a guess on its data, "
             f"but {elsewhere} in validation"
         )
+
+
+def fits_the_model(loss_before: float | None, validation: Score | None, loss: Loss) -> bool:
+    """Whether the model is good, and about as good on a device's data as in validation."""
+    if loss_before is None or not validation:
+        return False
+    guess = _regression_guess(loss, 1.0) if loss in REGRESSION_LOSSES else _entropy(validation.seen)
+    return validation.loss <= guess / 2 and loss_before <= _FITTING_LOSS * validation.loss
+
+
+def _regression_guess(loss: Loss, variance: float) -> float:
+    """The loss of predicting the mean of normal labels with this variance, which is at least 1."""
+    if loss == "mse":
+        return variance
+    return 0.8 * math.sqrt(variance) - (0.38 if loss == "huber" else 0)
 
 
 def label_variance(score: Score | None) -> float | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from fedflock_common.models.score import Score
 from fedflock_server.aggregation.screening import UpdateSize, Verdict
 from fedflock_server.rounds.sample_counts import SampleClaims, bounded_by_work
 from fedflock_server.state import commands, events
@@ -111,7 +112,20 @@ def test_which_claims_stand_out(claims, outliers, implausible):
     assert (found.outliers, found.implausible) == (outliers, implausible)
 
 
+@pytest.mark.parametrize(
+    ("own_loss", "validation_loss", "weight"), [(0.2, 0.2, 500), (3, 0.2, 100), (0.6, 0.6, 100)]
+)
+def test_a_large_shard_outweighs_its_work_only_if_it_fits_a_good_model(
+    own_loss, validation_loss, weight
+):
+    world = ScreeningWorld(max_rounds=2, work_plan={"name": "equal", "samples": 100})
+    world.devices["d0"].samples, world.devices["d0"].loss = 2500, own_loss
+    world.scores = {1: Score(10, 10 * validation_loss, (5, 5), (4, 4))}
+    aggregates = world.start().run().issued(commands.Aggregate)
+    assert [each.contributions[0].weight for each in aggregates] == [100, weight]
+
+
 def test_an_outliers_weight_is_bounded_by_its_work():
-    weights, outliers = {"a": 100, "b": 200, "large": 5000}, frozenset({"large"})
+    weights, outliers = {"a": 100, "b": 200, "large": 5000}, {"large": 1}
     assert bounded_by_work(weights, weights, outliers) == weights
     assert bounded_by_work(weights, dict.fromkeys(weights, 50), outliers)["large"] == 200
