@@ -109,7 +109,7 @@ def train(fleet, keys, faults, faulty, selector, method, images, seed):
 def peak_memory(cohort, codec, method, inputs=20_000):
     """The most that Python and numpy hold while a round is aggregated, in model sizes."""
     layout = Layout(kind="array", shape=(1, inputs), classes=("a", "b"), mean=(0,), deviation=(1,))
-    task = Task(dataset="iris", model="mlp", **METHODS[method])
+    task = Task(dataset="iris", model="mlp", selector="random", **METHODS[method])
     model, rng = GlobalModel("t", task, ServerData(layout)), np.random.default_rng(0)
     base, updates = model.state, {}
     with tempfile.TemporaryDirectory() as folder:
