@@ -170,3 +170,12 @@ def test_a_damaged_upload_gives_only_clean_errors():
         except PeerError:
             refused += 1
     assert refused > 2000
+
+
+@pytest.mark.parametrize(("order", "is_undone"), [(1, True), (2, False)])
+def test_an_update_that_the_server_discards_leaves_the_residuals_as_they_were(order, is_undone):
+    codec_state = CodecState()
+    round_trip(codec_state, noise(1))
+    codec_state.discarded(order)
+    after, fresh = (round_trip(each, noise(2))[0] for each in (codec_state, CodecState()))
+    assert np.array_equal(after, fresh) == is_undone

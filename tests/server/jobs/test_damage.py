@@ -14,6 +14,7 @@ from fedflock.simulation.simulator import simulate
 from fedflock_common.errors import InputError
 from fedflock_common.tensors.integrity import find_damage, with_digest
 from fedflock_common.tensors.weights import decode, encode
+from fedflock_server.jobs.backup import back_up
 from fedflock_server.jobs.starting_weights import read_weights
 from fedflock_server.jobs.store import Store
 from fedflock_server.web.folder import RunFolder
@@ -188,6 +189,13 @@ def test_a_released_run_whose_write_ahead_log_is_damaged_is_refused(released, da
     with pytest.raises(InputError, match=r"without run\.db-wal"):
         Store(released / "killed")
     assert contents(released / "killed").items() >= before.items()
+
+
+def test_a_backup_of_a_released_run_has_the_rounds_in_its_write_ahead_log(released):
+    lines = (released / "killed/rounds.jsonl").read_bytes()
+    assert back_up(released / "killed", released / "copy") >= len(lines.splitlines()) > 0
+    assert (released / "copy/rounds.jsonl").read_bytes().startswith(lines)
+    assert not list((released / "copy").rglob("*-wal"))
 
 
 def test_a_released_checkpoint_that_is_half_zeroed_is_restored_or_refused(released):

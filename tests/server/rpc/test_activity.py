@@ -1,6 +1,7 @@
 """What the server and a device do between the messages of an order."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -48,6 +49,9 @@ async def test_an_abandoned_round_leaves_no_trace_in_the_top_k_residuals(field):
 
     def fail_once_in_round_2(order, weights):
         if order.round == 2 and failures:
+            while "steady" in field.run.coordinator.roster.assignments:
+                time.sleep(0.01)
+            time.sleep(0.2)  # so that steady hears that its update has arrived
             raise failures.pop()
         return train(order, weights)
 
