@@ -44,7 +44,7 @@ _RESIDUAL_DECAY = 0.7
 
 _COUNT_ADVICE = "check the length of its dataset and the code that reports it"
 _DATA_ADVICE = "check its labels, their order and its sensors"
-_UPDATE_ADVICE = "check the units of its data, its code and its hardware"
+_UPDATE_ADVICE = "check the units of its data and its code, or lower learning_rate"
 
 
 class Guards:
