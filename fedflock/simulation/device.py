@@ -22,6 +22,8 @@ class SimulatedOrder:
     """An order that a simulated device is working on, and the virtual time when each step ends."""
 
     dispatch: Dispatch
+    order: Order
+    """The dispatch's, with its time limit turned into a number of samples."""
     received_s: float
     downloaded_s: float
     computed_s: float
@@ -63,13 +65,15 @@ class SimulatedDevice:
         asked_s = now if dispatch.inline else timing.message("up", received_s)
         size = timing.charged_bytes("down", len(dispatch.model.data))
         downloaded_s = timing.transfer("down", asked_s, size)
-        computed_s = downloaded_s + self._compute_s(dispatch.order) * timing.slowdown(downloaded_s)
-        self.current = SimulatedOrder(dispatch, received_s, downloaded_s, computed_s)
+        slowdown = timing.slowdown(downloaded_s)
+        order = self._within_time_limit(dispatch.order, slowdown)
+        computed_s = downloaded_s + self._compute_s(order) * slowdown
+        self.current = SimulatedOrder(dispatch, order, received_s, downloaded_s, computed_s)
         return self.current
 
     def compute(self, current: SimulatedOrder) -> None:
         """Called when the work is due to end, so that a cancelled order is never computed."""
-        order, model, timing = current.dispatch.order, current.dispatch.model, self.timing
+        order, model, timing = current.order, current.dispatch.model, self.timing
         codec = self._codecs[order.task]
         weights = codec.receive(model.data, order.codec, model.model_tag, model.reference)
         self._frozen[order.task] = current.dispatch.version.frozen_digest
@@ -99,7 +103,7 @@ class SimulatedDevice:
 
     def stop(self, current: SimulatedOrder, now: float) -> Report:
         """Returns what the device would have measured by `now`."""
-        self.current, order, until_s = None, current.dispatch.order, min(now, current.reported_s)
+        self.current, order, until_s = None, current.order, min(now, current.reported_s)
         metrics, upload = WorkMetrics(), None
         if until_s > current.downloaded_s and current.computed_s > current.downloaded_s:
             compute_s = min(until_s, current.computed_s) - current.downloaded_s
@@ -119,6 +123,15 @@ class SimulatedDevice:
             upload=upload,
             model_tag=self._codecs[order.task].model_tag,
         )
+
+    def _within_time_limit(self, order: Order, slowdown: float) -> Order:
+        if not order.time_limit_s:
+            return order
+        shape, size = self._shards[order.task].shape, order.training.batch_size
+        batch_s = size * slowdown * self.timing.training_sample_s(shape, order.training)
+        fitting = size * math.ceil(order.time_limit_s / batch_s)
+        samples = fitting if fitting < self._samples_trained(order) else order.samples
+        return replace(order, samples=samples, time_limit_s=0.0)
 
     def _compute_s(self, order: Order) -> float:
         shard, training = self._shards[order.task], order.training

@@ -1,9 +1,12 @@
 """Simulations of the default method on sites that differ in their inputs and speeds."""
 
+import json
+
 import numpy as np
 import pytest
 
 import fedflock
+from tests.sites import sites_workflow
 
 pytestmark = pytest.mark.slow
 
@@ -30,3 +33,17 @@ def test_a_site_that_is_a_hundred_times_slower_is_learnt_and_sooner_than_by_feda
     accuracy, baseline = (each.summary.tasks["t"].validation_accuracy for each in (ours, theirs))
     assert accuracy > max(baseline - 0.015, 0.93) and ours.warnings == []
     assert ours.summary.completion_s < theirs.summary.completion_s / 3
+
+
+def test_a_device_that_slows_down_uploads_what_it_has_by_the_deadline(tmp_path):
+    slowdown = {"normal_s": 0.3, "slow_s": 0.2, "factor": 4}
+    workflow = sites_workflow(tmp_path, selector="adaptive", max_rounds=6)
+    workflow["fleet"]["samples_per_second"] = 1000
+    result = fedflock.simulate(workflow | {"simulation": {"slowdown": slowdown}}, tmp_path / "out")
+    rounds = map(json.loads, (result.folder / "rounds.jsonl").read_text().splitlines())
+    devices = [
+        (each, round["notes"]["deadline_s"]) for round in rounds for each in round["devices"]
+    ]
+    assert {each["outcome"] for each, _ in devices} == {"accepted"}
+    late_s = max(each["compute_s"] - 1.25 * deadline_s for each, deadline_s in devices)
+    assert 0 < late_s <= 0.05 + 32 * 4 / 1000

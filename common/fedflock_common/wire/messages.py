@@ -59,6 +59,7 @@ def write_order(order: Order, model: pb.Blob, **model_fields: Any) -> pb.Order:
         codec=_CODECS[order.codec],
         samples=order.samples,
         skip_scoring=not order.score_first,
+        time_limit_s=order.time_limit_s,
         **model_fields,
     )
 
@@ -79,6 +80,7 @@ def read_order(message: pb.Order) -> Order:
         codec=codec,
         samples=message.samples,
         score_first=not message.skip_scoring,
+        time_limit_s=message.time_limit_s,
     )
 
 

@@ -66,6 +66,8 @@ class Order:
     With `evaluate`, how many training samples a device scores if it holds none out."""
     score_first: bool = True
     """Score the model before training it. Otherwise the first training batch's loss is reported."""
+    time_limit_s: float = 0.0
+    """If set, the device starts no further batch after training for this long."""
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,13 @@ class Shard:
         started, trainer, training = time.perf_counter(), self.trainer, order.training
         if order.work == "train":
             return trainer.train(
-                weights, training, order.seed, stop, order.score_first, samples=order.samples
+                weights,
+                training,
+                order.seed,
+                stop,
+                order.score_first,
+                samples=order.samples,
+                time_limit_s=order.time_limit_s,
             )
         if order.work == "probe":
             size = training.batch_size

@@ -59,12 +59,14 @@ class Trainer:
         score_first: bool = True,
         *,
         samples: int = 0,
+        time_limit_s: float = 0.0,
     ) -> tuple[Weights, WorkMetrics]:
         """Train from `weights` until done or `stop` is set. Return the new weights and metrics.
 
         With `score_first`, the loss is measured before training, which counts in `compute_s` but
         not in `samples_seen`. Without it, the first training batch's loss is reported in its place.
-        A nonzero `samples` sets how many to train on in place of epochs.
+        A nonzero `samples` sets how many to train on in place of epochs. A nonzero `time_limit_s`
+        ends training early, after one batch at least.
         """
         started = time.perf_counter()
         stop = stop or threading.Event()
@@ -73,6 +75,8 @@ class Trainer:
         if score_first:
             before = self._score(BATCHES_SCORED_FIRST, training.batch_size, seed, stop)
         batches = self._batches(training, samples, derive_rng(seed, "train"))
+        if time_limit_s:
+            batches = _until(started + time_limit_s, batches)
         with seeded(seed, self._device), _explained(training):
             metrics = self._run_steps(_paced(batches, self._min_sample_s, stop), training)
         trained = get_weights(self.model, skip=self.frozen)
@@ -166,6 +170,13 @@ class Trainer:
 
 def _explained(training: Training) -> AbstractContextManager[None]:
     return explaining_failures(f"training on batches of {training.batch_size}")
+
+
+def _until(end_s: float, batches: Iterable[Indices]) -> Iterator[Indices]:
+    for batch in batches:
+        yield batch
+        if time.perf_counter() >= end_s:
+            return
 
 
 def _paced(batches: Iterable[Indices], sample_s: float, stop: threading.Event) -> Iterator[Indices]:

@@ -200,8 +200,8 @@ class SynchronousRound:
             work = plan.method.plan(chosen)
             for id in reasons:
                 reasons[id] += f"; work_plan gives it {work.get(id, 'all its')} samples"
-            # The selector's learning rates were for the work that it asked for.
-            self._choice = replace(self._choice, reasons=reasons, learning_rates={})
+            # The selector's learning rates and time limit were for the work that it asked for.
+            self._choice = replace(self._choice, reasons=reasons, learning_rates={}, time_limit_s=0)
         busy = roster.assignments.copy()
         sent = [self._send(device, work.get(device.id, 0), now) for device in chosen]
         absent_until_s = math.inf if task.spec.deadline_s else now + self._choice.wait_for_absent_s
@@ -252,6 +252,7 @@ class SynchronousRound:
             training.model_copy(update=changes),
             samples=samples,
             score_first=choice.score_first,
+            time_limit_s=choice.time_limit_s,
         )
 
     def _end_training(self, now: float) -> None:

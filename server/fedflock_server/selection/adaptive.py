@@ -26,6 +26,7 @@ _MAX_GRADIENT_NORM = 2.0
 _MOST_BREADTH = 20
 _SPEED_EXPONENT = 1.5
 _MOST_DOUBLINGS = 6
+_JITTER_S = 0.05
 _SMALL_FLEET = 4
 """Each device of so small a fleet is worth waiting for when it loses its connection."""
 _PROBE_INTERVAL_ROUNDS = 4
@@ -115,6 +116,7 @@ class Adaptive(Selector):
             score_first=False,
             background_probes=self._to_probe_in_background(left_out, round),
             wait_for_absent_s=1.5 * deadline_s if len(devices) > _SMALL_FLEET else math.inf,
+            time_limit_s=1.25 * deadline_s + _JITTER_S,
             notes={"deadline_s": deadline_s, "coverage": coverage, "able": len(able)},
         )
 

@@ -129,6 +129,9 @@ class Choice:
     wait_for_absent_s: float = math.inf
     """After this long, a round with a quorum stops waiting for devices that have disconnected.
     By default they have until their deadline. A task's `deadline_s` overrides it."""
+    time_limit_s: float = 0.0
+    """If set, a device that has trained for this long stops, and uploads what it has. A task's
+    `work_plan` overrides it."""
 
 
 class Updates(Protocol):

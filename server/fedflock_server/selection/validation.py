@@ -67,6 +67,7 @@ def checked_choice(choice: object, candidates: Collection[str]) -> Choice:
         bool(choice.score_first),
         sorted(set(choice.background_probes) - choice.reasons.keys()),
         max(0.0, float(choice.wait_for_absent_s)),
+        float(choice.time_limit_s) if 0 < choice.time_limit_s < math.inf else 0.0,
     )
 
 

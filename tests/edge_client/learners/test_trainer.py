@@ -188,3 +188,11 @@ def test_a_sample_budget_cycles_through_the_shard_and_ends_on_a_whole_batch(samp
         get_weights(trainer.model), Training(batch_size=4), 0, samples=samples
     )
     assert metrics.samples_seen == seen
+
+
+@pytest.mark.parametrize(("time_limit_s", "seen"), [(1e-9, 32), (1000, 320)])
+def test_a_time_limit_ends_training_after_one_batch_at_least(time_limit_s, seen):
+    trainer, start = trainer_of("mlp", 320)
+    trained, metrics = trainer.train(start, Training(), 0, None, False, time_limit_s=time_limit_s)
+    assert metrics.samples_seen == seen and metrics.loss_before > 0
+    assert all((trained[name] != start[name]).any() for name in start)

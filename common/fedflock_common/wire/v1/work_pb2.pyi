@@ -64,7 +64,7 @@ class Blob(_message.Message):
     def __init__(self, size: _Optional[int] = ..., digest: _Optional[bytes] = ..., content: _Optional[bytes] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_digest", "codec", "edition", "reference", "samples", "whole_bytes", "skip_scoring")
+    __slots__ = ("id", "work", "task", "round", "training", "seed", "probe_batches", "model", "frozen_digest", "codec", "edition", "reference", "samples", "whole_bytes", "skip_scoring", "time_limit_s")
     ID_FIELD_NUMBER: _ClassVar[int]
     WORK_FIELD_NUMBER: _ClassVar[int]
     TASK_FIELD_NUMBER: _ClassVar[int]
@@ -80,6 +80,7 @@ class Order(_message.Message):
     SAMPLES_FIELD_NUMBER: _ClassVar[int]
     WHOLE_BYTES_FIELD_NUMBER: _ClassVar[int]
     SKIP_SCORING_FIELD_NUMBER: _ClassVar[int]
+    TIME_LIMIT_S_FIELD_NUMBER: _ClassVar[int]
     id: int
     work: Work
     task: str
@@ -95,7 +96,8 @@ class Order(_message.Message):
     samples: int
     whole_bytes: int
     skip_scoring: bool
-    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_digest: _Optional[bytes] = ..., codec: _Optional[_Union[_codec_pb2.Codec, str]] = ..., edition: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., samples: _Optional[int] = ..., whole_bytes: _Optional[int] = ..., skip_scoring: bool = ...) -> None: ...
+    time_limit_s: float
+    def __init__(self, id: _Optional[int] = ..., work: _Optional[_Union[Work, str]] = ..., task: _Optional[str] = ..., round: _Optional[int] = ..., training: _Optional[_Union[Training, _Mapping]] = ..., seed: _Optional[int] = ..., probe_batches: _Optional[int] = ..., model: _Optional[_Union[Blob, _Mapping]] = ..., frozen_digest: _Optional[bytes] = ..., codec: _Optional[_Union[_codec_pb2.Codec, str]] = ..., edition: _Optional[bytes] = ..., reference: _Optional[bytes] = ..., samples: _Optional[int] = ..., whole_bytes: _Optional[int] = ..., skip_scoring: bool = ..., time_limit_s: _Optional[float] = ...) -> None: ...
 
 class Score(_message.Message):
     __slots__ = ("samples", "loss_sum", "seen", "correct", "squared_error_sum", "confusion", "label_sum", "label_square_sum", "unclassed_correct")
