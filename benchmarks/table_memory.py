@@ -37,8 +37,10 @@ def write_table(path: Path, megabytes: int, columns: int, missing: float) -> int
     if path.suffix == ".parquet":
         import pyarrow.parquet
 
-        table = pyarrow.table([*values.T, labels], [*names, "label"])
-        pyarrow.parquet.write_table(pyarrow.concat_tables([table] * blocks), path)
+        # The blocks differ, since Parquet would store repeated values only once.
+        shifted = ([*(values + rng.random()).T, labels] for _ in range(blocks))
+        tables = [pyarrow.table(each, [*names, "label"]) for each in shifted]
+        pyarrow.parquet.write_table(pyarrow.concat_tables(tables), path)
     elif path.suffix == ".xlsx":
         import xlsxwriter
 

@@ -264,10 +264,10 @@ def test_a_table_is_in_memory_once_as_float32(tmp_path, monkeypatch):
     values = np.random.default_rng(0).normal(size=(25_000, 60)).astype(np.float32)
     columns = {f"x{n}": column for n, column in enumerate(values.T)} | {"label": values[:, 0] > 0}
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
-    monkeypatch.setattr("fedflock_common.data.own_data.table_files.parquet._BATCH_CELLS", 50_000)
     tracemalloc.start()
     source, layout = contents(tmp_path / "a.parquet")
     hold_out(source, layout, "content", 0)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2 * values.nbytes
+    assert np.array_equal(source.samples(layout).inputs.read(), values)

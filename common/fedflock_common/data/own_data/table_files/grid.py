@@ -33,6 +33,8 @@ class Grid(Protocol):
     header_row: int
     mark: Mark | None
     """The decimal mark of numbers that are written as text, if it is known."""
+    columns_at_once: int
+    """The most columns to ask `chunks` for. If the file has more, it can be read repeatedly."""
 
     def chunks(self, places: Sequence[int], label: int | None) -> Iterator[Chunk]:
         """Yield the columns at `places`. Rows with an empty cell at `label` may be left out."""

@@ -15,7 +15,7 @@ from fedflock_common.data.own_data.table_files.containers import reporting_damag
 from fedflock_common.data.own_data.table_files.grid import Chunk, Request
 from fedflock_common.errors import InputError
 
-_BATCH_CELLS = 200_000
+_BATCH_ROWS = 8192
 _PANDAS_INDEX = "__index_level_"
 
 
@@ -32,6 +32,7 @@ class ParquetGrid:
     """The columns of a Parquet file. Rows are numbered as in a CSV file, from 2."""
 
     header_row = 1
+    columns_at_once = 8  # pyarrow keeps about 4 MB for each column that it is reading
     mark: Mark | None = None
 
     def __init__(self, path: Path, file: Any, request: Request) -> None:
@@ -46,9 +47,8 @@ class ParquetGrid:
     def chunks(self, places: Sequence[int], label: int | None) -> Iterator[Chunk]:
         limits.check_rows(str(self._path), self._file.metadata.num_rows, len(places))
         names, first = [self._stored[place] for place in places], 2
-        size = max(256, _BATCH_CELLS // len(places))
         with reporting_damage(self._path):
-            for batch in self._file.iter_batches(size, columns=names, use_threads=False):
+            for batch in self._file.iter_batches(_BATCH_ROWS, columns=names, use_threads=False):
                 rows, first = np.arange(first, first + len(batch)), first + len(batch)
                 yield rows, [_cells(batch.column(name)) for name in names]
 

@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedflock_common.data.own_data import limits
 from fedflock_common.data.own_data.cells import AmbiguousNumberError, Column, ColumnBuilder
@@ -113,33 +114,44 @@ class _TableBuilder:
 
     def read(self, exact: Set[str], missing: Sequence[str], label: int | None = None) -> Table:
         """The `exact` columns, and those of words, keep their numbers as float64."""
-        chunks = self._parsed(label)
-        if (first := next(chunks, None)) is None:
-            raise InputError(f"{self._origin} has no rows of data below its header")
-        packed = [k for k, b in self._builders.items() if k not in exact and not b.is_mostly_text]
-        apart = self._builders.keys() - packed
-        matrix, rows = array("f"), array("i")
-        for numbers, values in chain([first], chunks):
-            rows.frombytes(numbers.astype(np.int32).tobytes())
-            limits.check_rows(self._origin, len(rows), len(self._builders))
-            by_key = dict(zip(self._builders, values, strict=True))
-            matrix.frombytes(np.array([by_key[key] for key in packed], np.float32).T.tobytes())
-            for key in apart:
-                self._builders[key].keep(np.asarray(by_key[key]))
-        views = dict(zip(packed, np.asarray(matrix).reshape(len(rows), -1).T, strict=True))
+        keys, step = list(self._builders), self._grid.columns_at_once
+        views: dict[str, NDArray[np.float32]] = {}
+        for start in range(0, len(keys), step):
+            rows, more = self._read_columns(keys[start : start + step], exact, label)
+            views |= more
         columns = {
             key: self._builders[key].finish(views.get(key)).blanked(missing)
             if key in self._builders
             else Column.empty(self._grid.names[self._places[key]], len(rows))
             for key in self._keys
         }
-        return Table(self._origin, columns, np.asarray(rows), width=len(self._places))
+        return Table(self._origin, columns, rows, width=len(self._places))
 
-    def _parsed(self, label: int | None) -> Iterator[Chunk]:
-        places = [self._places[key] for key in self._builders]
+    def _read_columns(
+        self, keys: list[str], exact: Set[str], label: int | None
+    ) -> tuple[NDArray[np.int32], dict[str, NDArray[np.float32]]]:
+        """Return the rows' numbers, and the columns that are held as float32."""
+        chunks = self._parsed(keys, label)
+        if (first := next(chunks, None)) is None:
+            raise InputError(f"{self._origin} has no rows of data below its header")
+        packed = [k for k in keys if k not in exact and not self._builders[k].is_mostly_text]
+        apart = set(keys) - set(packed)
+        matrix, rows = array("f"), array("i")
+        for numbers, values in chain([first], chunks):
+            rows.frombytes(numbers.astype(np.int32).tobytes())
+            limits.check_rows(self._origin, len(rows), len(self._builders))
+            by_key = dict(zip(keys, values, strict=True))
+            matrix.frombytes(np.array([by_key[key] for key in packed], np.float32).T.tobytes())
+            for key in apart:
+                self._builders[key].keep(np.asarray(by_key[key]))
+        views = np.asarray(matrix).reshape(len(rows), -1).T
+        return np.asarray(rows), dict(zip(packed, views, strict=True))
+
+    def _parsed(self, keys: list[str], label: int | None) -> Iterator[Chunk]:
+        places, builders = [self._places[k] for k in keys], [self._builders[k] for k in keys]
         for numbers, columns in self._grid.chunks(places, label):
             parsed = []
-            for builder, cells in zip(self._builders.values(), columns, strict=True):
+            for builder, cells in zip(builders, columns, strict=True):
                 try:
                     parsed.append(builder.parse(cells))
                 except AmbiguousNumberError as error:

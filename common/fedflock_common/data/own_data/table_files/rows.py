@@ -1,6 +1,7 @@
 """Turns the rows of a text file or a sheet into columns, leaving out those that are not data."""
 
 import logging
+import sys
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
@@ -26,6 +27,8 @@ _NUMBER_STARTS = tuple("-0123456789")
 
 class RowGrid:
     """The columns below the header that is found among a file's first rows."""
+
+    columns_at_once = sys.maxsize
 
     def __init__(
         self, origin: str, rows: Iterator[Row], request: Request, dialect: Dialect
