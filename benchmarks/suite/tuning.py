@@ -18,8 +18,6 @@ RIVALS = {
     "FedCSGA": "TunedFedCsga",
 }
 """With whole epochs and no momentum, the first is FedAvg with the codec."""
-WITH_OUR_STEP = "equal steps, with our server step"
-"""The first rival, given adaptive's server optimizer and gradient clipping, and tuned again."""
 
 _AXES = {
     "samples": (32, 64, 128, 256, 512, 1024, 2048, None),
@@ -38,15 +36,6 @@ class Setting:
 
     def task(self, rival: str) -> dict:
         """The workflow keys that run `rival` with these values."""
-        if rival == WITH_OUR_STEP:
-            return self.task("equal steps, all") | {
-                "server_optimizer": {
-                    "name": "whitened",
-                    "learning_rate": 1.5,
-                    "momentum": self.momentum,
-                },
-                "training": {"learning_rate": self.rate, "max_gradient_norm": 2},
-            }
         name = f"benchmarks/suite/rivals.py:{RIVALS[rival]}"
         return {
             "selector": {"name": name, "samples": self.samples, "momentum": self.momentum},
