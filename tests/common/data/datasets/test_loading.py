@@ -227,7 +227,7 @@ def test_a_folder_of_gz_files_is_read_without_writing_to_it(small_fashion):
 )
 def test_a_missing_library_gets_the_install_command(name, library, small_fashion, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(InputError, match=rf"^this needs {library}: .* 'fedflock\[datasets\]'$"):
+    with pytest.raises(InputError, match=rf"^this needs {library}: .* '\.\[datasets\]'$"):
         load(name, small_fashion, seed=0)
 
 
