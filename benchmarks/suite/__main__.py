@@ -16,7 +16,13 @@ import torch
 from benchmarks.suite.fleets import FLEETS, REPORTED
 from benchmarks.suite.report import ADAPTIVE, RANDOM, TEXTBOOK, FleetResults, write_report
 from benchmarks.suite.trials import Trials
-from benchmarks.suite.tuning import RIVALS, tune_rivals, tune_textbook_fedavg
+from benchmarks.suite.tuning import (
+    RIVALS,
+    WITH_OUR_STEP,
+    tune_rivals,
+    tune_textbook_fedavg,
+    tune_with_our_step,
+)
 from fedflock_common.data.datasets import data_folder
 from fedflock_common.errors import InputError
 
@@ -32,6 +38,7 @@ def measure(fleet: str, out: Path, data: Path, forget: str | None) -> FleetResul
     settings = tune_rivals(trials, fleet, RIVALS)
     tasks = {rival: setting.task(rival) for rival, setting in settings.items()}
     tasks |= {TEXTBOOK: tune_textbook_fedavg(trials, fleet), ADAPTIVE: {"selector": ADAPTIVE}}
+    tasks[WITH_OUR_STEP] = tune_with_our_step(trials, fleet, settings)
     to_target = {name: [trials.run(fleet, s, task) for s in SEEDS] for name, task in tasks.items()}
     by_length = {
         (name, rounds): [

@@ -9,7 +9,7 @@ from statistics import fmean, geometric_mean, stdev
 from matplotlib.figure import Figure
 
 from benchmarks.suite.trials import Outcome
-from benchmarks.suite.tuning import RIVALS
+from benchmarks.suite.tuning import RIVALS, WITH_OUR_STEP
 from fedflock.simulation.study.estimates import margin_factor
 
 ADAPTIVE, RANDOM, TEXTBOOK = "adaptive", "random", "textbook FedAvg"
@@ -33,7 +33,7 @@ class FleetResults:
     @property
     def best_rival(self) -> str:
         """It is picked on the reported seeds, which favours the rivals."""
-        return min(self.to_target.keys() - {ADAPTIVE}, key=self.seconds)
+        return min(self.to_target.keys() - {ADAPTIVE, WITH_OUR_STEP}, key=self.seconds)
 
     def ratios(self, method: str, figure: str = "seconds") -> list[float]:
         """For each seed, the method's figure divided by adaptive's."""
@@ -73,7 +73,7 @@ def _times(results: Sequence[FleetResults]) -> str:
         missed = sum(not outcome.finished for outcome in each.to_target[method])
         return f"{each.seconds(method):.1f}" + (f" ({missed} missed)" if missed else "")
 
-    methods = [ADAPTIVE, *RIVALS, TEXTBOOK]
+    methods = [ADAPTIVE, *RIVALS, TEXTBOOK, WITH_OUR_STEP]
     rows = [
         [each.fleet, *(cell(each, m) for m in methods), _interval(each.ratios(each.best_rival))]
         for each in results
@@ -85,13 +85,14 @@ def _leads(results: Sequence[FleetResults]) -> str:
     def across(ratios: Iterable[Sequence[float]]) -> str:
         return _interval([geometric_mean(each) for each in ratios])
 
+    methods = {"each fleet's best rival": None, TEXTBOOK: TEXTBOOK, WITH_OUR_STEP: WITH_OUR_STEP}
     rows = [
         [
             name,
             across(each.ratios(method or each.best_rival) for each in results),
             across(each.ratios(method or each.best_rival, "megabytes_up") for each in results),
         ]
-        for name, method in {"each fleet's best rival": None, TEXTBOOK: TEXTBOOK}.items()
+        for name, method in methods.items()
     ]
     return _table(["over all fleets, divided by adaptive's", "seconds", "bytes uploaded"], rows)
 
@@ -105,7 +106,7 @@ def _settings(results: Sequence[FleetResults]) -> str:
             return str(rate)
         return f"{rate}, {selector['samples'] or 'an epoch'}, {selector['momentum']}"
 
-    methods = [*RIVALS, TEXTBOOK]
+    methods = [*RIVALS, TEXTBOOK, WITH_OUR_STEP]
     rows = [[each.fleet, *(cell(each.tasks.get(m)) for m in methods)] for each in results]
     return _table(["tuned rate, samples, momentum", *methods], rows)
 

@@ -18,6 +18,7 @@ RIVALS = {
     "FedCSGA": "TunedFedCsga",
 }
 """With whole epochs and no momentum, the first is FedAvg with the codec."""
+WITH_OUR_STEP = "the best rival, with our server step"
 
 _AXES = {
     "samples": (32, 64, 128, 256, 512, 1024, 2048, None),
@@ -33,16 +34,23 @@ class Setting:
     samples: int | None = 256
     rate: float = 0.06
     momentum: float = 0.5
+    our_step: bool = False
+    """Give it adaptive's server optimizer and gradient clipping too."""
 
     def task(self, rival: str) -> dict:
         """The workflow keys that run `rival` with these values."""
         name = f"benchmarks/suite/rivals.py:{RIVALS[rival]}"
-        return {
+        keys = {
             "selector": {"name": name, "samples": self.samples, "momentum": self.momentum},
             "work_plan": {"name": "equal", "samples": self.samples} if self.samples else None,
             "training": {"learning_rate": self.rate},
             "codec": "auto",
         }
+        if self.our_step:
+            options = {"learning_rate": 1.5, "momentum": self.momentum}
+            keys["server_optimizer"] = {"name": "whitened", **options}
+            keys["training"] |= {"max_gradient_norm": 2}
+        return keys
 
     def neighbours(self) -> Iterator["Setting"]:
         """One step along an axis, or a trade of the rate against the work or the momentum."""
@@ -63,6 +71,13 @@ def tune_rivals(trials: Trials, fleet: str, rivals: Iterable[str]) -> dict[str, 
         if total_s < math.inf:
             found[rival] = total_s, setting
     return {rival: setting for rival, (_, setting) in found.items()}
+
+
+def tune_with_our_step(trials: Trials, fleet: str, settings: Mapping[str, Setting]) -> dict:
+    """The workflow keys of the best of these rivals, with our server step and tuned again."""
+    rival = min(settings, key=lambda r: _total_s(trials, fleet, settings[r].task(r), math.inf))
+    start = replace(settings[rival], our_step=True, momentum=0.5, rate=0.06)
+    return _descend(trials, fleet, rival, start, math.inf)[1].task(rival)
 
 
 def tune_textbook_fedavg(trials: Trials, fleet: str) -> dict:
