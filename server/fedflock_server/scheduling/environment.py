@@ -1,5 +1,7 @@
 """`EpisodeBatch` as a Stable-Baselines3 vector environment with Gymnasium spaces."""
 
+from typing import Any
+
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import NDArray
@@ -26,7 +28,7 @@ class SchedulingEnv(VecEnv):
         self._heft_s = makespan(plan_heft(problem, ScheduleState())) or 1.0
         self.render_mode = None
         size = self.reset().shape[1]
-        action_space = spaces.Discrete(self.observed.mask.shape[1])
+        action_space: spaces.Space[Any] = spaces.Discrete(self.observed.mask.shape[1])
         super().__init__(count, spaces.Box(-np.inf, np.inf, (size,)), action_space)
 
     def reset(self) -> NDArray[np.float32]:

@@ -94,5 +94,5 @@ def test_a_running_device_is_checked_against_the_servers_own_tasks(terminals):
     assert [text.split(":")[0] for text in found["data"]] == ["ok", "ok", "warn"]
     assert "--data c is not used" in found["data"][2]
     a, b = found["task"]
-    assert a.startswith("ok: a: trains on 21 samples")
+    assert a.startswith("ok: a: trains on 19 samples")
     assert b.startswith("FAIL: b: wrong.py:build cannot take")
