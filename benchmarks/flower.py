@@ -127,18 +127,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("side", choices=["fedflock", "flower"])
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--rate", type=float, default=0.03)
+    parser.add_argument(
+        "--rate", type=float, help="by default adaptive chooses, and Flower has 0.03"
+    )
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--samples", type=int, default=0, help="Flower's, in place of epochs")
     parser.add_argument("--python", default=sys.executable)
     parser.add_argument("--part", help=argparse.SUPPRESS)
     parser.add_argument("--address", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    changes = {
-        "seed": options.seed,
-        "tasks.*.training.learning_rate": options.rate,
-        "tasks.*.training.epochs": options.epochs,
-    }
+    changes = {"seed": options.seed, "tasks.*.training.epochs": options.epochs}
+    if options.rate:
+        changes["tasks.*.training.learning_rate"] = options.rate
     if options.side == "fedflock":
         run_fedflock(changes)
     else:
