@@ -37,6 +37,14 @@ class Score:
         return replace(self, seen=(), correct=(), confusion=(), unclassed_correct=sum(self.correct))
 
     @property
+    def label_variance(self) -> float | None:
+        """In regression, of the standardised labels. None if a device did not send their sums."""
+        if self.label_sum is None or self.label_square_sum is None:
+            return None
+        mean = self.label_sum / self.samples
+        return self.label_square_sum / self.samples - mean * mean
+
+    @property
     def loss(self) -> float:
         return self.loss_sum / self.samples
 

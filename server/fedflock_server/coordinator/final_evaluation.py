@@ -11,7 +11,6 @@ from fedflock_common.config.seeds import derive_seed
 from fedflock_common.wire.orders import SCORE_TRAINING_SAMPLES
 from fedflock_server.fleet.roster import Assignment
 from fedflock_server.rounds.evaluation import expected_seconds
-from fedflock_server.rounds.model_health import devices_hold_out
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, TaskRun
 
 MAX_DEVICES = 500
@@ -25,8 +24,8 @@ def unscored_devices(task: TaskRun, now: float) -> list[str]:
     """The devices that could score the task's last model, and have not."""
     if task.progress.status not in ("completed", "target_missed"):
         return []
-    needed = {"evaluate"} if task.spec.codec == "none" else {"evaluate", "16bit"}
-    needed |= set() if devices_hold_out(task.spec) else {SCORE_TRAINING_SAMPLES}
+    needed = task.spec.evaluation_features
+    needed |= set() if task.spec.devices_hold_out else {SCORE_TRAINING_SAMPLES}
     scored = task.progress.device_scores
     able = [
         id
@@ -77,7 +76,7 @@ class FinalEvaluation:
         if not self._tasks or not (ids := unscored_devices(task := self._tasks[0], now)):
             return
         self._samples = 0
-        if not devices_hold_out(task.spec):
+        if not task.spec.devices_hold_out:
             self._samples = min(max(_FLEET_SAMPLES // len(ids), _FEWEST_SAMPLES), _MOST_SAMPLES)
         expected = expected_seconds(task, ids, self._samples)
         window_s = max(SHORTEST_WINDOW_S, TIMEOUT_FACTOR * median(expected.values()))

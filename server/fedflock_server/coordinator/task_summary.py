@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 
 from fedflock_common.models.score import Score
-from fedflock_server.rounds.model_health import devices_hold_out
 from fedflock_server.rounds.task import TaskRun
 from fedflock_server.state.records import DeviceScore, TaskSummary, score_fields
 
 
 def summarize(task: TaskRun) -> TaskSummary:
     progress, spec = task.progress, task.spec
-    held_out = devices_hold_out(spec)
     return TaskSummary(
         status=progress.status,
         rounds=progress.rounds,
@@ -29,7 +27,7 @@ def summarize(task: TaskRun) -> TaskSummary:
         device_scores={
             id: DeviceScore(
                 samples=score.samples,
-                held_out=held_out,
+                held_out=spec.devices_hold_out,
                 loss=score.loss,
                 accuracy=score.accuracy,
                 error=score.error,

@@ -80,10 +80,8 @@ def record(device: DeviceProfile, report: Report, order: Order, setting: int | N
                 direction.best = transfer
     metrics, shard = report.metrics, device.shards.get(order.task)
     if shard and setting is not None and metrics.samples_seen and metrics.compute_s:
-        speeds = list(shard.seconds_per_sample)
         most = samples_asked(order, shard.samples) + order.training.batch_size
-        speeds[setting] = metrics.compute_s / min(metrics.samples_seen, most)
-        device.shards[order.task] = replace(shard, seconds_per_sample=tuple(speeds))
+        _set_pace(device, order.task, setting, metrics.compute_s / min(metrics.samples_seen, most))
     device.measurements += 1
 
 
@@ -92,13 +90,15 @@ def record_recovery(device: DeviceProfile, report: Report, order: Order, setting
     metrics, shard = report.metrics, device.shards.get(order.task)
     if shard and metrics.samples_seen and metrics.compute_s:
         scored = min(metrics.samples_seen, order.probe_batches * order.training.batch_size)
-        speeds, estimate = (
-            list(shard.seconds_per_sample),
-            SCORING_SPEEDUP * metrics.compute_s / scored,
-        )
-        if 2 * estimate < speeds[setting]:
-            speeds[setting] = estimate
-            device.shards[order.task] = replace(shard, seconds_per_sample=tuple(speeds))
+        estimate = SCORING_SPEEDUP * metrics.compute_s / scored
+        if 2 * estimate < shard.seconds_per_sample[setting]:
+            _set_pace(device, order.task, setting, estimate)
+
+
+def _set_pace(device: DeviceProfile, task: str, setting: int, seconds_per_sample: float) -> None:
+    paces = list(device.shards[task].seconds_per_sample)
+    paces[setting] = seconds_per_sample
+    device.shards[task] = replace(device.shards[task], seconds_per_sample=tuple(paces))
 
 
 def link_collapsed(device: DeviceProfile) -> bool:

@@ -306,8 +306,7 @@ class Run:
 
     def _split(self, name: str) -> Split | None:
         """None if the task's devices hold nothing back."""
-        spec = self.workflow.tasks[name].own_data
-        return self._splits.get(name) if spec and not spec.validation else None
+        return self._splits.get(name) if self.workflow.tasks[name].devices_hold_out else None
 
     def _fingerprint_model(self, name: str, layout: Layout, resumed: bool) -> None:
         """Keep what the server's model code computes, and warn if it changed during the run."""

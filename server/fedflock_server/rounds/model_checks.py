@@ -196,10 +196,8 @@ class ModelChecks:
 
     def _label_variance(self, score: Score) -> float:
         """Of the scored labels. If a device does not send their sums, of the training labels."""
-        if score.label_sum is None or score.label_square_sum is None:
-            return self._variance
-        mean = score.label_sum / score.samples
-        return max(0.0, score.label_square_sum / score.samples - mean * mean) * self._variance
+        standardised = score.label_variance
+        return self._variance if standardised is None else max(0.0, standardised) * self._variance
 
     def _describe(self, score: Score) -> str:
         if self.metric == "error":

@@ -107,7 +107,7 @@ class ModelHealth:
 
         None if `devices` have no part in the validation score.
         """
-        if not (devices and devices_hold_out(self._spec)):
+        if not (devices and self._spec.devices_hold_out):
             return None
         scores = self._progress.device_scores
         return merge_scores([scores[id] for id in scores if id not in devices])
@@ -129,8 +129,3 @@ class ModelHealth:
         self._progress.best_round = self._progress.rounds
         for name in ("best", "best_round"):
             self._state.mark("tasks", self._task, name)
-
-
-def devices_hold_out(spec: Task) -> bool:
-    """Whether the validation data is on the devices, and not on the server."""
-    return bool(spec.own_data and not spec.own_data.validation)

@@ -119,11 +119,9 @@ def _regression_guess(loss: Loss, variance: float) -> float:
 
 def label_variance(score: Score | None) -> float | None:
     """Of the labels on which a device has scored a regression model, if there are enough."""
-    if not score or score.label_sum is None or score.label_square_sum is None:
+    if not score or score.samples < _LEAST_SAMPLES_FOR_A_VARIANCE:
         return None
-    if score.samples < _LEAST_SAMPLES_FOR_A_VARIANCE:
-        return None
-    return score.label_square_sum / score.samples - (score.label_sum / score.samples) ** 2
+    return score.label_variance
 
 
 def is_conclusive(plateau: Plateau) -> bool:

@@ -6,10 +6,10 @@ import numpy as np
 
 from fedflock_server.selection.base import Candidate
 from fedflock_server.selection.ranking import Floats, Indices
+from fedflock_server.selection.work_plans import paces_and_limits
 
 _LEAST_WORKLOADS = 0.25
 _MOST_WORKLOADS = 3
-_MOST_EPOCHS = 3
 
 
 class RoundTimes:
@@ -24,9 +24,8 @@ class RoundTimes:
         evaluation_s: float,
     ) -> None:
         """`workload` is in samples. An overhead is what a device's round takes beyond training."""
-        self._overheads_s = overheads_s
-        self._paces = paces = np.array([max(c.seconds_per_sample, 1e-9) for c in devices])
-        most = np.array([_MOST_EPOCHS * c.epochs * max(c.samples, 1) for c in devices], float)
+        paces, most = paces_and_limits(devices)
+        self._overheads_s, self._paces = overheads_s, paces
         # A device should train for at least as long as its transfers, or the scoring, take.
         full = np.minimum(np.maximum(workload, overheads_s / paces), most)
         usual_s = float(np.median(np.sort(overheads_s + full * paces)[:cohort_size]))

@@ -52,8 +52,7 @@ class FittedWork(WorkPlan):
 
     def plan(self, cohort: Sequence[Candidate]) -> Mapping[str, int]:
         labels, overheads_s = label_counts(cohort), np.array([c.transfer_s for c in cohort])
-        paces = np.array([max(c.seconds_per_sample, 1e-9) for c in cohort])
-        most = np.array([_MAX_EPOCHS * c.epochs * max(c.samples, 1) for c in cohort], float)
+        paces, most = paces_and_limits(cohort)
         full = max(1.0, self.work * float(most.mean()) / _MAX_EPOCHS)
         needs = np.minimum(full, most)
         times = overheads_s + needs * paces
@@ -73,6 +72,12 @@ WORK_PLANS: dict[str, type[WorkPlan]] = {
     "equal": EqualSteps,
     "fitted": FittedWork,
 }
+
+
+def paces_and_limits(devices: Sequence[Candidate]) -> tuple[Floats, Floats]:
+    """Each device's seconds for a sample, and the most samples that a round may ask of it."""
+    paces = np.array([max(c.seconds_per_sample, 1e-9) for c in devices])
+    return paces, np.array([_MAX_EPOCHS * c.epochs * max(c.samples, 1) for c in devices], float)
 
 
 def label_counts(devices: Sequence[Candidate]) -> Floats:

@@ -139,7 +139,7 @@ class Task(Settings):
         if self.target_error and not self.regression:
             message = f"loss {self.loss} predicts a class; use target_accuracy"
             raise invalid_key(message, "target_error")
-        if self.selector.name == "greedyfed" and self.own_data and not self.own_data.validation:
+        if self.selector.name == "greedyfed" and self.devices_hold_out:
             raise invalid_key("greedyfed needs dataset.validation, on the server", "selector")
         if isinstance(self.dataset, str):
             if self.regression:
@@ -172,6 +172,16 @@ class Task(Settings):
         return "error" if self.regression else self.metric
 
     @property
+    def devices_hold_out(self) -> bool:
+        """Whether the validation data is on the devices, and not on the server."""
+        return bool(self.own_data and not self.own_data.validation)
+
+    @property
+    def evaluation_features(self) -> set[str]:
+        """What a device must support to score this task's model."""
+        return {"evaluate"} if self.codec == "none" else {"evaluate", "16bit"}
+
+    @property
     def required_features(self) -> frozenset[str]:
         """What a device must support to get this task's orders."""
         needed = {"train", "sample budget", "check link"}
@@ -180,8 +190,8 @@ class Task(Settings):
             needed.add(GRADIENT_CLIPPING)
         if type(self.selector.method).to_probe is not Selector.to_probe:
             needed.add("probe")
-        if self.own_data and not self.own_data.validation:
-            needed |= {"evaluate"} if self.codec == "none" else {"evaluate", "16bit"}
+        if self.devices_hold_out:
+            needed |= self.evaluation_features
         if self.own_data and self.own_data.split not in (None, "random"):
             needed.add(STABLE_SPLIT)
         if self.own_data and (self.own_data.missing or self.own_data.header is not True):
