@@ -141,8 +141,9 @@ class Run:
             store.state(),
             model_bytes=dict.fromkeys(workflow.tasks, 0),
             clock=clock,
-            # Devices may still hold orders from before a restart.
-            first_order=secrets.randbits(62),
+            # Devices may still hold orders from before a restart. The top bit gives every id the
+            # same size on the wire, so that a simulation's times do not depend on the draw.
+            first_order=1 << 61 | secrets.randbits(61),
             deployed_versions={name: each.files.version for name, each in self.deployed.items()},
         )
         known = self.coordinator.state.warnings.values()

@@ -1,6 +1,7 @@
 """Secure aggregation in the simulator, with the features that it must work with."""
 
 import json
+import secrets
 
 import numpy as np
 import pytest
@@ -36,6 +37,14 @@ def test_it_learns_as_well_as_without_masks_and_a_resumed_run_is_the_same(tmp_pa
     resumed = model(simulate(tmp_path / "resumed", **fixed))
     for name, tensor in model(whole).items():
         np.testing.assert_array_equal(resumed[name], tensor)
+
+
+def test_times_and_bytes_do_not_depend_on_the_random_order_ids(tmp_path, monkeypatch):
+    top, rounds = {"fleet": {"devices": 4, "links": {"rate": "200kbit"}}}, []
+    for name, draw in (("low", lambda bits: 1), ("high", lambda bits: 2**bits - 1)):
+        monkeypatch.setattr(secrets, "randbits", draw)
+        rounds.append(simulate(tmp_path / name, top=top, max_rounds=1).rounds())
+    assert rounds[0] == rounds[1]
 
 
 @pytest.mark.slow

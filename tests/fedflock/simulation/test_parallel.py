@@ -7,6 +7,8 @@ import shutil
 import signal
 import threading
 from contextlib import suppress
+from hashlib import sha256
+from itertools import zip_longest
 from pathlib import Path
 
 import psutil
@@ -51,16 +53,25 @@ def simulate(terminals, tmp_path):
 
 
 def results(folder):
-    """The rounds, the summary, and the tensors of every model and of devices' own layers."""
+    """The rounds, the summary, and digests of every model and of devices' own layers."""
     tensors = {
         # Personal layers are in a file with a random name.
         re.sub("[0-9a-f]{32}", "", str(path.relative_to(folder))): {
-            name: each.tobytes() for name, each in decode(path.read_bytes()).items()
+            name: sha256(each.tobytes()).hexdigest()
+            for name, each in decode(path.read_bytes()).items()
         }
         for part in ("models", "state/devices")
         for path in (folder / part).rglob("*.safetensors")
     }
     return (folder / "rounds.jsonl").read_text(), (folder / "summary.json").read_text(), tensors
+
+
+def assert_same_results(folder):
+    """Line by line, since pytest takes minutes to show how two long texts differ."""
+    (*texts, tensors), (*others, other_tensors) = (results(folder / f"jobs-{n}") for n in "12")
+    for line, other in zip_longest("".join(texts).splitlines(), "".join(others).splitlines()):
+        assert line == other
+    assert tensors == other_tensors
 
 
 def share_in_workers(command):
@@ -84,7 +95,7 @@ def test_workers_change_no_bit_of_any_kind_of_task_even_when_it_is_resumed(simul
             simulate(f"jobs-{n}", tasks, f"--jobs={n}", *more_rounds, **dropout) for n in "12"
         )
         assert (one.wait(), two.wait()) == (0, 0), two
-        assert results(tmp_path / "jobs-2") == results(tmp_path / "jobs-1")
+        assert_same_results(tmp_path)
         assert share_in_workers(two) > 0.7 and "not all workers" not in two.output, two
     rounds = map(json.loads, results(tmp_path / "jobs-2")[0].splitlines())
     outcomes = {device["outcome"] for each in rounds for device in each["devices"]}
@@ -101,7 +112,7 @@ def test_workers_that_are_not_forked_read_the_data_and_share_the_scoring(simulat
     tasks = {"t": DIGITS | {"dataset": data}}
     one, two = (simulate(f"jobs-{n}", tasks, f"--jobs={n}", before=start_thread) for n in "12")
     assert (one.wait(), two.wait()) == (0, 0), two
-    assert results(tmp_path / "jobs-2") == results(tmp_path / "jobs-1")
+    assert_same_results(tmp_path)
     assert share_in_workers(two) > 0.7 and "not all workers" not in two.output, two
     assert "parts of the server's scoring" in two.output
 
@@ -114,7 +125,7 @@ def test_faults_of_users_code_and_a_dead_worker_are_named_and_change_nothing(sim
     tasks["Growing"] = APP | {"app": "apps.py:Growing", "data": sites, "devices_per_round": 6}
     one, two = (simulate(f"jobs-{n}", tasks, f"--jobs={n}") for n in "12")
     assert (one.wait(), two.wait()) == (0, 0), two
-    assert results(tmp_path / "jobs-2") == results(tmp_path / "jobs-1")
+    assert_same_results(tmp_path)
     assert re.search("Counting: not all workers are used, .* keeps state", two.output), two
     assert re.search(r"worker process \d+ was ended by signal 9", two.output), two
     assert re.search(r'ZeroDivisionError .* no such batch. File "apps.py"', two.output), two
