@@ -32,7 +32,7 @@ from fedflock_common.models.score import merge_scores
 from fedflock_common.models.state import get_weights
 from fedflock_common.tensors.weights import Weights, decode
 from fedflock_common.wire.orders import Order
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.jobs.run import Run, load_datasets, open_store
 from fedflock_server.workflow.goal import TARGET_KEYS
 from fedflock_server.workflow.reading import load_workflow, parse_overrides

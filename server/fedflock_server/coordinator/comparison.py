@@ -14,7 +14,7 @@ from fedflock_common.models.metrics import metric_value
 from fedflock_common.models.score import Score, merge_scores
 from fedflock_common.wire.orders import DEPLOYED_MODEL, SCORE_TRAINING_SAMPLES
 from fedflock_server.coordinator.final_evaluation import MAX_DEVICES, SHORTEST_WINDOW_S
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.rounds.evaluation import expected_seconds
 from fedflock_server.rounds.private_evaluation import PrivateEvaluation
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, TaskRun

@@ -90,7 +90,7 @@ class Coordinator:
     def handle(self, event: events.Event, now: float) -> list[Command]:
         if self._finished:
             return []
-        backoff_ended = self.roster.end_backoffs(now)
+        backoff_ended = self.roster.backoffs.end_due(now)
         self._replan |= backoff_ended
         self._now = now
         if isinstance(event, events.DeployedLoaded):
@@ -119,7 +119,7 @@ class Coordinator:
             times.append(self._gathering.ends_s(self.roster.connected))
         else:
             times += [self._protocols[task.name].wake_s for task in self._running()]
-            times += self.roster.backoff_ends[:1]
+            times += self.roster.backoffs.ends_s[:1]
         return min((time_s for time_s in times if time_s is not None), default=None)
 
     def summary(self) -> Summary:

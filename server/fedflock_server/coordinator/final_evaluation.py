@@ -11,7 +11,7 @@ from statistics import median
 from fedflock_common.config.seeds import derive_seed
 from fedflock_common.io.text import count
 from fedflock_common.wire.orders import SCORE_TRAINING_SAMPLES
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.rounds.evaluation import expected_seconds
 from fedflock_server.rounds.personal_gain import describe_gain, personal_gain, review_missing
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, TaskRun

@@ -4,31 +4,26 @@ A device has at most one assignment. It keeps it until it reports, leaves, or re
 even if the round has given up on it. So a frozen device is not chosen a second time.
 """
 
-import bisect
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from fedflock_common.models.training import WorkMetrics
 from fedflock_common.privacy.steps import Spending
 from fedflock_common.wire.orders import MASKING, Order, Report
 from fedflock_server.fleet import measurements
+from fedflock_server.fleet.assignment import Assignment
+from fedflock_server.fleet.backoffs import FAILURES_BEFORE_BACKOFF, Backoffs
 from fedflock_server.fleet.crashes import CRASHES_BEFORE_BACKOFF, Crashes
 from fedflock_server.fleet.fixed_work import NO_EXAMPLES, FixedWork
 from fedflock_server.fleet.sites import Sites
-from fedflock_server.selection.base import Candidate, Choice, Participation
 from fedflock_server.state.commands import Cancel, Command, Notice, Send
 from fedflock_server.state.events import Joined
-from fedflock_server.state.records import DeviceRecord, Outcome
+from fedflock_server.state.records import Outcome
 from fedflock_server.state.run_state import DeviceProfile, RunState
 from fedflock_server.state.screening import is_set_aside, set_aside
 from fedflock_server.state.warnings import Warnings
 
-FAILURES_BEFORE_BACKOFF = 3
-FIRST_BACKOFF_S = 30
-LONGEST_BACKOFF_S = 900
-DECLINED_BACKOFF_S = 60
 SILENCE_S = 10.0
 """A device that has work and gives no sign of life for this long counts as unresponsive."""
 
@@ -41,107 +36,8 @@ _OUTCOMES: dict[str, Outcome] = {
 }
 
 
-@dataclass
-class Assignment:
-    """The coordinator's record of one order to one device: its time limit and its outcome."""
-
-    command: Send
-    setting: int
-    """The index of the task's training setting that the order uses."""
-    sent_s: float
-    allowed_s: float
-    silence_s: float = math.inf
-    """A device that trains is given up after this long without a sign of life."""
-    outcome: Outcome | None = None
-    """Set once, by `end`. Until then the round is waiting for the device."""
-    ended_s: float = 0.0
-    report: Report | None = None
-    unresponsive: bool = False
-    """The device fell silent, so no task counts on it until it reports."""
-    cohort_outcomes: Counter[Outcome] | None = None
-    """Shared by a round's assignments, so that the round need not count them at each event."""
-    fetch_limit_s: float = 0.0
-    """Up to this much time for downloading frozen tensors is added to `allowed_s`."""
-    _fetched_s: float = 0.0
-
-    def __post_init__(self) -> None:
-        self.device, self.order = self.command.device, self.command.order
-
-    @property
-    def metrics(self) -> WorkMetrics:
-        """What the device measured. Empty unless its work was accepted."""
-        return self.report.metrics if self.report and self.outcome == "accepted" else WorkMetrics()
-
-    def allow_for_fetching(self, now: float) -> None:
-        fetched_s = min(now - self.sent_s, self.fetch_limit_s)
-        self.allowed_s += fetched_s - self._fetched_s
-        self._fetched_s = fetched_s
-
-    def end(self, outcome: Outcome, now: float) -> None:
-        self.outcome, self.ended_s = outcome, now
-        if self.cohort_outcomes is not None:
-            self.cohort_outcomes[outcome] += 1
-
-    def reject(self, reason: str) -> None:
-        """The guards have dropped an update that had been accepted, after its round closed."""
-        assert self.report
-        self.outcome = "rejected"
-        self.report = replace(self.report, reason=f"its update was dropped: {reason}")
-
-    def lose(self, reason: str) -> None:
-        """An update that had been accepted did not reach the server."""
-        assert self.report
-        self.outcome, self.report = "lost", replace(self.report, reason=reason)
-
-    def participation(self, appraisals: Mapping[str, Sequence[float]]) -> Participation:
-        """The result as the selector sees it."""
-        metrics = self.metrics
-        return Participation(
-            id=self.device,
-            counted=self.outcome == "accepted",
-            latency_s=self.ended_s - self.sent_s,
-            compute_s=metrics.compute_s,
-            samples_seen=metrics.samples_seen,
-            loss=metrics.loss,
-            rms_loss=metrics.rms_loss,
-            loss_before=metrics.loss_before,
-            appraisal=appraisals.get(self.device, ()),
-        )
-
-    def record(self, candidate: Candidate, choice: Choice, state: RunState) -> DeviceRecord:
-        """The result as `rounds.jsonl` holds it."""
-        report = self.report
-        download, upload = (report.download, report.upload) if report else (None, None)
-        return DeviceRecord(
-            id=self.device,
-            outcome=self.outcome or "lost",
-            reason=choice.reasons[self.device],
-            problem=report.reason if report and report.reason else None,
-            samples=candidate.samples,
-            setting=self.setting,
-            codec=self.order.codec,
-            loss=self.metrics.loss,
-            compute_s=report.metrics.compute_s if report else None,
-            download_s=download.seconds if download else None,
-            upload_s=upload.seconds if upload else None,
-            bytes_down=download.size if download else 0,
-            bytes_up=upload.size if upload else 0,
-            started_s=state.elapsed(self.sent_s),
-            finished_s=state.elapsed(self.ended_s),
-        )
-
-
-@dataclass
-class FailureRecord:
-    """One device's consecutive failures at one task, and when it may be given work again."""
-
-    count: int = 0
-    reason: str = ""
-    backoff_until_s: float = 0.0
-
-
 class Roster:
-    """Tracks which devices are connected, working, or paused after failures, and their results."""
+    """Tracks which devices are connected or working, and takes their reports."""
 
     def __init__(
         self, state: RunState, outbox: list[Command], features: Mapping[str, frozenset[str]]
@@ -154,10 +50,7 @@ class Roster:
         """Devices whose round was cancelled, and that have not yet reported."""
         self.lending: set[str] = set()
         """Tasks whose cohort is training, so that other tasks may borrow their idle devices."""
-        self.failures: dict[str, dict[str, FailureRecord]] = defaultdict(dict)
-        """By task, then by device."""
-        self.backoff_ends: list[float] = []
-        """In order of time."""
+        self.backoffs = Backoffs(state.devices, outbox)
         self.fixed_work = FixedWork()
         self.sites = Sites(state.devices)
         self.spending: dict[str, dict[str, Spending]] = defaultdict(dict)
@@ -184,7 +77,7 @@ class Roster:
 
     def can_work(self, id: str, task: str, now: float) -> bool:
         """Whether a connected device has data for the task, responds, and is not in backoff."""
-        assignment, failure = self.assignments.get(id), self.failures[task].get(id)
+        assignment, failure = self.assignments.get(id), self.backoffs.failures[task].get(id)
         return (
             task in self._devices[id].shards
             and id not in self.out_of_budget[task]
@@ -201,7 +94,8 @@ class Roster:
             holders = (id for id in self.connected if task in self._devices[id].shards)
             self._holders[task] = sorted(holders)
         doubtful = {id for id, each in self.assignments.items() if each.unresponsive}
-        doubtful.update(self.out_of_budget[task], self.failures[task], set_aside(self._state, task))
+        doubtful.update(self.out_of_budget[task], self.backoffs.failures[task])
+        doubtful.update(set_aside(self._state, task))
         holding = self._holders[task]
         return [id for id in holding if id not in doubtful or self.is_usable(id, task, now)]
 
@@ -299,9 +193,9 @@ class Roster:
         assignment.report = report
         assignment.end(_OUTCOMES[report.status], now)
         if report.status == "declined":
-            self._record_decline(id, report.reason, now)
+            self.backoffs.record_decline(id, report.reason, now)
         elif report.status != "done":
-            self.record_failure(id, order.task, report.reason or "it stopped unasked", now)
+            self.backoffs.record_failure(id, order.task, report.reason or "it stopped unasked", now)
         elif trained:
             device.times_late, self._delivered[id] = 0, order.id
             self._crashes.record_update(id, now)
@@ -360,61 +254,24 @@ class Roster:
             assignment.unresponsive = True
         return bool(silent)
 
-    def record_failure(self, id: str, task: str, reason: str, now: float) -> None:
-        failure = self.failures[task].setdefault(id, FailureRecord())
-        failure.count, failure.reason = failure.count + 1, reason
-        text = f"{task}: {id} failed: {reason}"
-        if (excess := failure.count - FAILURES_BEFORE_BACKOFF) >= 0:
-            backoff_s = _backoff_s(excess)
-            failure.backoff_until_s = now + backoff_s
-            bisect.insort(self.backoff_ends, failure.backoff_until_s)
-            text += f"; after {failure.count} failures in a row it gets no work for {backoff_s} s"
-        self._outbox.append(Notice(text, warning=True))
-
     def _record_crash(self, id: str, task: str, now: float) -> bool:
         """Returns whether the device is now in backoff."""
         excess = self._crashes.record_crash(id, task, now) - CRASHES_BEFORE_BACKOFF
         self._devices[id].times_late = 0  # or its deadlines would double with each crash
         if excess < 0 or not self.is_unstable(id):
             return False
-        self._pause(id, "it keeps restarting", now + _backoff_s(excess))
-        text = f"{id} keeps restarting, and gets no work for {_backoff_s(excess)} s"
-        self._outbox.append(Notice(text, warning=True))
+        self.backoffs.record_restart(id, excess, now)
         return True
-
-    def _pause(self, id: str, reason: str, until_s: float) -> None:
-        """This backoff applies to every task, and is not counted as a failure."""
-        for task in self._devices[id].shards:
-            failure = self.failures[task].setdefault(id, FailureRecord())
-            failure.backoff_until_s = max(failure.backoff_until_s, until_s)
-            failure.reason = failure.reason if failure.count else reason
-        bisect.insort(self.backoff_ends, until_s)
-
-    def _record_decline(self, id: str, reason: str, now: float) -> None:
-        self._pause(id, "", now + DECLINED_BACKOFF_S)
-        text = f"{id} declines work, and is asked again in {DECLINED_BACKOFF_S} s: {reason}"
-        self._outbox.append(Notice(text, warning=True))
-
-    def clear_failures(self, id: str, task: str) -> None:
-        """A device that has only declined work keeps its backoff."""
-        if (failure := self.failures[task].get(id)) and failure.count:
-            del self.failures[task][id]
 
     def failure_on_every_device(self, task: str) -> str | None:
         """The reason, if every device that ever had data for the task keeps failing at it."""
-        failures = self.failures[task]
+        failures = self.backoffs.failures[task]
         failing = {id for id, each in failures.items() if each.count >= FAILURES_BEFORE_BACKOFF}
         spent = self.out_of_budget[task]
         holders = (id for id, d in self._devices.items() if task in d.shards and id not in spent)
         if failing and all(id in failing or is_set_aside(self._state, task, id) for id in holders):
             return failures[min(failing)].reason
         return None
-
-    def end_backoffs(self, now: float) -> bool:
-        """Returns whether any backoff has ended since the last call."""
-        ended = bisect.bisect(self.backoff_ends, now)
-        del self.backoff_ends[:ended]
-        return ended > 0
 
     def _drop(self, assignment: Assignment, now: float) -> None:
         if not assignment.outcome:
@@ -424,7 +281,3 @@ class Roster:
     def _release(self, id: str) -> None:
         self.assignments.pop(id, None)
         self.stopping.pop(id, None)
-
-
-def _backoff_s(doublings: int) -> int:
-    return min(FIRST_BACKOFF_S << min(doublings, 10), LONGEST_BACKOFF_S)

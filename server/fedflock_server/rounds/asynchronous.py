@@ -14,11 +14,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.rounds.cohort import Cohort
 from fedflock_server.rounds.evaluation import Evaluation
 from fedflock_server.rounds.rolling_evaluation import LatestScores, RollingEvaluation
-from fedflock_server.rounds.synchronous import SynchronousProtocol, SynchronousRound
+from fedflock_server.rounds.synchronous import SynchronousProtocol
+from fedflock_server.rounds.synchronous_round import SynchronousRound
 from fedflock_server.rounds.task import TaskRun
 from fedflock_server.rounds.update_buffer import PendingOrder, UpdateBuffer
 from fedflock_server.selection.base import Candidate, Choice, Probe

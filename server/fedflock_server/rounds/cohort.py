@@ -4,7 +4,8 @@ import heapq
 import math
 from collections import Counter
 
-from fedflock_server.fleet.roster import Assignment, Roster
+from fedflock_server.fleet.assignment import Assignment
+from fedflock_server.fleet.roster import Roster
 from fedflock_server.state.records import Outcome
 
 SHORTEST_DEADLINE_S = 10.0

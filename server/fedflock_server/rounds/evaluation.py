@@ -10,7 +10,7 @@ from typing import Protocol
 
 from fedflock_common.config.seeds import derive_seed
 from fedflock_common.models.score import Score, merge_scores
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.rounds.fixed_work import UNTIMED_LIMIT_S
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, TaskRun
 
@@ -71,7 +71,7 @@ class FederatedEvaluation:
         if settled:
             why = _NO_EXAMPLES if self._task.fixed_work else "too few samples to hold any back"
             for answer in answers:
-                roster.record_failure(answer.device, name, why, now)
+                roster.backoffs.record_failure(answer.device, name, why, now)
             self._open(now)
         roster.give_up_on_silent(self._unasked, now)
         for id in [id for id in self._unasked if id not in roster.assignments]:

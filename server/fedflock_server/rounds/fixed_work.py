@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median_low
 
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.fleet.fixed_work import FixedWork
-from fedflock_server.fleet.roster import Assignment
 from fedflock_server.selection.base import Candidate, Choice
 
 UNTIMED_LIMIT_S = 3600.0

@@ -15,8 +15,8 @@ from functools import cached_property
 
 from fedflock_common.models.training import Training
 from fedflock_server.aggregation.screening import UpdateSize, Verdict, Workload
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.fleet.measurements import samples_asked
-from fedflock_server.fleet.roster import Assignment
 from fedflock_server.rounds.sample_counts import GAP, SampleClaims, bounded_by_work, miscount
 from fedflock_server.rounds.task import TaskRun
 from fedflock_server.rounds.unlearnable import (

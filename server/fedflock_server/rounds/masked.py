@@ -19,10 +19,11 @@ from fedflock_common.privacy.masking import counters, rules
 from fedflock_common.privacy.policy import MIN_COHORT
 from fedflock_common.wire.orders import Transfer
 from fedflock_common.wire.v1 import masking_pb2 as pb
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.rounds.masked_orders import mask_orders, order_second_sum
 from fedflock_server.rounds.masked_sum import MaskedSum, SumTerms
-from fedflock_server.rounds.synchronous import OVERFLOW, SynchronousProtocol, SynchronousRound
+from fedflock_server.rounds.synchronous import SynchronousProtocol
+from fedflock_server.rounds.synchronous_round import OVERFLOW, SynchronousRound
 from fedflock_server.rounds.task import TaskRun
 from fedflock_server.selection.base import Candidate, Choice
 from fedflock_server.state.events import Evaluated

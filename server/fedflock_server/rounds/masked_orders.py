@@ -6,8 +6,8 @@ from dataclasses import replace
 from fedflock_common.privacy.masking import rules
 from fedflock_common.tensors.codecs import Codec
 from fedflock_common.wire.orders import Masking, Order
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.fleet.measurements import samples_asked
-from fedflock_server.fleet.roster import Assignment
 from fedflock_server.rounds.task import TaskRun
 
 

@@ -21,8 +21,8 @@ from fedflock_common.privacy.masking.transcript import round_label
 from fedflock_common.privacy.policy import MIN_COHORT
 from fedflock_common.privacy.signing import format_public_key
 from fedflock_common.wire.v1 import masking_pb2 as pb
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.fleet.fixed_work import NO_EXAMPLES
-from fedflock_server.fleet.roster import Assignment
 from fedflock_server.rounds.cohort import MOST_DEADLINES, SHORTEST_DEADLINE_S, Cohort
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, TaskRun
 from fedflock_server.state.commands import Ask, Cancel, OpenSum
@@ -174,14 +174,14 @@ class MaskedSum:
         if self._terms.weights is None and not offer.examples:
             self._roster.give_up(each, "declined", now)
             if len(self._live()) < MIN_COHORT:  # or such rounds would repeat for ever
-                self._roster.record_failure(each.device, self._task.name, NO_EXAMPLES, now)
+                self._roster.backoffs.record_failure(each.device, self._task.name, NO_EXAMPLES, now)
             return
         self._offers[each.device] = offer
 
     def _exclude(self, each: Assignment, reason: str, now: float) -> None:
         if not each.outcome:
             self._roster.give_up(each, "failed", now)
-            self._roster.record_failure(each.device, self._task.name, reason, now)
+            self._roster.backoffs.record_failure(each.device, self._task.name, reason, now)
         elif (index := self._index[each.device]) not in self._unable:
             self._unable.add(index)
             self._task.notify(f"{each.device} does not help to unmask the sum: {reason}", True)
@@ -307,7 +307,9 @@ class MaskedSum:
         for index in sorted(accepted.keys() - signatures.keys()):
             reason = "it has trained another model than its peers, or masked against other peers"
             self.discard(accepted[index], reason)
-            self._roster.record_failure(accepted[index].device, self._task.name, reason, now)
+            self._roster.backoffs.record_failure(
+                accepted[index].device, self._task.name, reason, now
+            )
         if not self._has_enough(len(signatures), "uploaded", now):
             return
         if objection := self._protocol.objection(signatures):

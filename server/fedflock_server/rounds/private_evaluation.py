@@ -21,7 +21,7 @@ from fedflock_common.privacy import score_sums
 from fedflock_common.privacy.policy import MIN_COHORT
 from fedflock_common.privacy.score_sums import Sums
 from fedflock_common.wire.v1 import masking_pb2 as pb
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.rounds import scoring_plan
 from fedflock_server.rounds.evaluation import MAX_EVALUATORS, SHORTEST_WINDOW_S, expected_seconds
 from fedflock_server.rounds.fixed_work import UNTIMED_LIMIT_S
@@ -81,7 +81,7 @@ class PrivateEvaluation:
         for each in self._asked:
             if each.outcome == "accepted":
                 why = "too few samples to hold any back, or no privacy budget to score them"
-                self._roster.record_failure(each.device, task.name, why, now)
+                self._roster.backoffs.record_failure(each.device, task.name, why, now)
         self._asked, self._sum = [], None
         self._ask(now)
         return None

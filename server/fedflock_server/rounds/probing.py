@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from statistics import median
 
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.rounds.evaluation import expected_seconds
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, TaskRun
 from fedflock_server.selection.base import Candidate, Probe

@@ -8,7 +8,7 @@ as in synchronous rounds. So is the first round after the server starts.
 from statistics import median
 
 from fedflock_common.models.score import Score, merge_scores
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.rounds.evaluation import FederatedEvaluation, evaluators, expected_seconds
 from fedflock_server.rounds.task import TIMEOUT_FACTOR, TaskRun
 

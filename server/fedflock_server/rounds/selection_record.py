@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from fedflock_common.io.text import count
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.selection.base import Candidate
 from fedflock_server.state.run_state import DeviceProfile
 

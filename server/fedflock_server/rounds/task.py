@@ -14,8 +14,9 @@ from fedflock_common.models.score import Score
 from fedflock_common.models.training import Training
 from fedflock_common.tensors.codecs import Codec
 from fedflock_common.wire.orders import UPLOADING, Order, Work
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.fleet.measurements import TransferTimes, choose_codec, link_collapsed
-from fedflock_server.fleet.roster import Assignment, Roster
+from fedflock_server.fleet.roster import Roster
 from fedflock_server.rounds.class_weights import ClassWeights
 from fedflock_server.rounds.differential_privacy import TaskPrivacy
 from fedflock_server.rounds.fixed_work import with_usual_samples
@@ -306,7 +307,7 @@ class TaskRun:
 
         accepted = [device.id for device in record.devices if device.outcome == "accepted"]
         for id in accepted:
-            self.roster.clear_failures(id, self.name)
+            self.roster.backoffs.clear_failures(id, self.name)
         goal = self.spec.goal
         spent = "" if record.epsilon is None else f"epsilon {record.epsilon:.2f}, "
         self.notify(

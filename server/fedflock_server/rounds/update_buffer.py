@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from pydantic import TypeAdapter
 
 from fedflock_common.wire.orders import Order
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.rounds.cohort import Cohort
 from fedflock_server.rounds.task import LINK_CHECK_ROUNDS, TaskRun
 from fedflock_server.selection.base import Candidate

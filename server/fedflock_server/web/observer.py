@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from fedflock_common.io.text import printable
 from fedflock_server.coordinator import Coordinator
-from fedflock_server.fleet.roster import Assignment
+from fedflock_server.fleet.assignment import Assignment
 from fedflock_server.rounds.selection_record import SelectionRecord
 from fedflock_server.runtime.runtime import Runtime
 from fedflock_server.web.history import Bar, RoundTimeline, slowest
@@ -34,7 +34,7 @@ def observe(runtime: Runtime) -> FleetSnapshot:
     snapshot = snapshot_of(run.workflow.model_dump(mode="json"), state, classes)
     snapshot.elapsed_s = None if state.origin_s is None else state.elapsed(now)
     assignments = roster.assignments.copy()
-    failures = {task: each.copy() for task, each in roster.failures.copy().items()}
+    failures = {task: each.copy() for task, each in roster.backoffs.failures.copy().items()}
     resting = {id for each in failures.values() for id in each if each[id].backoff_until_s > now}
     for device in snapshot.devices:
         id, activity = device.id, runtime.transport.activity(device.id)

@@ -10,7 +10,7 @@ from fedflock_client.frozen_cache import FrozenCache
 from fedflock_client.learners import worker
 from fedflock_common.tensors.weights import decode
 from fedflock_common.wire.orders import FEATURES, FROZEN_BASE
-from fedflock_server.rounds import synchronous
+from fedflock_server.rounds import synchronous_round
 from tests.server.rpc.harness import MEDIUM, Field, outcomes, until, workflow
 
 pytestmark = pytest.mark.slow
@@ -107,7 +107,7 @@ async def test_a_download_that_a_deadline_cancels_is_resumed(field, monkeypatch)
 
 
 async def test_the_usual_deadline_allows_for_it(field, monkeypatch):
-    monkeypatch.setattr(synchronous, "SHORTEST_DEADLINE_S", 2.8)
+    monkeypatch.setattr(synchronous_round, "SHORTEST_DEADLINE_S", 2.8)
     await field.serve(frozen(devices=2, max_rounds=1))
     start(field, link="3 Mbit/s")  # the base alone takes 3.2 s
     start(field, "quick")
