@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,15 +12,16 @@ from fedflock_common.config.seeds import derive_rng
 from fedflock_common.data.datasets.samples import Dataset, Indices
 from fedflock_common.errors import InputError
 
-DIRICHLET_KINDS = ("dirichlet", "equal_dirichlet")
-_BALANCING_STEPS = 100
+DirichletKind = Literal["dirichlet", "balanced_dirichlet", "equal_dirichlet"]
+DIRICHLET_KINDS: tuple[DirichletKind, ...] = get_args(DirichletKind)
+_SINKHORN_STEPS = 100
 
 
 @dataclass(frozen=True)
 class Partition:
     """How samples are divided among devices: evenly, by subject, or with skewed classes."""
 
-    kind: Literal["iid", "natural", "dirichlet", "equal_dirichlet"] = "iid"
+    kind: Literal["iid", "natural"] | DirichletKind = "iid"
     alpha: float | None = None
     """The Dirichlet concentration. The smaller it is, the fewer classes a device holds."""
 
@@ -54,7 +55,7 @@ def _parse(value: object) -> Partition:
                 alpha = float(str(*value.values()))  # YAML reads 1e-2 as a string.
             except ValueError:
                 raise _not_a_partition(value) from None
-            return Partition("dirichlet" if kind == "dirichlet" else "equal_dirichlet", alpha)
+            return Partition(kind, alpha)
     raise _not_a_partition(value)
 
 
@@ -70,8 +71,11 @@ def partition_indices(
         raise InputError(f"a partition needs at least one device, not {devices}")
     rng = derive_rng(seed, "partition")
     if how.alpha is not None:
-        divide = _by_dirichlet if how.kind == "dirichlet" else _by_equal_dirichlet
-        owners = divide(labels, how.alpha, devices, rng)
+        if how.kind == "equal_dirichlet":
+            owners = _by_equal_dirichlet(labels, how.alpha, devices, rng)
+        else:
+            most = len(labels) / devices if how.kind == "balanced_dirichlet" else len(labels)
+            owners = _by_dirichlet(labels, how.alpha, devices, most, rng)
     elif how.kind == "iid":
         owners = rng.permutation(len(labels)) % devices
     elif subjects is not None:
@@ -84,12 +88,19 @@ def partition_indices(
     return [np.flatnonzero(owners == device) for device in range(devices)]
 
 
-def _by_dirichlet(labels: Indices, alpha: float, devices: int, rng: np.random.Generator) -> Indices:
-    """Each class is divided in proportions drawn from Dirichlet(alpha) over the devices."""
-    owners = np.empty(len(labels), np.int64)
+def _by_dirichlet(
+    labels: Indices, alpha: float, devices: int, most: float, rng: np.random.Generator
+) -> Indices:
+    """Each class is divided in proportions drawn from Dirichlet(alpha) over the devices.
+
+    A device that already holds more than `most` samples gets none of the later classes.
+    """
+    owners, held = np.empty(len(labels), np.int64), np.zeros(devices, np.int64)
     for label in np.unique(labels):
         members = rng.permutation(np.flatnonzero(labels == label))
-        owners[members] = _owners(rng.dirichlet(np.full(devices, alpha)), len(members))
+        takers = np.flatnonzero(held <= most)
+        owners[members] = takers[_owners(rng.dirichlet(np.full(len(takers), alpha)), len(members))]
+        held += np.bincount(owners[members], minlength=devices)
     return owners
 
 
@@ -99,7 +110,7 @@ def _by_equal_dirichlet(
     """Dirichlet proportions, rescaled until all devices hold as many samples (Sinkhorn)."""
     classes, counts = np.unique(labels, return_counts=True)
     shares = rng.dirichlet(np.full(devices, alpha), len(classes)) + 1e-100
-    for _ in range(_BALANCING_STEPS if len(classes) else 0):
+    for _ in range(_SINKHORN_STEPS if len(classes) else 0):
         shares /= (counts[:, None] * shares).sum(axis=0)
         shares /= shares.sum(axis=1, keepdims=True)
     owners = np.empty(len(labels), np.int64)

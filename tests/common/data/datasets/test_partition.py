@@ -11,6 +11,7 @@ KINDS = [
     Partition("iid"),
     Partition("natural"),
     *(Partition("dirichlet", alpha) for alpha in (0.001, 0.01, 0.3, 1e6)),
+    *(Partition("balanced_dirichlet", alpha) for alpha in (0.001, 0.3, 1e6)),
 ]
 
 
@@ -73,6 +74,16 @@ def test_a_classs_shares_are_as_concentrated_as_dirichlets(alpha):
     shares = np.hstack([histograms(data, partition(data, how, devices, s)) for s in range(20)])
     expected = (alpha + 1) / (devices * alpha + 1)  # of the sum of the squared shares
     assert ((shares / 1000) ** 2).sum(axis=0).mean() == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize(("kind", "stops"), [("Balanced_Dirichlet", True), ("dirichlet", False)])
+def test_a_balanced_part_takes_no_further_class_once_it_is_above_the_mean_size(kind, stops):
+    data, how = dataset(20_000), PARTITION.validate_python({kind: 0.3})
+    counts = histograms(data, partition(data, how, 100, 0))
+    full = counts.cumsum(axis=1) - counts > 200
+    assert full.sum() > 100
+    assert (counts[full].sum() == 0) == stops
+    assert (counts[~full] > 0).mean() > 0.7
 
 
 def test_an_extreme_dirichlet_leaves_devices_empty_and_favours_none():
