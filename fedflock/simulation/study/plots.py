@@ -19,6 +19,8 @@ from fedflock.simulation.study.tables import ByMethod
 Floats = NDArray[np.float64]
 
 _POINTS = 400
+_LINEAR_RATIO = 10
+"""If one method takes more than this many times another's time, the time axis is logarithmic."""
 _DASHES: Final = ("-", "--", ":", "-.")
 
 
@@ -45,6 +47,12 @@ def mean_curve(tasks: Sequence[TaskResult], by_time: bool) -> tuple[Floats, Floa
 @matplotlib.rc_context({"text.parse_math": False, "font.size": 9})  # $ in a name is not math
 def plot(title: str, methods: ByMethod) -> bytes:
     """Return the figure as a PNG. At least one of the methods must have a result."""
+    image = io.BytesIO()
+    draw_figure(title, methods).savefig(image, format="png", dpi=90)
+    return image.getvalue()
+
+
+def draw_figure(title: str, methods: ByMethod) -> Figure:
     names = list(dict.fromkeys(name for runs in methods.values() for r in runs for name in r.tasks))
     figure = Figure(figsize=(11, 1.2 + 2.6 * len(names)), layout="constrained")
     rows = figure.subplots(len(names), 2, sharey="row", squeeze=False)
@@ -63,12 +71,15 @@ def plot(title: str, methods: ByMethod) -> bytes:
         by_round.set(xlabel="round", ylabel=f"{name}: validation {task.metric}{unit}")
         by_round.xaxis.set_major_locator(MaxNLocator(integer=True))
         by_time.set(xlabel="simulated seconds since the task began")
+        ends_s = [np.max(line.get_xdata()) for line in by_time.lines]
+        if ends_s and max(ends_s) > _LINEAR_RATIO * min(ends_s) > 0:
+            by_time.set_xscale("log")
+            by_time.xaxis.set_major_formatter("{x:g}")
+            by_time.xaxis.set_minor_formatter("")
     figure.suptitle(title)
     handles, labels = list(legend.values()), list(legend)
     figure.legend(handles, labels, loc="outside right upper", title="method (seeds)")
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=90)
-    return image.getvalue()
+    return figure
 
 
 def _draw(axes: Axes, style: Line2D, x: Floats, mean: Floats, margin: Floats) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fedflock.simulation.study.plan import Study
-from fedflock.simulation.study.plots import mean_curve, plot
+from fedflock.simulation.study.plots import draw_figure, mean_curve, plot
 from fedflock.simulation.study.results import RunResult, TaskResult
 from fedflock.simulation.study.tables import group, markdown, runs_csv, summary_csv
 
@@ -124,3 +124,10 @@ def test_a_run_that_ended_early_stays_in_the_mean_curve():
     seconds, mean, _ = mean_curve(tasks, by_time=True)
     assert (seconds[0], seconds[-1]) == (2, 6)
     assert mean[[0, seconds.searchsorted(5), -1]] == pytest.approx([40, 60, 70])
+
+
+@pytest.mark.parametrize(("slowest_s", "scale"), [(20, "linear"), (21, "log")])
+def test_the_time_axis_is_logarithmic_if_one_method_is_far_slower(slowest_s, scale):
+    results = [result("old", 0), result("new", 0, t=task(seconds=(1, slowest_s)))]
+    by_round, by_time = draw_figure("", group(study(), results)[""]).axes
+    assert (by_round.get_xscale(), by_time.get_xscale()) == ("linear", scale)
