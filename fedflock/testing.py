@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import pytest
 
+from fedflock.remote.threads import close_loop
 from fedflock_common.errors import FedflockError, InputError, require_server
 
 if TYPE_CHECKING:
@@ -183,4 +184,4 @@ def _background_loop() -> Iterator[asyncio.AbstractEventLoop]:
         asyncio.run_coroutine_threadsafe(loop.shutdown_default_executor(), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
-        loop.close()
+        close_loop(loop)

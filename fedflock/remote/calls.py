@@ -60,9 +60,9 @@ def find_credential(run: Path | None) -> "JoinToken":
 
 
 def call_server(join_token: "JoinToken", server: str | None, ask: Call[T]) -> T:
-    import asyncio
+    from fedflock.remote.threads import run_in_thread
 
-    return asyncio.run(reach_server(join_token, server, ask))
+    return run_in_thread(reach_server(join_token, server, ask))
 
 
 async def reach_server(join_token: "JoinToken", server: str | None, ask: Call[T]) -> T:

@@ -26,7 +26,17 @@ def run_in_thread(coroutine: Coroutine[Any, Any, T]) -> T:
             finally:
                 loop.call_soon_threadsafe(task.cancel)  # if we were interrupted
     finally:
-        loop.close()
+        close_loop(loop)
+
+
+def close_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """Close a loop that has made gRPC calls, and ignore what gRPC still hands to it.
+
+    gRPC reports the end of a cancelled call a moment later. A closed loop would raise an error
+    for that, and the next loop that uses gRPC would log the traceback.
+    """
+    loop.call_soon_threadsafe = lambda *_, **__: None  # type: ignore[assignment]
+    loop.close()
 
 
 async def _end_leftovers() -> None:

@@ -13,7 +13,13 @@ def field(tmp_path, caplog):
     yield Field(tmp_path)
     # These would reach a user as tracebacks.
     errors = [record for record in caplog.get_records("call") if record.levelno >= logging.ERROR]
-    assert not errors
+    assert not [record for record in errors if not is_from_an_earlier_test(record)]
+
+
+def is_from_an_earlier_test(record):
+    """gRPC has one queue for a process, so a late event for a closed loop reaches a later one."""
+    error = record.exc_info and record.exc_info[1]
+    return "PollerCompletionQueue" in record.getMessage() and str(error) == "Event loop is closed"
 
 
 @pytest.hookimpl(tryfirst=True)
