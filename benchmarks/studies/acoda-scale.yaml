@@ -10,6 +10,7 @@ methods:
   Inter-FL: inter
   PSI-PFL: psi
   TDCFL-like: tdcfl-like
+  A-CoDa, 50 MHz: {fleet.links: {rate: {bandwidth_mhz: 50}}}   # ours: uploads take a tenth
 settings:
   50 devices:
     fleet.devices: 50

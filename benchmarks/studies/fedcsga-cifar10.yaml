@@ -1,6 +1,6 @@
 # FedCSGA (arXiv 2611.04667), Tables 3, 4 and 7, on CIFAR-10.
 workflow: workflows/fedcsga-cifar10.yaml
-seeds: 3
+seeds: 10
 reach: 0.5
 methods:
   FedAvg: random
@@ -19,6 +19,6 @@ methods:
     tasks.*.selector: random
     tasks.*.training: {epochs: 3, batch_size: 32, learning_rate: 0.01, momentum: 0.9}
 settings:
-  Dirichlet 0.3: {fleet.partition: {dirichlet: 0.3}}
-  Dirichlet 0.6: {fleet.partition: {dirichlet: 0.6}}
+  Dirichlet 0.3: {fleet.partition: {balanced_dirichlet: 0.3}}
+  Dirichlet 0.6: {fleet.partition: {balanced_dirichlet: 0.6}}
   IID: {fleet.partition: iid}

@@ -1,6 +1,6 @@
 # FedCSGA (arXiv 2611.04667), Tables 3 and 4, on CIFAR-100.
 workflow: workflows/fedcsga-cifar10.yaml
-seeds: 3
+seeds: 6
 set: {tasks.*.dataset: cifar100}
 methods:
   FedAvg: random
@@ -15,6 +15,6 @@ methods:
   GreedyFL: greedyfl
   FedCSGA: fedcsga
 settings:
-  Dirichlet 0.3: {fleet.partition: {dirichlet: 0.3}}
-  Dirichlet 0.6: {fleet.partition: {dirichlet: 0.6}}
+  Dirichlet 0.3: {fleet.partition: {balanced_dirichlet: 0.3}}
+  Dirichlet 0.6: {fleet.partition: {balanced_dirichlet: 0.6}}
   IID: {fleet.partition: iid}

@@ -1,8 +1,9 @@
 # FedCSGA (arXiv 2611.04667), Figure 5: the fractions of parents and children.
-# The paper does not say which dataset the figure is of. This takes CIFAR-10 at Dirichlet 0.3.
+# The dataset and the rounds are those of fedcsga-search.yaml.
 # A fraction must be above 0, so 0.01 stands for the paper's 0.
 workflow: workflows/fedcsga-cifar10.yaml
 seeds: 3
+set: {tasks.*.max_rounds: 50}
 methods:
   parents 0.5: {tasks.*.selector: {name: fedcsga, parent_fraction: 0.5, child_fraction: 0.5}}
   parents 0.01: {tasks.*.selector: {name: fedcsga, parent_fraction: 0.01, child_fraction: 1.0}}

@@ -1,7 +1,9 @@
 # FedCSGA (arXiv 2611.04667), Figure 4: population and generations.
-# The paper does not say which dataset the figure is of. This takes CIFAR-10 at Dirichlet 0.3.
+# The paper names neither the dataset nor the rounds. Its best cell, 48%, is about what its FedCSGA
+# has on CIFAR-10 at Dirichlet 0.3 after 50 rounds, so this takes those.
 workflow: workflows/fedcsga-cifar10.yaml
-seeds: 3
+seeds: 10
+set: {tasks.*.max_rounds: 50}
 methods:
   population 30: {tasks.*.selector.population: 30}
   population 20: {tasks.*.selector.population: 20}

@@ -16,6 +16,6 @@ methods:
   GreedyFL: greedyfl
   FedCSGA: fedcsga
 settings:
-  Dirichlet 0.3: {fleet.partition: {dirichlet: 0.3}}
-  Dirichlet 0.6: {fleet.partition: {dirichlet: 0.6}}
+  Dirichlet 0.3: {fleet.partition: {balanced_dirichlet: 0.3}}
+  Dirichlet 0.6: {fleet.partition: {balanced_dirichlet: 0.6}}
   IID: {fleet.partition: iid}

@@ -1,7 +1,7 @@
-# examples/fedcsga.yaml on CIFAR-10.
+# The FedCSGA paper's setup on CIFAR-10, in the setting that fedcsga-calibration.yaml found.
 fleet:
   devices: 100
-  partition: {dirichlet: 0.3}
+  partition: {balanced_dirichlet: 0.3}
   samples_per_second: 20000
 simulation:
   step_overhead: 9
@@ -9,7 +9,6 @@ tasks:
   images:
     dataset: cifar10
     model: lenet
-    normalize: {mean: 0, std: 1}
     augment: [shift, flip]
     selector: fedcsga
     devices_per_round: 10

@@ -1,4 +1,4 @@
-# fedcsga-cifar10.yaml with standardised inputs and no augmentation.
+# fedcsga-cifar10.yaml with a plain Dirichlet partition and no augmentation.
 fleet:
   devices: 100
   partition: {dirichlet: 0.3}
