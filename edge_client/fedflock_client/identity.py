@@ -5,7 +5,7 @@ import itertools
 import os
 import secrets
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -92,10 +92,13 @@ class Identity:
     def mark_invite_used(self) -> None:
         """Mark the current invite as used, so that it cannot undo a later revocation."""
         if self._invite and self.credential.device:
+            self._reread_invite()
             self.save_enrolment(self.credential.device)
 
     def try_newer_invite(self) -> bool:
         """After a refusal, prepare to enrol again. Return False if there is no unused invite."""
+        if self.credential.device is None:  # a revoked device must not find its own way back
+            self._reread_invite()
         if self._invite is None or self.credential.was_issued_for(self._invite):
             return False
         server = self.credential.server
@@ -103,6 +106,13 @@ class Identity:
         if server:
             self.remember_server(server)
         return True
+
+    def _reread_invite(self) -> None:
+        """A server that starts while the device connects to it replaces the invite's file."""
+        with suppress(InputError):  # `load_join_token` reports it at the next attempt
+            invite = self._read_invite()
+            if invite and self._invite and invite.authority == self._invite.authority:
+                self._invite = invite
 
     def _create_credential(self, path: Path, invite: JoinToken) -> None:
         # The token is saved before it is sent, so a lost reply does not use the invite twice.

@@ -89,11 +89,12 @@ async def serving_jobs(
         operator_pb2_grpc.add_OperatorServiceServicer_to_server(operator, network)
         gateway_pb2_grpc.add_GatewayServiceServicer_to_server(GatewayService(auth, keys), network)
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), network)
-        await network.start()
         if endpoint.page:
             page = stack.enter_context(PageSocket(endpoint.page, keys, endpoint.plaintext))
             await stack.enter_async_context(page.serving(page_application(dispatcher, page.secret)))
             log.info("watch it at %s", page.url)
+        # Last, so that the caller has replaced the invite's file before a device can be refused.
+        await network.start()
         try:
             server.write_credential(home.folder)
         except OSError as error:

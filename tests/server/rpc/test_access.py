@@ -11,6 +11,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from fedflock_client import dialer
 from fedflock_common.wire.channels import SERVER_NAME, TOKEN_KEY, dial
 from fedflock_common.wire.join_tokens import OPERATOR_FILE, format_join_token, read_join_token
 from fedflock_common.wire.v1 import operator_pb2
@@ -195,6 +196,45 @@ async def test_a_revoked_device_does_not_return_by_an_invite_that_it_already_hel
 
     await revoke(field, "pi")
     await until(lambda: second.task.done() or field.connected("pi-2"))
+    assert list(field.server.keys.registry.members) == ["pi"]
+
+
+def replace_invite_at_next_dial(field, monkeypatch):
+    """The file holds the field's invite until a device has read it, as when a server restarts."""
+    file = field.folder / "invite"
+    file.write_text(format_join_token(field.invite))
+
+    def dial_after_replacing(*arguments):
+        monkeypatch.setattr(dialer, "dial", dial)
+        field.server.write_invite(file, 10)
+        return dial(*arguments)
+
+    monkeypatch.setattr(dialer, "dial", dial_after_replacing)
+    return file
+
+
+async def test_a_device_joins_by_an_invite_that_replaced_a_used_one_as_it_connected(
+    field, monkeypatch
+):
+    await field.serve(workflow(devices=2))
+    field.invite = field.server.invite(1, 60)
+    field.device("first")
+    await until(lambda: field.connected("first"))
+    late = field.device("late", join_file=replace_invite_at_next_dial(field, monkeypatch))
+    assert await late.task == "completed"
+
+
+async def test_a_revoked_device_does_not_return_by_an_invite_written_as_it_connected(
+    field, monkeypatch
+):
+    await field.serve(workflow(devices=2))
+    file = replace_invite_at_next_dial(field, monkeypatch)
+    first = field.device("pi", join_file=file)
+    await until(lambda: field.connected("pi"))
+    await revoke(field, "pi")
+    await until(lambda: first.task.done() or field.connected("pi-2"))
+    restarted = field.device("pi", join_file=file)
+    await until(lambda: restarted.task.done() or field.connected("pi-2"))
     assert list(field.server.keys.registry.members) == ["pi"]
 
 
