@@ -86,7 +86,7 @@ def passes(folder: Path) -> None:
     workflow = load_workflow(folder / "workflow.yaml")
     with open_run(workflow, folder / "out", folder) as run:
         source = open_source("train", folder, workflow.tasks["photos"].own_data, False)
-        run.negotiate_layout("photos", {"device": source.describe()})
+        run.builder.negotiate_layout("photos", {"device": source.describe()})
         tasks = pb.GetTasksResponse(tasks=[run.task_message("photos")], share=run.share_message(0))
         start = run.models["photos"].state
     results, training = {}, workflow.tasks["photos"].training[0]

@@ -14,8 +14,9 @@ from fedflock_common.data.datasets import Dataset, Samples
 from fedflock_common.data.datasets.partition import partition
 from fedflock_common.data.own_data import Source
 from fedflock_common.models.pretrained import without_pretrained
+from fedflock_server.jobs.model_builder import naming_task
 from fedflock_server.jobs.partitioning import partition_own_data
-from fedflock_server.jobs.run import Run, naming_task
+from fedflock_server.jobs.run import Run
 from fedflock_server.jobs.server_model import LayoutModel
 
 
@@ -76,5 +77,5 @@ def _partitions(
             layout, {} if workflow.tasks[name].privacy.enabled else descriptions
         )
     else:
-        run.negotiate_layout(name, descriptions, ask=statistics_asker(run, name, sources))
+        run.builder.negotiate_layout(name, descriptions, ask=statistics_asker(run, name, sources))
     return whole, sources

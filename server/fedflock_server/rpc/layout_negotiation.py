@@ -134,7 +134,9 @@ class LayoutNegotiation:
         has_older = not self._older.isdisjoint(descriptions)
         try:
             ask = self._calls.asker(task)
-            await asyncio.to_thread(self._run.negotiate_layout, task, descriptions, has_older, ask)
+            await asyncio.to_thread(
+                self._run.builder.negotiate_layout, task, descriptions, has_older, ask
+            )
         except InputError as error:
             if self._gathering.complete(arrived):  # no round has run, and no other device is due
                 raise

@@ -44,7 +44,9 @@ class MaskedUploads:
     def opener(self, command: OpenSum) -> Callable[[], OpenedSum]:
         """Take the uploads, and return the slow part, which may run on any thread."""
         order, opening = command.orders[0], command.opening
-        base = _summed(order, self._run.model_version(order.task, command.version).for_training)
+        base = _summed(
+            order, self._run.builder.model_version(order.task, command.version).for_training
+        )
         uploads = [self._updates.pop(each.id, _discarded) for each in command.orders]
 
         def open_sum() -> OpenedSum:

@@ -141,9 +141,11 @@ class Runtime:
 
         while self._queued and not self._loading:
             command = self._queued[0]
-            if isinstance(command, commands.Send) and self.run.awaits_parent(command.order.task):
+            if isinstance(command, commands.Send) and self.run.builder.awaits_parent(
+                command.order.task
+            ):
                 self._loading = True
-                load = partial(self.run.model_version, command.order.task, command.version)
+                load = partial(self.run.builder.model_version, command.order.task, command.version)
                 self._in_background(load, on_loaded)
             else:
                 self._execute(self._queued.popleft())
@@ -181,7 +183,7 @@ class Runtime:
         elif order.deployed and (deployed := self.run.deployed[order.task].version):
             version = deployed
         else:
-            version = self.run.model_version(order.task, command.version)
+            version = self.run.builder.model_version(order.task, command.version)
             version = version if order.work == "evaluate" else version.for_training
         self._dispatches[device] = dispatch = Dispatch(device, order, version, version.trainable)
         dispatch.first_sent_s = command.first_sent_s

@@ -42,7 +42,7 @@ def negotiate(tmp_path, rows, monkeypatch):
             run = Run(workflow, opened, {}, "wall")
             if "t" not in run.models:
                 described = open_source(data, tmp_path, OwnData(), False).describe()
-                run.negotiate_layout("t", {"d": described}, has_older)
+                run.builder.negotiate_layout("t", {"d": described}, has_older)
         return run
 
     return run

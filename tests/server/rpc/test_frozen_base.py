@@ -78,7 +78,7 @@ async def test_the_server_writes_it_once(field):
     (base,) = (checkpoints / "frozen").iterdir()
     assert decode(base.read_bytes()).keys() == {"dense1.weight", "dense1.bias"}
     assert all(p.stat().st_size < BASE_BYTES / 20 for p in checkpoints.glob("*.safetensors"))
-    assert "whole" not in vars(field.run.model_version("task", 3))
+    assert "whole" not in vars(field.run.builder.model_version("task", 3))
 
 
 async def test_a_device_fetches_only_what_differs_from_its_own_copy(field):

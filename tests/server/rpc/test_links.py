@@ -188,7 +188,7 @@ async def test_a_megabyte_comes_down_before_any_answer(field, monkeypatch):
     received = b""
     while len(received) < 1_000_000:
         received += (await asyncio.wait_for(call.read(), PATIENCE_S)).piece
-    assert field.run.model_version("task", 0).whole.data.startswith(received)
+    assert field.run.builder.model_version("task", 0).whole.data.startswith(received)
 
 
 async def test_transfers_past_the_limit_wait_their_turn(field, monkeypatch):
