@@ -1,5 +1,7 @@
 """Errors that are shown to the user. Each message gives the cause and, if possible, the fix."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 
 from fedflock_common.systems import unsupported_reason
@@ -34,3 +36,11 @@ def require_extra(extra: str, *modules: str) -> None:
 def require_server() -> None:
     require_extra("server", "scipy", "grpc_health", "sb3_contrib")
     require_extra("server", "aiohttp", "plotly", "prometheus_client")
+
+
+@contextmanager
+def naming_task(task: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{task}: {error}") from error

@@ -14,9 +14,8 @@ from fedflock_client.learners.flower import FlowerLearner
 from fedflock_common.apps.failures import AppError, DataError
 from fedflock_common.apps.tensor_forms import first_difference, tensor_forms
 from fedflock_common.config.user_code import absolute_reference
-from fedflock_common.errors import InputError
+from fedflock_common.errors import InputError, naming_task
 from fedflock_common.models.pretrained import without_pretrained
-from fedflock_server.jobs.model_builder import naming_task
 from fedflock_server.jobs.run import Run, open_store
 from fedflock_server.workflow import Workflow
 from fedflock_server.workflow.app import absolute_path

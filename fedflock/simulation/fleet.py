@@ -13,8 +13,8 @@ from fedflock_common.config.user_code import absolute_reference
 from fedflock_common.data.datasets import Dataset, Samples
 from fedflock_common.data.datasets.partition import partition
 from fedflock_common.data.own_data import Source
+from fedflock_common.errors import naming_task
 from fedflock_common.models.pretrained import without_pretrained
-from fedflock_server.jobs.model_builder import naming_task
 from fedflock_server.jobs.partitioning import partition_own_data
 from fedflock_server.jobs.run import Run
 from fedflock_server.jobs.server_model import LayoutModel

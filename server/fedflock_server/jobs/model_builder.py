@@ -21,7 +21,7 @@ from fedflock_common.data.own_data.array_names import Part
 from fedflock_common.data.own_data.holdout import augmentation_finding
 from fedflock_common.data.own_data.spec import Split
 from fedflock_common.data.transforms import with_layout
-from fedflock_common.errors import InputError
+from fedflock_common.errors import InputError, naming_task
 from fedflock_common.io.disk_cache import DiskCache
 from fedflock_common.models.fingerprint import reference_fingerprint
 from fedflock_common.models.reuse.task_cache import TaskCache
@@ -48,14 +48,6 @@ log = logging.getLogger("fedflock")
 
 _LAYOUTS = TypeAdapter(dict[str, Layout])
 _SPLITS = TypeAdapter(dict[str, Split])
-
-
-@contextmanager
-def naming_task(task: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{task}: {error}") from error
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 from fedflock_common.data.datasets.partition import partition_indices
 from fedflock_common.data.own_data import Source, open_source
-from fedflock_common.errors import InputError
+from fedflock_common.errors import InputError, naming_task
 from fedflock_server.workflow import Workflow
 
 
@@ -17,12 +17,10 @@ def partition_own_data(workflow: Workflow, name: str) -> tuple[Source, dict[str,
             f"{name}: an emulated fleet needs dataset.path, to partition over its devices; "
             "only real devices bring their own data"
         )
-    try:
+    with naming_task(name):
         source = open_source(task.own_data.path, workflow.folder, task.own_data, task.regression)
         parts = partition_indices(
             source.strata, source.subjects, fleet.partition, fleet.devices, workflow.seed
         )
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from error
     owned = zip(fleet.ids, parts, strict=True)
     return source, {id: source.take(part) for id, part in owned if len(part)}

@@ -12,7 +12,7 @@ from pathlib import Path
 from fedflock_common.config.compute import cache_size_mb
 from fedflock_common.data.datasets import Dataset, Samples, load
 from fedflock_common.data.own_data.holdout import unreadable_finding
-from fedflock_common.errors import InputError
+from fedflock_common.errors import InputError, naming_task
 from fedflock_common.io.disk_cache import CACHE_FOLDER, DiskCache
 from fedflock_common.io.text import count
 from fedflock_common.models.anomaly import THRESHOLD_KEY
@@ -23,7 +23,7 @@ from fedflock_common.wire.v1 import fleet_pb2 as pb
 from fedflock_server.coordinator import Coordinator
 from fedflock_server.jobs import splits
 from fedflock_server.jobs.deployed_model import DeployedModel
-from fedflock_server.jobs.model_builder import ModelBuilder, naming_task
+from fedflock_server.jobs.model_builder import ModelBuilder
 from fedflock_server.jobs.noised_sums import privacy_account, stored_ledger
 from fedflock_server.jobs.resuming import differences
 from fedflock_server.jobs.store import PreparedCommit, Store
